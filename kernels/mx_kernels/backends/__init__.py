@@ -1,0 +1,47 @@
+"""GEMM backends. Each is imported on first use, none imports another, and each has the functions of ``Backend``."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from mx_kernels.options import Options
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything about a GEMM but its M."""
+
+    arch: str
+    weights: str
+    activations: str
+    n: int
+    k: int
+    weight_layout: str
+    out_dtype: torch.dtype = torch.bfloat16
+
+
+@dataclass(slots=True)
+class Operands:
+    """One call, with M of 1 or more. All tensors are contiguous, and ``payload`` and ``out`` are 2-D."""
+
+    payload: torch.Tensor
+    scales: torch.Tensor
+    layout: str
+    weight: torch.Tensor
+    weight_scales: torch.Tensor
+    weight_layout: str
+    bias: torch.Tensor | None
+    out: torch.Tensor
+
+
+Launcher = Callable[[Operands], None]
+
+
+class Backend(Protocol):
+    def prepare(self, problem: Problem, options: Options, device: torch.device, name: str) -> Launcher:
+        """Builds all that any M needs, so that the launcher, which fills ``out``, never compiles or synchronises.
+
+        ``name`` is the backend's name in dispatch, for a module that serves several.
+        """

@@ -1,0 +1,113 @@
+"""The settings: ``MX_FUSION_*`` variables, and Python options of the same names, which win."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+GEMM_BACKENDS = ("auto", "cutedsl", "cutlass", "triton")
+FUSIONS = ("act", "norm", "moe")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Validated settings. Build one with ``resolve``."""
+
+    gemm_backend: str = "auto"
+    low_m_max: int | None = None
+    tuning_table: str | None = None
+    cache_dir: str | None = None
+    activations: str = "auto"
+    disable: tuple[str, ...] = ()
+    strict: bool = False
+    batch_invariant: bool = False
+
+    def to_json(self) -> str:
+        """Every setting, so that ``from_json`` gives this object back in any environment."""
+        return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
+
+
+def _choice(choices: Sequence[str]) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        name = "".join(filter(str.isalnum, str(value).lower()))
+        if name not in choices:
+            raise ValueError(f"is not one of {', '.join(choices)}")
+        return name
+
+    return parse
+
+
+def _count(value: object) -> int | None:
+    if value is not None and not str(value).strip().isdecimal():
+        raise ValueError("is not a whole number of 0 or more")
+    return None if value is None else int(str(value))
+
+
+def _path(value: object) -> str | None:
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise ValueError("is not a path")
+    return None if value is None else os.path.abspath(os.path.expanduser(os.fspath(value).strip()))
+
+
+def _fusions(value: object) -> tuple[str, ...]:
+    names = value if isinstance(value, Iterable) and not isinstance(value, str) else str(value).replace(",", " ").split()
+    try:
+        return tuple(sorted(set(map(_choice(FUSIONS), names))))
+    except ValueError:
+        raise ValueError(f"is not a list of {', '.join(FUSIONS)}") from None
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise ValueError("is not 0 or 1")
+    return word in ("1", "true", "yes", "on")
+
+
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "gemm_backend": _choice(GEMM_BACKENDS),
+    "low_m_max": _count,
+    "tuning_table": _path,
+    "cache_dir": _path,
+    "activations": _choice(("auto", "mxfp8", "mxfp4")),
+    "disable": _fusions,
+    "strict": _switch,
+    "batch_invariant": _switch,
+}
+_VARIABLES = {name: f"MX_FUSION_{name.upper()}" for name in _PARSERS}
+
+
+def _parse(name: str, value: object, shown_as: str) -> Any:
+    try:
+        return _PARSERS[name](value)
+    except ValueError as problem:
+        raise ValueError(f"{shown_as}={value!r} {problem}") from None
+
+
+def encode(**overrides: object) -> str:
+    """Validates Python options and returns them as an operator's ``options`` argument. ``None`` leaves one unset."""
+    for name in overrides.keys() - _PARSERS.keys():
+        raise TypeError(f"{name}={overrides[name]!r} is not an option; the options are {', '.join(_PARSERS)}")
+    given = {name: _parse(name, value, name) for name, value in overrides.items() if value is not None}
+    return json.dumps(given, sort_keys=True, separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=256)
+def _resolve(overrides: str, environment: tuple[str, ...]) -> Options:
+    values = {name: _parse(name, value, name) for name, value in json.loads(overrides).items()}
+    for (name, variable), text in zip(_VARIABLES.items(), environment, strict=True):
+        if name not in values and text.strip():
+            values[name] = _parse(name, text, variable)
+    return Options(**values)
+
+
+def from_json(overrides: str) -> Options:
+    """The environment's settings, overridden by those that ``encode`` or ``Options.to_json`` wrote."""
+    return _resolve(overrides, tuple(os.environ.get(variable, "") for variable in _VARIABLES.values()))
+
+
+def resolve(**overrides: object) -> Options:
+    """The environment's settings, overridden by Python options."""
+    return from_json(encode(**overrides))

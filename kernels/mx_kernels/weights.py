@@ -1,0 +1,64 @@
+"""Prepares an MX weight, once, in the form that its device's GEMMs read."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from mx_kernels import checks, dispatch, formats, machine, reference, sm90_weights
+from mx_kernels import options as settings
+from mx_kernels.formats import FOLDED
+
+logger = logging.getLogger("mx_kernels")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """An ``[n, k]`` MX weight from ``prepare_weight``. ``data`` and ``scales`` are private to the kernels."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    format: str
+    layout: str
+    n: int
+    k: int
+    options: str = "{}"
+    residue: sm90_weights.Residue | None = None
+
+    def unpack(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The payload and row-major scales from which this was prepared, byte for byte."""
+        if self.residue is not None:
+            return sm90_weights.unfold(self.data, self.scales, self.residue)
+        return self.data, reference.row_major_scales(self.data, self.scales, self.layout)
+
+
+def prepare_weight(
+    payload: torch.Tensor, scales: torch.Tensor, format: str, *, layout: str = "row_major", **options: object
+) -> Weight:
+    """Prepares an ``[N, K]`` MX weight for ``gemm`` on the device where it lies. ``options`` apply to its GEMMs."""
+    overrides = settings.encode(**options)
+    resolved = settings.from_json(overrides)
+    formats.check_choice("layout", layout, formats.LAYOUTS)
+    checks.payload_dtype(payload, format)
+    if payload.dim() != 2 or payload.shape[0] == 0:
+        raise ValueError(f"payload has shape {list(payload.shape)}; a weight is [N, K] with N of 1 or more")
+    n, k = payload.shape[0], checks.quantized(payload, scales, layout)
+    payload, scales = payload.detach().contiguous(), reference.row_major_scales(payload, scales, layout)
+
+    arch = machine.device_arch(payload.device)
+    activations = dispatch.default_activations(arch, format, resolved)
+    wanted = dispatch.weight_layout(arch, format, activations, n, k, resolved, machine.missing)
+    if wanted == FOLDED:
+        folded = sm90_weights.fold(payload, scales)
+        if folded.column_change <= sm90_weights.MAX_COLUMN_CHANGE:
+            return Weight(folded.tiles, folded.row_scales, format, FOLDED, n, k, overrides, folded.residue)
+        reason = (
+            f"folding the {format} weight of N={n}, K={k} would change a group of 32 input columns by "
+            f"{folded.column_change:.1%}, so it needs the exact and slower Triton GEMM"
+        )
+        if resolved.strict or resolved.gemm_backend != "auto":
+            setting = "strict mode" if resolved.strict else f"gemm_backend={resolved.gemm_backend!r}"
+            raise RuntimeError(f"{setting}: {reason}")
+        logger.warning(reason)
+        wanted = "row_major"
+    return Weight(payload, reference.arrange_scales(scales, wanted), format, wanted, n, k, overrides)

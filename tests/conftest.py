@@ -1,0 +1,57 @@
+import os
+
+import pytest
+import torch
+
+from mx_kernels import dispatch, machine
+from mx_kernels.backends import cpu
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run whole matrices, not only their pairwise subsets")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    if not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True)
+def clean_state(monkeypatch):
+    """Each test starts with default settings, a fixed seed and no remembered dispatch."""
+    for name in list(os.environ):
+        if name.startswith("MX_FUSION_") and name != "MX_FUSION_CACHE_DIR":
+            monkeypatch.delenv(name)
+    torch.manual_seed(0)
+    dispatch.buckets.cache_clear()
+    dispatch.launchers.cache_clear()
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    """``simulate("sm_90")`` makes CPU tensors dispatch as that GPU's do, with the reference standing in for kernels.
+
+    It returns a list that receives ``(backend name, M)`` for each GEMM.
+    """
+
+    def start(arch):
+        calls = []
+
+        class StandIn:
+            @staticmethod
+            def prepare(problem, options, device, name):
+                launch = cpu.prepare(problem, options, device, name)
+                return lambda call: (calls.append((name, call.out.shape[0])), launch(call))
+
+        monkeypatch.setattr(machine, "device_arch", lambda device: arch)
+        monkeypatch.setattr(machine, "missing", lambda module: None)
+        monkeypatch.setattr(dispatch, "load_backend", lambda module: StandIn)
+        dispatch.launchers.cache_clear()
+        return calls
+
+    return start
