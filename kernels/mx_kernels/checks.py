@@ -108,7 +108,9 @@ def weight(data: torch.Tensor, scales: torch.Tensor, layout: str, k: int) -> int
         raise TypeError(f"weight_scales is {scales.dtype} {list(scales.shape)}; expected torch.float32 [N]")
     same_device("weight_scales", scales, "weight", data)
     n, tile_bytes = scales.shape[0], sm90_weights.TILE_BYTES[formats.format_of(data, "weight")]
-    shape("weight", data, (formats.ceil_div(n, sm90_weights.TILE_N), formats.ceil_div(k, sm90_weights.TILE_K), tile_bytes))
+    shape(
+        "weight", data, (formats.ceil_div(n, sm90_weights.TILE_N), formats.ceil_div(k, sm90_weights.TILE_K), tile_bytes)
+    )
     return n
 
 

@@ -185,7 +185,7 @@ def gemm(
     ready[name](
         Operands(
             payload.contiguous().view(m, -1),
-            scales.contiguous(),
+            scales.contiguous().view(m, -1) if layout in (FOLDED, "row_major") else scales.contiguous(),
             layout,
             weight.contiguous(),
             weight_scales.contiguous(),

@@ -53,7 +53,9 @@ def format_of(payload: torch.Tensor, argument: str = "payload") -> Format:
     for format in FORMATS.values():
         if payload.dtype == format.dtype:
             return format
-    raise TypeError(f"{argument} has dtype {payload.dtype}; expected torch.float8_e4m3fn (mxfp8) or torch.uint8 (mxfp4)")
+    raise TypeError(
+        f"{argument} has dtype {payload.dtype}; expected torch.float8_e4m3fn (mxfp8) or torch.uint8 (mxfp4)"
+    )
 
 
 def scale_carry(format: Format, rounding: str) -> int:

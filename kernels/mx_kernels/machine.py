@@ -43,7 +43,9 @@ def nvcc() -> str | None:
 @functools.cache
 def nvcc_version(path: str) -> tuple[int, int]:
     """The release of an nvcc, or (0, 0) if it does not say."""
-    found = re.search(r"release (\d+)\.(\d+)", subprocess.run([path, "--version"], capture_output=True, text=True).stdout)
+    found = re.search(
+        r"release (\d+)\.(\d+)", subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+    )
     return (int(found[1]), int(found[2])) if found else (0, 0)
 
 

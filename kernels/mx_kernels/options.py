@@ -52,7 +52,9 @@ def _path(value: object) -> str | None:
 
 
 def _fusions(value: object) -> tuple[str, ...]:
-    names = value if isinstance(value, Iterable) and not isinstance(value, str) else str(value).replace(",", " ").split()
+    names = (
+        value if isinstance(value, Iterable) and not isinstance(value, str) else str(value).replace(",", " ").split()
+    )
     try:
         return tuple(sorted(set(map(_choice(FUSIONS), names))))
     except ValueError:

@@ -24,7 +24,7 @@ class Problem:
 
 @dataclass(slots=True)
 class Operands:
-    """One call, with M of 1 or more. All tensors are contiguous, and ``payload`` and ``out`` are 2-D."""
+    """One call, with M of 1 or more. All tensors are contiguous, and the activation's leading axes are merged."""
 
     payload: torch.Tensor
     scales: torch.Tensor
