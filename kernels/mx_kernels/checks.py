@@ -107,13 +107,15 @@ def weight(data: torch.Tensor, scales: torch.Tensor, layout: str, k: int) -> int
     if scales.dtype != torch.float32 or scales.dim() != 1:
         raise TypeError(f"weight_scales is {scales.dtype} {list(scales.shape)}; expected torch.float32 [N]")
     same_device("weight_scales", scales, "weight", data)
-    n, tile_bytes = scales.shape[0], sm90_weights.TILE_BYTES[formats.format_of(data, "weight")]
-    shape(
-        "weight", data, (formats.ceil_div(n, sm90_weights.TILE_N), formats.ceil_div(k, sm90_weights.TILE_K), tile_bytes)
-    )
-    return n
+    shape("weight", data, tiled_shape(formats.format_of(data, "weight"), scales.shape[0], k))
+    return scales.shape[0]
 
 
-def payload_dtype(payload: torch.Tensor, format: str) -> None:
+def tiled_shape(format: Format, n: int, k: int) -> tuple[int, int, int]:
+    rows, columns = formats.ceil_div(n, sm90_weights.TILE_N), formats.ceil_div(k, sm90_weights.TILE_K)
+    return rows, columns, sm90_weights.TILE_BYTES[format]
+
+
+def payload_dtype(payload: torch.Tensor, format: str, argument: str = "payload") -> None:
     if payload.dtype != (expected := formats.get_format(format).dtype):
-        raise TypeError(f"payload has dtype {payload.dtype}; format={format!r} is stored as {expected}")
+        raise TypeError(f"{argument} has dtype {payload.dtype}; format={format!r} is stored as {expected}")

@@ -58,6 +58,11 @@ def format_of(payload: torch.Tensor, argument: str = "payload") -> Format:
     )
 
 
+def scale_bytes_of(scales: torch.Tensor) -> torch.Tensor:
+    """Scales as this package holds them, in uint8, where torchao and PyTorch use float8_e8m0fnu."""
+    return scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales
+
+
 def scale_carry(format: Format, rounding: str) -> int:
     """The number that, added to the float32 bits of a block's maximum, carries when the rule raises the scale.
 

@@ -145,7 +145,7 @@ def act_mul(
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> torch.Tensor:
-    """``act(min(gate, limit)) * (clamp(up, -limit, limit) + beta)``, rounded once. Silu is ``g * sigmoid(alpha * g)``."""
+    """``act(min(gate, limit)) * (clamp(up, -limit, limit) + beta)``, rounded once; silu is ``g * sigmoid(alpha g)``."""
     g, u = gate.float(), up.float()
     if limit is not None:
         g, u = g.clamp(max=limit), u.clamp(-limit, limit)

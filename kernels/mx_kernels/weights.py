@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from mx_kernels import checks, dispatch, formats, machine, reference, sm90_weights
 from mx_kernels import options as settings
@@ -26,10 +27,25 @@ class Weight:
     residue: sm90_weights.Residue | None = None
 
     def unpack(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The payload and row-major scales from which this was prepared, byte for byte."""
+        """The payload and row-major scales from which this was prepared, byte for byte.
+
+        A folded weight with no residue is a meta or fake tensor, which has only a shape to give back.
+        """
         if self.residue is not None:
             return sm90_weights.unfold(self.data, self.scales, self.residue)
+        if self.layout == FOLDED:
+            values = self.data.new_empty(self.n, self.k)
+            return formats.empty_quantized(values, formats.get_format(self.format), "row_major")
         return self.data, reference.row_major_scales(self.data, self.scales, self.layout)
+
+
+def dequantize_weight(
+    data: torch.Tensor, scales: torch.Tensor, layout: str, k: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """The ``[N, k]`` values that the GEMM multiplies."""
+    if layout == FOLDED:
+        return (sm90_weights.folded_elements(data, scales.shape[0], k) * scales[:, None]).to(dtype)
+    return reference.dequantize(data, scales, layout, dtype)
 
 
 def prepare_weight(
@@ -42,12 +58,16 @@ def prepare_weight(
     checks.payload_dtype(payload, format)
     if payload.dim() != 2 or payload.shape[0] == 0:
         raise ValueError(f"payload has shape {list(payload.shape)}; a weight is [N, K] with N of 1 or more")
+    scales = formats.scale_bytes_of(scales)
     n, k = payload.shape[0], checks.quantized(payload, scales, layout)
     payload, scales = payload.detach().contiguous(), reference.row_major_scales(payload, scales, layout)
 
     arch = machine.device_arch(payload.device)
     activations = dispatch.default_activations(arch, format, resolved)
     wanted = dispatch.weight_layout(arch, format, activations, n, k, resolved, machine.missing)
+    if wanted == FOLDED and (payload.is_meta or is_fake(payload)):
+        tiles = payload.new_empty(checks.tiled_shape(formats.get_format(format), n, k))
+        return Weight(tiles, payload.new_empty(n, dtype=torch.float32), format, FOLDED, n, k, overrides)
     if wanted == FOLDED:
         folded = sm90_weights.fold(payload, scales)
         if folded.column_change <= sm90_weights.MAX_COLUMN_CHANGE:
