@@ -1,0 +1,71 @@
+"""Installing the pass in Inductor, beside whatever passes are there."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
+
+from fusion_passes.fusion_pass import FusionPass
+from mx_kernels.options import Options
+
+SLOT = "post_grad_custom_post_pass"
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain(CustomGraphPass):
+    """Several passes in Inductor's one slot."""
+
+    passes: tuple[Callable[[Graph], None], ...]
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self.passes:
+            each(graph)
+
+    def uuid(self) -> tuple[Any, ...] | None:
+        """None, which turns Inductor's cache off, if any pass has no identity."""
+        uuids = tuple(each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.passes)
+        return uuids if all(uuids) else None
+
+
+def _members(held: Any) -> list[Any]:
+    if isinstance(held, Chain | list | tuple):
+        return [each for member in getattr(held, "passes", held) for each in _members(member)]
+    return [] if held is None else [held]
+
+
+def passes_in(inductor: Mapping[str, Any]) -> list[Any]:
+    """The passes that the global configuration and then ``inductor`` put in the slot."""
+    return _members([getattr(config, SLOT), inductor.get(SLOT)])
+
+
+def install(ours: FusionPass, inductor: Mapping[str, Any]) -> dict[str, Any]:
+    """``inductor`` with ``ours`` after its passes and the global configuration's, and in place of an earlier one."""
+    theirs: list[Any] = []
+    for each in passes_in(inductor):
+        if not isinstance(each, FusionPass) and each not in theirs:
+            theirs.append(each)
+    return {**inductor, SLOT: Chain((*theirs, ours)) if theirs else ours}
+
+
+def inductor_options(inductor: Mapping[str, Any] | None = None, /, **options: object) -> dict[str, Any]:
+    """The ``options`` for ``torch.compile`` that add the pass to Inductor.
+
+    ``options`` are this package's settings, and ``inductor`` holds Inductor options of your own. Passes in it, and
+    those in ``torch._inductor.config`` at the time of this call, run before ours.
+    """
+    return install(FusionPass(**options), inductor or {})
+
+
+def mx_fusion(
+    module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """The ``torch.compile`` backend. ``options`` may mix this package's settings with Inductor's."""
+    inductor = {name.replace("-", "_"): each for name, each in (options or {}).items()}
+    ours = {field.name: inductor.pop(field.name) for field in dataclasses.fields(Options) if field.name in inductor}
+    installed = [each for each in passes_in(inductor) if isinstance(each, FusionPass)]
+    fusion = installed[-1] if installed and not ours else FusionPass(**ours)
+    return torch._TorchCompileInductorWrapper(mode, install(fusion, inductor), None)(module, inputs)

@@ -1,0 +1,106 @@
+"""Fixes each GEMM's settings and, where M allows, its backend; and has producers write the layout that it reads."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from fusion_passes.graph import Editor, arguments, look_through, readers, results, same, value
+from fusion_passes.report import Gemm
+from mx_kernels import dispatch, formats, ops
+from mx_kernels.backends import Problem
+from mx_kernels.options import Options
+
+FUSED_OPERATORS = (ops.act_mul_and_quant, ops.rms_norm_and_quant, ops.add_rms_norm_and_quant)
+QUANTIZERS = (ops.quantize, *FUSED_OPERATORS)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a lowering needs to know. The fields are the methods of the same names in ``FusionPass``."""
+
+    arch: Callable[[Any], str]
+    options_for: Callable[[str], Options]
+    m_range: Callable[[Any], tuple[int, float]]
+    buckets: Callable[[Problem, Options], dispatch.Buckets]
+
+
+Lowering = Callable[[Editor, Node, Target], Gemm | None]
+"""Lowers a node if it is a GEMM that this function knows."""
+
+
+def traced_range(m: Any) -> tuple[int, float]:
+    """The least and greatest value of a row count."""
+    if is_concrete_int(m):
+        return int(m), int(m)
+    bounds = m.node.shape_env.bound_sympy(m.node.expr)
+    # Tracing assumes that a symbol is 2 or more, but a caller that drops the guards passes 1 too.
+    least = m.node.expr.subs(dict.fromkeys(m.node.expr.free_symbols, 2))
+    return int(bounds.lower) if bounds.lower > least else 1, float(bounds.upper)
+
+
+def _buckets(gemm: Node, target: Target) -> tuple[Problem, dispatch.Buckets] | None:
+    """None if N or K is symbolic."""
+    given, out = arguments(gemm), value(gemm)
+    payload, weight = value(given["payload"]), value(given["weight"])
+    if not (is_concrete_int(out.shape[-1]) and is_concrete_int(payload.shape[-1])):
+        return None
+    arch = target.arch(out.device)
+    problem = dispatch.problem_of(arch, payload, weight, given["weight_layout"], out.shape[-1], out.dtype)
+    return problem, target.buckets(problem, target.options_for(given["options"]))
+
+
+def _sole_gemms(producer: Node) -> list[Node]:
+    """The GEMMs that read a producer's payload and scales, as a pair and row for row; none if anything else does."""
+    uses = [use for index in (0, 1) for node in results(producer, index) for use in readers(node)]
+    for user, _ in uses:
+        if user.target is not ops.gemm:
+            return []
+        given = arguments(user)
+        origins = {name: look_through(each)[0] for name, each in given.items() if isinstance(each, Node)}
+        picked = {name: each.args[1] for name, each in origins.items() if producer in each.all_input_nodes}
+        if picked != {"payload": 0, "scales": 1} or given["layout"] != arguments(producer)["layout"]:
+            return []
+        if not same(value(given["payload"]).shape[-1], value(producer)[0].shape[-1]):
+            return []
+    return list(dict.fromkeys(user for user, _ in uses))
+
+
+def write_wanted_layout(editor: Editor, producer: Node, target: Target) -> None:
+    """Spares the GEMMs a conversion on every call, where only they can see the layout and they agree on it."""
+    given, gemms = arguments(producer), _sole_gemms(producer)
+    chosen = [each for gemm in gemms if (each := _buckets(gemm, target))]
+    wanted = {buckets.layout for _, buckets in chosen}
+    if len(chosen) != len(gemms) or len(wanted) != 1 or (layout := wanted.pop()) == given["layout"]:
+        return
+    if given["layout"] != formats.FOLDED and all(buckets.high.layout is None for _, buckets in chosen):
+        return
+    new = editor.call(producer, producer.target, *(given | {"layout": layout}).values())
+    payload, scales, *total = editor.unpack(producer, new)
+    for old in results(producer, 2):
+        editor.replace(old, total[0])
+    for gemm, (problem, _) in zip(gemms, chosen, strict=True):
+        stale, leading = gemm.all_input_nodes, value(gemm).shape[:-1]
+        editor.update(
+            gemm,
+            payload=editor.reshape(gemm, payload, (*leading, value(payload).shape[-1])),
+            scales=editor.reshape(gemm, scales, formats.scale_shape(layout, leading, problem.k)),
+            layout=layout,
+        )
+        editor.erase(stale)
+    editor.erase(total)
+
+
+def lower_gemm(editor: Editor, node: Node, target: Target) -> Gemm | None:
+    if node.target is not ops.gemm:
+        return None
+    editor.update(node, options=target.options_for(arguments(node)["options"]).to_json())
+    if (chosen := _buckets(node, target)) is None:
+        return None
+    problem, buckets = chosen
+    backend = buckets.over(*target.m_range(math.prod(value(node).shape[:-1])))
+    editor.update(node, backend=backend)
+    return Gemm(problem.n, problem.k, buckets, backend)

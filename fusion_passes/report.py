@@ -1,0 +1,95 @@
+"""What the pass did to a graph."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+
+import mx_kernels
+from mx_kernels.dispatch import Buckets
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_LIBRARIES = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, mx_kernels))
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A lowered GEMM. ``lowered`` is its backend for every M that the graph takes, or "auto" if M is read on a call."""
+
+    n: int
+    k: int
+    buckets: Buckets
+    lowered: str
+
+    def backend(self, m: int) -> str:
+        """The backend that dispatch gives ``m`` rows."""
+        return self.buckets.at(m).name
+
+    @property
+    def backends(self) -> str:
+        low, high = self.buckets.low.name, self.buckets.high.name
+        cut = self.buckets.low_m_max
+        return f"{high} at every M" if low == high or cut == 0 else f"{low} for M <= {cut}, {high} above"
+
+    def __str__(self) -> str:
+        return f"N={self.n} K={self.k}: {self.backends}"
+
+
+@dataclass(frozen=True)
+class Site:
+    """One quantization. ``kind`` is "act", "norm" or "plain", and ``reason`` says why it was not fused."""
+
+    kind: str
+    pattern: str
+    format: str
+    module: str
+    source: str
+    reason: str | None = None
+    gemms: tuple[Gemm, ...] = ()
+
+    def __str__(self) -> str:
+        head = " ".join(filter(None, [f"{self.pattern} -> {self.format}", self.module, f"({self.source})"]))
+        return "\n    ".join([head, *filter(None, [self.reason]), *dict.fromkeys(map(str, self.gemms))])
+
+
+@dataclass
+class Report:
+    """``skipped`` holds the near misses, and ``plain`` the quantizations that follow no activation or norm."""
+
+    fused: list[Site] = field(default_factory=list)
+    skipped: list[Site] = field(default_factory=list)
+    plain: list[Site] = field(default_factory=list)
+    gemms: list[Gemm] = field(default_factory=list)
+
+    def add(self, site: Site) -> None:
+        (self.fused if site.reason is None else self.plain if site.kind == "plain" else self.skipped).append(site)
+
+    def extend(self, other: "Report") -> None:
+        for name, entries in vars(other).items():
+            getattr(self, name).extend(entries)
+
+    def summary(self) -> str:
+        kinds = Counter(site.kind for site in self.fused)
+        counts = f"fused {kinds['act']} activation and {kinds['norm']} norm sites, skipped {len(self.skipped)}"
+        backends = Counter(gemm.backends for gemm in self.gemms)
+        return "; ".join([counts, *(f"{count} GEMMs on {text}" for text, count in backends.items())])
+
+    def why_nothing_fused(self) -> str:
+        reasons = dict.fromkeys(f"{site.reason} ({site.source})" for site in self.skipped or self.plain)
+        return "; ".join(reasons) or "the graph has no MX quantization"
+
+    def __str__(self) -> str:
+        groups = {"fused  ": self.fused, "skipped": self.skipped, "plain  ": self.plain}
+        return "\n".join([*(f"{label} {site}" for label, sites in groups.items() for site in sites), self.summary()])
+
+
+def locate(node: Node) -> tuple[str, str]:
+    """The path of the module that computed a node, and the innermost line of the model's own code."""
+    stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    module = re.sub(r"\._modules\['(\w+)'\]", r".\1", stack[-1]).partition(".")[2] if stack else ""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    return module, ":".join(own[-1]) if own else "unknown source"
