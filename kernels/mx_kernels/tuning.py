@@ -1,6 +1,9 @@
 """Where the low-M bucket ends."""
 
-from mx_kernels.backends import Problem
+import functools
+from typing import Any
+
+from mx_kernels.backends import Launcher, Problem
 from mx_kernels.options import Options
 
 DEFAULT_LOW_M_MAX = 32
@@ -13,3 +16,8 @@ def low_m_max(problem: Problem, options: Options) -> int:
 def fingerprint(options: Options) -> str:
     """What a compile cache must key on, beside the options themselves: the contents of the table in force."""
     return str(DEFAULT_LOW_M_MAX)
+
+
+def launcher(gemm: Any, options: Options, name: str) -> Launcher:
+    tile = functools.lru_cache(4096)((lambda m: gemm.invariant()) if options.batch_invariant else gemm.default)
+    return lambda call: gemm.run(tile(call.out.shape[0]), call)

@@ -8,6 +8,9 @@ import torch
 
 from mx_kernels.options import Options
 
+DTYPE_CODES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+"""How the Hopper kernels are told a dtype at run time; 0 is an absent tensor."""
+
 
 @dataclass(frozen=True)
 class Problem:

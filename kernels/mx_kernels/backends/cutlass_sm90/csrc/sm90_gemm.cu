@@ -1,0 +1,166 @@
+// The high-M GEMM for sm_90: a persistent, warp-specialised CUTLASS kernel, and its C interface.
+// One library holds one variant, chosen by MX_FP4 and MX_TOKENS.
+#include <cmath>
+
+#include <cutlass/arch/reg_reconfig.h>
+#include <cutlass/cuda_host_adapter.hpp>
+#include <cutlass/device_kernel.h>
+
+#include "sm90_epilogue.cuh"
+#include "sm90_mainloop.cuh"
+#include "sm90_producer.cuh"
+
+namespace mx {
+
+template <bool Fp4, int Tokens>
+struct HighMGemm {
+  using T = Tile<Fp4, Tokens>;
+  using Params = mx::Params;
+  using Storage = typename T::Storage;
+  static constexpr int MaxThreadsPerBlock = 128 * (kGroups + 1), MinBlocksPerMultiprocessor = 1;
+  static constexpr int kScaleThreads = 96;
+  static_assert(sizeof(Storage) <= 227 * 1024);
+
+  CUTLASS_DEVICE void operator()(const Params& p, char* shared) const {
+    Storage& s = *reinterpret_cast<Storage*>(shared);
+    const int warp = cutlass::canonical_warp_idx_sync();
+    if (warp == kConsumerWarps && cute::elect_one_sync()) initialize(p, s);
+    __syncthreads();
+    if (p.args.pair * p.args.split > 1) {
+      cute::cluster_arrive_relaxed();
+      cute::cluster_wait();
+    }
+    cutlass::arch::launch_dependent_grids();
+
+    if (warp < kConsumerWarps) {
+      if constexpr (Tokens > 128) cutlass::arch::warpgroup_reg_alloc<232>();
+      consume(p, s, warp / 4, threadIdx.x % 128);
+    } else {
+      if constexpr (Tokens > 128) cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (warp > kConsumerWarps) {
+        prepare_scales<T>(p, s, threadIdx.x - 32 * (kConsumerWarps + 1), kScaleThreads);
+      } else if (cute::elect_one_sync()) {
+        copy_operands<T>(p, s);
+      }
+    }
+  }
+
+  static CUTLASS_DEVICE void initialize(const Params& p, Storage& s) {
+    cute::prefetch_tma_descriptor(&p.x_map);
+    cute::prefetch_tma_descriptor(&p.out_map);
+    for (int stage = 0; stage < T::kStages; ++stage) {
+      s.full[stage].init(1);
+      s.empty[stage].init(kConsumerWarps * p.args.pair);
+    }
+    s.scales_full.init(kScaleThreads);
+    s.scales_empty.init(128 * kGroups);
+    if (const int split = p.args.split; split > 1) {
+      s.drained.init(kConsumerWarps * split);
+      s.summed.init(1);
+      s.summed.arrive_and_expect_tx(__popc(Epilogue<T>::owned_chunks(Place(p).part, split)) * split * kGroups * kChunkBytes);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+
+  static CUTLASS_DEVICE void consume(const Params& p, Storage& s, int group, int thread) {
+    const Place place(p);
+    const int lane = thread % 32;
+    Mainloop<T> mainloop{s, group, thread, lane < p.args.pair ? place.rank - place.member + lane : -1};
+    const Epilogue<T> epilogue{p, s, group, thread};
+    int phase = 0, slot = 0;
+    auto acc = Mainloop<T>::make_accumulator();
+    for_each_tile(p, [&](int) {
+      __half2 total[Epilogue<T>::kPairs] = {};
+#pragma unroll 1
+      for (int k_tile = place.begin;;) {
+        const int end = place.segment_end(k_tile);
+        mainloop.multiply(acc, end - k_tile);
+        s.scales_full.wait(phase);
+        phase ^= 1;
+        epilogue.add_total(acc, total);
+        if ((k_tile = end) == place.end) break;
+        s.scales_empty.arrive();
+#pragma unroll
+        for (int pair = 0; pair < Epilogue<T>::kPairs; ++pair) total[pair] = __floats2half2_rn(acc(2 * pair), acc(2 * pair + 1));
+      }
+      uint32_t owned = ~0u;
+      if (p.args.split > 1) {
+        owned = Epilogue<T>::owned_chunks(place.part, p.args.split);
+        epilogue.add_parts(acc, place, owned);
+      }
+      if (p.args.out_dtype == kBf16) {
+        epilogue.template store<__nv_bfloat162>(acc, owned, slot);
+      } else {
+        epilogue.template store<__half2>(acc, owned, slot);
+      }
+      s.scales_empty.arrive();
+    });
+    if (thread == 0) cute::tma_store_wait<0>();
+  }
+};
+
+using Kernel = HighMGemm<MX_FP4, MX_TOKENS>;
+
+// A tensor map over rows of 1- or 2-byte elements, whose boxes are 128 bytes wide and swizzled.
+static bool describe(cute::TmaDescriptor& map, const void* data, unsigned element_bytes, uint64_t columns, uint64_t rows,
+                     uint64_t stride, unsigned box_rows) {
+  const cuuint64_t shape[] = {columns, rows}, strides[] = {stride * element_bytes};
+  const cuuint32_t box[] = {128 / element_bytes, box_rows}, steps[] = {1, 1};
+  const auto type = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  return CUTLASS_CUDA_DRIVER_WRAPPER_CALL(cuTensorMapEncodeTiled)(
+             &map, type, 2, const_cast<void*>(data), shape, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+struct Launch {
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config;
+
+  Launch(unsigned cluster_size, unsigned clusters, cudaStream_t stream)
+      : config{clusters * cluster_size, Kernel::MaxThreadsPerBlock, sizeof(Kernel::Storage), stream, attributes, 2} {
+    attributes[0].id = cudaLaunchAttributeClusterDimension;
+    attributes[0].val.clusterDim = {cluster_size, 1, 1};
+    attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  }
+};
+
+static const char* message(cudaError_t status) { return status == cudaSuccess ? nullptr : cudaGetErrorString(status); }
+
+}  // namespace mx
+
+// Both functions return null, or what went wrong.
+
+// Loads the kernel on the current device, and counts the clusters of each size from 1 to 8 that run at once there.
+extern "C" __attribute__((visibility("default"))) const char* mx_load(int* capacities) {
+  using namespace mx;
+  const auto kernel = cutlass::device_kernel<Kernel>;
+  cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Kernel::Storage));
+  for (int size = 1; size <= 8 && status == cudaSuccess; ++size) {
+    const Launch launch(size, 1, nullptr);
+    status = cudaOccupancyMaxActiveClusters(&capacities[size - 1], kernel, &launch.config);
+  }
+  return message(status);
+}
+
+extern "C" __attribute__((visibility("default"))) const char* mx_gemm(const mx::Arguments* args, cudaStream_t stream) {
+  using namespace mx;
+  Params p;
+  if (!describe(p.x_map, args->x, 1, args->k, args->m, args->k, MX_TOKENS / args->pair) ||
+      !describe(p.out_map, args->out, 2, args->n, args->m, args->out_stride, kChunk)) {
+    return "the driver refused a tensor map";
+  }
+  p.args = *args;
+  p.row_tiles = cute::ceil_div(args->n, kTileN);
+  p.k_tiles = cute::ceil_div(args->k, kTileK);
+  p.segments = cute::ceil_div(args->k, kSegment);
+  p.token_tiles = cute::ceil_div(args->m, MX_TOKENS);
+  p.row_groups = cute::ceil_div(args->n, kRows * args->pair);
+  p.grow = std::exp2(std::ceil(std::log2(448. * 448. * args->k / 60000.)));
+  p.shrink = 1.f / p.grow;
+  using Hint = cute::TMA::CacheHintSm90;
+  p.weight_hint = uint64_t(p.token_tiles == 1 ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  const Launch launch(args->pair * args->split, args->clusters, stream);
+  return message(cudaLaunchKernelEx(&launch.config, cutlass::device_kernel<Kernel>, p));
+}

@@ -1,0 +1,134 @@
+// The two warps that feed the consumers: one copies operands, the other prepares scales.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <cutlass/arch/grid_dependency_control.h>
+
+#include "sm90_storage.cuh"
+
+namespace mx {
+
+// A tile of the output. The grid sweeps all rows for a band of tokens at a time, so that the band stays in L2.
+template <class T>
+struct Work {
+  static constexpr int kBand = 2048 / T::kTokens;
+  int first_token, first_row;
+
+  CUTLASS_DEVICE Work(const Params& p, const Place& place, int index) {
+    const int band = index / (kBand * p.row_groups) * kBand;
+    const int width = min(kBand, p.token_tiles - band), inside = index - band * p.row_groups;
+    first_token = (band + inside % width) * T::kTokens;
+    first_row = (inside / width * p.args.pair + place.member) * kRows;
+  }
+};
+
+template <class Body>
+CUTLASS_DEVICE void for_each_tile(const Params& p, Body body) {
+#pragma unroll 1
+  for (int index = cute::cluster_id_in_grid().x; index < p.token_tiles * p.row_groups; index += p.args.clusters) {
+    body(index);
+  }
+}
+
+template <class T>
+CUTLASS_DEVICE void load_weights(const Params& p, typename T::Storage& s, int stage, int first_row, int k_tile) {
+  s.full[stage].arrive_and_expect_tx(T::kStageBytes);
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    const int64_t row_tile = min(first_row / kTileN + group, p.row_tiles - 1);  // past N, the store is clipped
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(cute::cast_smem_ptr_to_uint(s.weight[stage][group])),
+        "l"(p.args.weight + (row_tile * p.k_tiles + k_tile) * T::kWeightBytes), "n"(T::kWeightBytes),
+        "r"(cute::cast_smem_ptr_to_uint(&s.full[stage])), "l"(p.weight_hint)
+        : "memory");
+  }
+}
+
+// Run by one thread. Weights never depend on the preceding kernel, so they fill the pipeline before it has ended.
+template <class T>
+CUTLASS_DEVICE void copy_operands(const Params& p, typename T::Storage& s) {
+  const Place place(p);
+  int early = min(T::kStages, place.end - place.begin);
+  const int first_row = Work<T>(p, place, cute::cluster_id_in_grid().x).first_row;
+#pragma unroll 1
+  for (int stage = 0; stage < early; ++stage) load_weights<T>(p, s, stage, first_row, place.begin + stage);
+  cutlass::arch::wait_on_dependent_grids();
+
+  typename T::State state(0, 1, 0);
+  const auto hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  for_each_tile(p, [&](int index) {
+    const Work<T> work(p, place, index);
+#pragma unroll 1
+    for (int k_tile = place.begin; k_tile < place.end; ++k_tile, ++state) {
+      const int stage = state.index();
+      if (early > 0) {
+        --early;
+      } else {
+        s.empty[stage].wait(state.phase());
+        load_weights<T>(p, s, stage, work.first_row, k_tile);
+      }
+      if (p.args.pair == 1) {
+        cute::SM90_TMA_LOAD_2D::copy(&p.x_map, raw(s.full[stage]), hint, s.x[stage], k_tile * kTileK, work.first_token);
+      } else {
+        const int offset = place.member * (T::kTokens / 2);
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&p.x_map, raw(s.full[stage]), 3 << 2 * place.part, hint,
+                                               s.x[stage] + offset * kTileK, k_tile * kTileK,
+                                               work.first_token + offset);
+      }
+    }
+  });
+  // The other block of a pair signals these barriers, so they must outlive its last release.
+#pragma unroll 1
+  for (int stage = 0; stage < T::kStages; ++stage, ++state) s.empty[state.index()].wait(state.phase());
+}
+
+CUTLASS_DEVICE float load_bias(const Arguments& args, int row) {
+  switch (args.bias_dtype) {
+    case kBf16: return __bfloat162float(static_cast<const __nv_bfloat16*>(args.bias)[row]);
+    case kFp16: return __half2float(static_cast<const __half*>(args.bias)[row]);
+    case kFp32: return static_cast<const float*>(args.bias)[row];
+    default: return 0.f;
+  }
+}
+
+// Run by `threads` threads. They have a whole segment's time, so the consumers never wait for global memory.
+template <class T>
+CUTLASS_DEVICE void prepare_scales(const Params& p, typename T::Storage& s, int thread, int threads) {
+  const Place place(p);
+  cutlass::arch::wait_on_dependent_grids();
+  int phase = 1;
+  for_each_tile(p, [&](int index) {
+    const Work<T> work(p, place, index);
+#pragma unroll 1
+    for (int k_tile = place.begin; k_tile < place.end; k_tile = place.segment_end(k_tile), phase ^= 1) {
+      s.scales_empty.wait(phase);
+      const bool first = k_tile == place.begin;
+#pragma unroll 1
+      for (int token = thread; token < T::kTokens; token += threads) {
+        const float* scales = p.args.x_scales + int64_t(min(work.first_token + token, p.args.m - 1)) * p.segments;
+        const float own = scales[k_tile * kTileK / kSegment];
+        float& largest = s.scales.largest[token_slot(token)];
+        if (first) {
+          float found = own;
+#pragma unroll 4
+          for (int segment = 0; segment < p.segments; ++segment) found = fmaxf(found, scales[segment]);
+          largest = found;
+        }
+        s.scales.ratio[token_slot(token)] = __float_as_uint(__fdividef(own, largest) * p.shrink) >> 16;
+      }
+      if (first) {
+#pragma unroll 1
+        for (int row = thread; row < kRows; row += threads) {
+          const int at = min(work.first_row + row, p.args.n - 1);
+          s.scales.row[row] = {p.args.row_scales[at], load_bias(p.args, at)};
+        }
+        if (thread == 0) s.scales.first_token = work.first_token, s.scales.first_row = work.first_row;
+      }
+      s.scales_full.arrive();
+    }
+  });
+}
+
+}  // namespace mx

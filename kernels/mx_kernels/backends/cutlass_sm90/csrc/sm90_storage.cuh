@@ -1,0 +1,99 @@
+// The arguments, tile shapes and shared memory of the high-M GEMM.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cute/tensor.hpp>
+#include <cutlass/arch/barrier.h>
+#include <cutlass/pipeline/sm90_pipeline.hpp>
+
+namespace mx {
+
+using Element = cutlass::float_e4m3_t;
+using Barrier = cutlass::arch::ClusterBarrier;
+using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
+
+constexpr int kTileN = 64, kTileK = 128;  // a packed weight tile
+constexpr int kSegment = 4096;            // columns that share an activation scale
+constexpr int kGroups = 2;                // consumer warpgroups, each with its own weight tile
+constexpr int kConsumerWarps = 4 * kGroups;
+constexpr int kRows = kGroups * kTileN;
+constexpr int kChunk = 32;  // tokens that the epilogue handles at a time
+constexpr int kChunkBytes = kChunk * kTileN * 2;
+
+enum Dtype { kNone, kBf16, kFp16, kFp32 };
+
+// Mirrored by `_Arguments` in the Python launcher.
+struct Arguments {
+  const void* x;
+  const float* x_scales;
+  const uint8_t* weight;
+  const float* row_scales;
+  const void* bias;
+  void* out;
+  int bias_dtype, out_dtype;
+  int m, n, k, out_stride;
+  int pair;      // blocks of a cluster that share their tokens by multicast: 1 or 2
+  int split;     // blocks of a cluster that share a tile's K; above 1, a cluster has one tile
+  int clusters;  // in the grid
+};
+
+struct Params {
+  cute::TmaDescriptor x_map, out_map;
+  Arguments args;
+  int row_tiles, k_tiles, segments, token_tiles, row_groups;
+  float shrink, grow;  // a power of two that brings any sum within fp16's range, and its inverse
+  uint64_t weight_hint;
+};
+
+template <bool Fp4, int Tokens>
+struct Tile {
+  static constexpr bool kFp4 = Fp4;
+  static constexpr int kTokens = Tokens, kChunks = Tokens / kChunk;
+  static constexpr int kWeightBytes = Fp4 ? 4224 : 8192, kTokenBytes = Tokens * kTileK;
+  static constexpr int kStageBytes = kGroups * kWeightBytes + kTokenBytes;
+  static constexpr int kOutSlots = kChunks < 4 ? 2 : 4;
+  static constexpr int kStages = (224 * 1024 - kGroups * kOutSlots * kChunkBytes) / kStageBytes;
+  using State = cutlass::PipelineState<kStages>;
+
+  // What the scale warp hands the consumers at the end of each segment. Tokens are in `token_slot` order.
+  struct alignas(16) Scales {
+    uint16_t ratio[Tokens];  // bf16: `shrink` times this segment's scale over the token's largest
+    float largest[Tokens];
+    float2 row[kRows];  // scale and bias
+    int first_token, first_row;
+  };
+
+  struct Storage {
+    alignas(1024) uint8_t out[kGroups][kOutSlots][kChunkBytes];
+    alignas(1024) uint8_t x[kStages][kTokenBytes];
+    alignas(1024) uint8_t weight[kStages][kGroups][kWeightBytes];
+    Scales scales;
+    TransactionBarrier full[kStages], summed;
+    Barrier empty[kStages], scales_full, scales_empty, drained;
+  };
+};
+
+// Orders a chunk's tokens so that the eight of one thread's accumulators are adjacent.
+CUTLASS_DEVICE int token_slot(int token) { return (token & ~30) | (token & 6) << 2 | (token & 24) >> 2; }
+
+// This block's place in its cluster, and its part of K in tiles.
+struct Place {
+  int rank, member, part, begin, end;
+
+  CUTLASS_DEVICE explicit Place(const Params& p) : rank(cute::block_rank_in_cluster()) {
+    member = rank & (p.args.pair - 1);
+    part = rank >> (p.args.pair - 1);
+    begin = p.k_tiles * part / p.args.split;
+    end = p.k_tiles * (part + 1) / p.args.split;
+  }
+
+  CUTLASS_DEVICE int segment_end(int k_tile) const { return min(end, (k_tile | (kSegment / kTileK - 1)) + 1); }
+};
+
+template <class Barrier>
+CUTLASS_DEVICE uint64_t* raw(Barrier& barrier) {
+  return reinterpret_cast<uint64_t*>(&barrier);
+}
+
+}  // namespace mx
