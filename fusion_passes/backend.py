@@ -32,8 +32,10 @@ class Chain(CustomGraphPass):
 
 
 def _members(held: Any) -> list[Any]:
-    if isinstance(held, Chain | list | tuple):
-        return [each for member in getattr(held, "passes", held) for each in _members(member)]
+    if isinstance(held, Chain):
+        held = held.passes
+    if isinstance(held, list | tuple):
+        return [each for member in held for each in _members(member)]
     return [] if held is None else [held]
 
 

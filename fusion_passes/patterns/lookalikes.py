@@ -8,7 +8,7 @@ from torch.fx import Node
 from fusion_passes.graph import CAST, aten, is_reshape
 from fusion_passes.sites import Miss
 
-_KINDS = {
+_KINDS: dict[object, str] = {
     **dict.fromkeys([aten.rsqrt.default, aten.sqrt.default], "norm"),
     **dict.fromkeys([aten.exp.default, aten.sigmoid.default, aten.erf.default, aten.tanh.default], "act"),
     aten.relu.default: "act",

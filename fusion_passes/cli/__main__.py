@@ -1,0 +1,3 @@
+from fusion_passes.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,28 @@
+"""Arguments that several subcommands take."""
+
+import argparse
+
+from mx_kernels import formats, support
+
+
+def name(text: str) -> str:
+    return text.strip().lower()
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def arch(text: str) -> str:
+    try:
+        return support.canonical_arch(text)
+    except ValueError as problem:
+        raise argparse.ArgumentTypeError(str(problem)) from None
+
+
+def add_formats(parser: argparse.ArgumentParser) -> None:
+    choices = list(formats.FORMATS)
+    parser.add_argument("--weights", type=name, choices=choices, default="mxfp8", help="default: %(default)s")
+    parser.add_argument("--activations", type=name, choices=choices, help="default: the best for the GPU")

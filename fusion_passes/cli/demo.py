@@ -1,0 +1,130 @@
+"""Compile a small gated MLP, or a Hugging Face model, and show what the pass does to it."""
+
+import argparse
+import copy
+import functools
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fusion_passes
+import mx_kernels as mx
+from fusion_passes.cli import arguments, generation, models
+from fusion_passes.cli.recording import Recorder, print_profile, relative_error
+from mx_kernels import formats, machine
+
+_HIDDEN, _INTERMEDIATE = 1024, 2816
+_ROWS = (64, 1, 32, 33, 512)
+_PREFILL = 64
+_PROMPT = "In two or three sentences, and in words that a child would understand, explain why the sky is blue."
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, hidden: int, intermediate: int) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(hidden, eps=1e-6)
+        self.gate_up = nn.Linear(hidden, 2 * intermediate, bias=False)
+        self.down = nn.Linear(intermediate, hidden, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, up = self.gate_up(self.norm(x)).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a Hugging Face name or folder, to quantize, compile and generate text with")
+    arguments.add_formats(parser)
+    parser.add_argument("--prompt", default=_PROMPT, help="what to ask the model")
+    parser.add_argument("--max-new-tokens", type=arguments.positive, default=48, help="default: %(default)s")
+    parser.add_argument("--profile", action="store_true", help="list the kernels of a prefill and of a decode step")
+
+
+def _microseconds(model: object, x: torch.Tensor) -> float:
+    from triton.testing import do_bench_cudagraph
+
+    return 1e3 * do_bench_cudagraph(functools.partial(model, x), return_mode="median")  # type: ignore[arg-type]
+
+
+def _built_in(args: argparse.Namespace, device: torch.device) -> None:
+    torch.manual_seed(0)
+    original = GatedMLP(_HIDDEN, _INTERMEDIATE).to(device, torch.bfloat16)
+    mx.quantize_model(model := copy.deepcopy(original), args.weights, args.activations)
+    inputs = {m: torch.randn(m, _HIDDEN, device=device, dtype=torch.bfloat16) for m in _ROWS}
+    for x in inputs.values():
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    print(f"Compiling a gated MLP of {_HIDDEN} x {_INTERMEDIATE} with {args.weights} weights ...", flush=True)
+    recorder = Recorder()
+    fused = recorder.compile(model)
+    fused(inputs[_ROWS[0]])
+    print(f"\nBefore:\n{recorder.before}\n\nAfter:\n{recorder.after}\n\n{recorder.report.summary()}\n")
+
+    unfused = torch.compile(model, options=fusion_passes.inductor_options(disable="act,norm", strict=False))
+    down = recorder.report.gemms[-1]
+    table = []
+    for m, x in sorted(inputs.items()):
+        row, y = {"M": str(m), "backend": down.backend(m)}, fused(x)
+        if device.type == "cpu":
+            row["on sm_90"] = mx.select_backend("sm_90", args.weights, m, down.n, down.k)
+        row["error vs unfused"] = f"{relative_error(y, model(x)):.1e}"
+        row["error vs bf16"] = f"{relative_error(y, original(x)):.1e}"
+        if device.type == "cuda":
+            unfused(x)
+            row |= {"unfused us": f"{_microseconds(unfused, x):.1f}", "fused us": f"{_microseconds(fused, x):.1f}"}
+        table.append(row)
+    for cells in (table[0], *(row.values() for row in table)):
+        print("".join(cell.rjust(max(len(title), 9) + 2) for title, cell in zip(table[0], cells, strict=True)))
+    print("\nErrors are relative L2." + (" Times are CUDA-graph replays." if device.type == "cuda" else ""))
+    for m in (_PREFILL, 1) if args.profile else ():
+        print_profile(f"a call with M = {m}", functools.partial(fused, inputs[m]), device)
+
+
+def _hugging_face(args: argparse.Namespace, device: torch.device) -> None:
+    config, library = models.load_config(args.model), models.transformers()
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{args.model} is quantized already; the demo quantizes a bf16 or fp16 checkpoint itself")
+    tokenizer = library.AutoTokenizer.from_pretrained(config.name_or_path or args.model)
+    model = library.AutoModelForCausalLM.from_pretrained(config.name_or_path or args.model, dtype=torch.bfloat16)
+    for name, reason in mx.quantize_model(model.to(device), args.weights, args.activations).items():
+        print(f"Left {name} alone: {reason}")
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": args.prompt}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+    else:
+        prompt = tokenizer(args.prompt)["input_ids"]
+    if len(prompt) < generation.DECODE_TOKENS:
+        raise ValueError(f"--prompt {args.prompt!r} is shorter than {generation.DECODE_TOKENS} tokens")
+
+    print(f"Compiling {type(model).__name__} with {args.weights} weights, once for prefill and decode ...", flush=True)
+    decoder = generation.Decoder(model, formats.round_up(max(len(prompt) + args.max_new_tokens, _PREFILL), 16))
+    expected = generation.feed(decoder, prompt, len(prompt), device)
+    recorder = Recorder()
+    compiled = recorder.compile(decoder)
+    logits = generation.feed(compiled, prompt, len(prompt), device)
+    report = recorder.report
+    fused, found = (Counter(site.kind for site in sites) for sites in (report.fused, report.fused + report.skipped))
+    print(f"Fused {fused['act']} of {found['act']} MLP sites and {fused['norm']} of {found['norm']} norm sites.")
+    for reason, count in Counter(f"{site.reason} ({site.source})" for site in report.skipped).items():
+        print(f"  {count} skipped: {reason}")
+    for gemm, count in Counter(map(str, report.gemms)).items():
+        print(f"  {count} GEMMs of {gemm}")
+    print(f"The logits differ from the uncompiled MX model's by {relative_error(logits, expected):.1e} (relative L2).")
+
+    stops = model.generation_config.eos_token_id
+    stops = stops if isinstance(stops, list) else [stops]
+    answer = list(generation.generate(compiled, prompt, args.max_new_tokens, stops, device))
+    print(f"\n> {args.prompt}\n{tokenizer.decode(answer)}")
+    for title, m in (("a prefill", _PREFILL), ("a decode step", generation.DECODE_TOKENS)) if args.profile else ():
+        call = functools.partial(generation.feed, compiled, (prompt * _PREFILL)[:_PREFILL], m, device)
+        print_profile(f"{title} (M = {m})", call, device)
+
+
+@torch.no_grad()
+def run(args: argparse.Namespace) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device.type == "cpu":
+        print("No GPU: the pass runs as it would on one, but the PyTorch reference computes every MX operator.")
+    else:
+        print(f"{torch.cuda.get_device_name()} ({machine.device_arch(device)}). The first run builds the kernels.")
+    (_built_in if args.model is None else _hugging_face)(args, device)
