@@ -29,8 +29,10 @@ def _flashinfer(name: str, formats: tuple[str, ...], n_step: int) -> Candidate:
     def refuses(problem: Problem) -> str | None:
         if problem.activations != problem.weights:
             return f"FlashInfer has no kernel for {problem.weights} weights with {problem.activations} activations"
-        if min(problem.n, problem.k) < 128 or problem.n % n_step:
-            return f"FlashInfer needs N >= 128, K >= 128 and N a multiple of {n_step}"
+        if problem.weights == "mxfp8" and min(problem.n, problem.k) < 128:
+            return "FlashInfer's MXFP8 GEMMs need N >= 128 and K >= 128"
+        if problem.n % n_step:
+            return f"it needs N to be a multiple of {n_step}"
         return _half_output(problem)
 
     return Candidate(name, "flashinfer", refuses, "swizzle_128x4", formats)
@@ -60,6 +62,7 @@ _CANDIDATES = {
     ),
     "sm_100": _SM100,
     "sm_103": _SM100,
+    "sm_110": _SM120,
     "sm_120": _SM120,
     "sm_121": _SM120,
     "gfx950": (Candidate("aiter", "aiter", _aiter, "row_major", ("mxfp4",)), _TRITON),
