@@ -3,4 +3,9 @@
 from fusion_passes.backend import inductor_options
 from fusion_passes.inspection import explain
 
-__all__ = ["explain", "inductor_options"]
+__all__ = ["explain", "inductor_options", "vllm_pass"]
+
+
+def vllm_pass(graph: object) -> None:
+    """The name to give in vLLM's ``inductor_passes``. The plugin puts the pass itself in its place."""
+    raise RuntimeError("fusion_passes.vllm_pass needs vLLM to load the mx_fusion plugin: add it to VLLM_PLUGINS")

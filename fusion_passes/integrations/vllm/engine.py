@@ -1,0 +1,105 @@
+"""Switches the plugin on for a configuration, and follows its model through loading."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from vllm import envs
+from vllm.config import CompilationMode
+
+from fusion_passes.backend import SLOT
+from fusion_passes.integrations import vllm as plugin
+from fusion_passes.integrations.vllm import hooks
+
+logger = logging.getLogger("fusion_passes")
+
+REQUIRED = (
+    "vllm.compilation.passes.inductor_pass:InductorPass",
+    "vllm.compilation.passes.inductor_pass:get_pass_context",
+    "vllm.model_executor.kernels.linear:Mxfp8LinearKernel",
+    "vllm.model_executor.kernels.linear:MxFp4LinearKernel",
+)
+
+
+def _log_through_vllm() -> None:
+    theirs = logging.getLogger("vllm")
+    for ours in (logger, logging.getLogger("mx_kernels")):
+        if theirs.handlers and not ours.handlers:
+            ours.handlers, ours.propagate = list(theirs.handlers), False
+            ours.setLevel(ours.level or theirs.level)
+
+
+@functools.cache
+def _activate() -> None:
+    """Runs once in each process. Operators are registered here, since a warm start never calls the pass."""
+    _log_through_vllm()
+    if ".".join(hooks.version().split(".")[:2]) not in hooks.TESTED_VERSIONS:
+        tested = " and ".join(hooks.TESTED_VERSIONS)
+        logger.warning("mx-fusion is tested with vLLM %s, and this is %s", tested, hooks.version())
+    for name in REQUIRED:
+        hooks.find(name)
+
+    from fusion_passes.integrations.vllm import linear, summary
+
+    hooks.wrap(plugin.WORKER_HOOK, plugin.start_worker)
+    hooks.wrap("vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model", _load_model)
+    hooks.wrap("vllm.compilation.backends:CompilerManager.compile", summary.count_piece)
+    hooks.wrap("vllm.compilation.decorators:monitor_torch_compile", summary.watch_compilation)
+    linear.register()
+
+
+def switch_on(config: Any) -> None:
+    """Puts the pass in the configuration, which carries its settings to every worker and into the cache key."""
+    _activate()
+
+    from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass, installed
+
+    compilation = config.compilation_config
+    compilation.enabled_custom_ops[plugin.OPERATION] = 1
+    if installed(config) is None:
+        earlier = compilation.inductor_compile_config.get(SLOT)
+        is_our_name = hooks.name_of(getattr(earlier, "callable", None)) == plugin.PASS_NAME
+        compilation.inductor_compile_config[SLOT] = VllmFusionPass(
+            earlier=None if is_our_name else earlier,
+            piecewise=compilation.mode == CompilationMode.VLLM_COMPILE,
+            choose_backends=config.kernel_config.linear_backend == "auto" and not envs.VLLM_BATCH_INVARIANT,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT or None,
+        )
+
+
+def _is_traced(config: Any, model: nn.Module) -> bool:
+    whole = config.compilation_config.mode == CompilationMode.STOCK_TORCH_COMPILE
+    return whole or not all(getattr(module, "do_not_compile", True) for module in model.modules())
+
+
+def _why_not_compiled(config: Any, model: nn.Module) -> str | None:
+    compilation = config.compilation_config
+    if compilation.mode != CompilationMode.VLLM_COMPILE:
+        cause = "--enforce-eager" if config.model_config.enforce_eager else f"mode {compilation.mode.name}"
+        return f"vLLM's compilation is off ({cause})"
+    if compilation.backend != "inductor":
+        return f"the compilation backend is {compilation.backend!r}, not Inductor"
+    return None if _is_traced(config, model) else f"vLLM does not compile {type(model).__name__}"
+
+
+def _load_model(original: Callable[..., nn.Module], loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+    from fusion_passes.integrations.vllm import linear, manual, summary
+    from fusion_passes.integrations.vllm.graph_pass import installed
+
+    model = original(loader, vllm_config, *args, **kwargs)
+    if (fusion := installed(vllm_config)) is None:
+        return model
+    is_draft = bool(fusion.layouts)
+    fusion.layouts.append(linear.layouts(model))
+    if is_draft:
+        return model
+    fusion.obstacle = linear.obstacle(model, vllm_config)
+    if not linear.mx_layers(model):
+        summary.nothing_fused(fusion)
+    elif reason := _why_not_compiled(vllm_config, model):
+        fusion.obstacle = fusion.obstacle or reason
+        if _is_traced(vllm_config, model) or not manual.offer(model, fusion):
+            summary.nothing_fused(fusion)
+    return model

@@ -1,0 +1,74 @@
+"""vLLM's activation and norm operators, described as producers."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fusion_passes.graph import arguments, aten, look_through, results, same, value
+from fusion_passes.sites import Half, Miss, Produced, gated, normed
+
+_FUNCTIONALIZED = (torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.auto_functionalized_v2)
+_GATED: dict[str, dict[str, Any]] = {
+    "_C::silu_and_mul": {},
+    "_C::mul_and_silu": {},
+    "_C::silu_and_mul_with_clamp": {},
+    "_C::gelu_and_mul": {"activation": "gelu"},
+    "_C::gelu_tanh_and_mul": {"activation": "gelu_tanh"},
+    "_C::swigluoai_and_mul": {"beta": 1.0},
+}
+
+
+def operator_name(target: Any) -> str | None:
+    """vLLM registers some operators only on some platforms, so they are known by name."""
+    return target.name() if isinstance(target, torch._ops.OpOverload) else None
+
+
+def _picked_from(node: Node, index: int) -> Any:
+    return node.args[0] if node.target is operator.getitem and node.args[1] == index else None
+
+
+def custom_activation(node: Node, dtype: torch.dtype) -> Produced | Miss | None:
+    call = _picked_from(node, 1)
+    if call is None or call.target not in _FUNCTIONALIZED:
+        return None
+    if (name := operator_name(call.args[0]) or "") not in _GATED:
+        return Miss("act", f"{name} is not an activation that can be fused") if "_and_mul" in name else None
+    given = {each.name: call.kwargs.get(each.name, each.default_value) for each in call.args[0]._schema.arguments}
+    scalars = {key: given[key] for key in ("limit", "alpha", "beta") if key in given} | _GATED[name]
+    if not scalars.get("limit", 1) > 0:
+        return Miss("act", f"the clamp's limit is {scalars['limit']}")
+    gate, up = (Half(given["input"], index, interleaved=name == "_C::swigluoai_and_mul") for index in (0, 1))
+    return gated([node, call], *((up, gate) if name == "_C::mul_and_silu" else (gate, up)), **scalars)
+
+
+def _residual_add(x: Node) -> Node | None:
+    """The sum of two like tensors that ``x`` holds. Models from transformers add the residual themselves."""
+    add, _ = look_through(x)
+    if add.target is not aten.add.Tensor or add.kwargs or not same(value(add).shape[-1], value(x).shape[-1]):
+        return None
+    terms = [value(term) if isinstance(term, Node) else None for term in add.args]
+    alike = (
+        isinstance(term, torch.Tensor) and term.dtype == value(add).dtype and same(term.shape, value(x).shape)
+        for term in terms
+    )
+    return add if all(alike) else None
+
+
+def ir_norm(node: Node, dtype: torch.dtype) -> Produced | Miss | None:
+    """The pass runs before vLLM lowers these, so they look the same whether ``rms_norm`` is on or off."""
+    call = _picked_from(node, 0) or node
+    if operator_name(call.target) not in ("vllm_ir::rms_norm", "vllm_ir::fused_add_rms_norm"):
+        return None
+    given = arguments(call)
+    x, weight, eps = given["x"], given["weight"], given["epsilon"]
+    if weight is None:
+        return Miss("norm", "the norm has no weight")
+    if given["variance_size"] is not None:
+        return Miss("norm", "the norm takes its variance over part of a row")
+    if call is not node:
+        return normed([node, call], x, weight, eps, given["x_residual"], results(call, 1))
+    if add := _residual_add(x):
+        return normed([node], add.args[0], weight, eps, add.args[1], [add])  # type: ignore[arg-type]
+    return normed([node], x, weight, eps)

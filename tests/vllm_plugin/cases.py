@@ -1,0 +1,112 @@
+"""Two-layer checkpoints, and the settings with which a simulated engine loads one."""
+
+import json
+from dataclasses import dataclass, field
+
+import safetensors.torch
+import torch
+
+from benchmarks.checkpoints import compressed_tensors_config, quantize_projections
+
+TOGGLE = "+act_mul_and_quant"
+OPS_ON = ("+rms_norm", "+silu_and_mul", TOGGLE)
+OPS_OFF = ("-rms_norm", "-silu_and_mul", TOGGLE)
+LAYERS, HIDDEN, HEAD, VOCABULARY = 2, 256, 64, 512
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str = "Llama"
+    format: str | None = "mxfp8"
+    source: str = "compressed-tensors"
+    custom_ops: tuple = OPS_ON
+    intermediate: int = 512
+    unfoldable: bool = False
+    generate_code: bool = False
+    """Whether Inductor writes C++ for what is left of PyTorch's operators. Calling them instead is much quicker."""
+    rows: tuple = (1, 32, 33, 256)
+    compilation: dict = field(default_factory=dict)
+    engine: dict = field(default_factory=dict)
+    environment: dict = field(default_factory=dict)
+
+
+def _quark(format):
+    spec = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0", "is_dynamic": False}
+    return {
+        "quant_method": "quark",
+        "exclude": ["lm_head"],
+        "export": {"kv_cache_group": [], "pack_method": "reorder"},
+        "global_quant_config": {"weight": spec, "input_tensors": {**spec, "is_dynamic": True}},
+        "layer_quant_config": {},
+        "layer_type_quant_config": {},
+    }
+
+
+QUANTIZATION = {
+    "compressed-tensors": compressed_tensors_config,
+    "weight-only": lambda format: compressed_tensors_config(format, weight_only=True),
+    "modelopt": lambda format: {"quant_method": "modelopt", "quant_algo": "MXFP8", "ignore": ["lm_head"]},
+    "quark": _quark,
+}
+
+
+def float_weights(case):
+    """The residual stream outweighs each layer's output, as in a trained model. Norm weights multiply exactly."""
+    generator = torch.Generator().manual_seed(0)
+
+    def matrix(n, k, size=1.0):
+        return torch.randn(n, k, generator=generator) * size / k**0.5
+
+    def norm(size):
+        return 2.0 ** torch.randint(-1, 1, (size,), generator=generator)
+
+    tensors = {"model.embed_tokens.weight": matrix(VOCABULARY, HIDDEN, HIDDEN**0.5), "model.norm.weight": norm(HIDDEN)}
+    for index in range(LAYERS):
+        layer = {
+            "input_layernorm": norm(HIDDEN),
+            "post_attention_layernorm": norm(HIDDEN),
+            "self_attn.q_proj": matrix(HIDDEN, HIDDEN),
+            "self_attn.k_proj": matrix(2 * HEAD, HIDDEN),
+            "self_attn.v_proj": matrix(2 * HEAD, HIDDEN),
+            "self_attn.o_proj": matrix(HIDDEN, HIDDEN, 0.5),
+            "mlp.gate_proj": matrix(case.intermediate, HIDDEN),
+            "mlp.up_proj": matrix(case.intermediate, HIDDEN),
+            "mlp.down_proj": matrix(HIDDEN, case.intermediate),
+        }
+        if case.model == "Qwen3":
+            layer |= {"self_attn.q_norm": norm(HEAD), "self_attn.k_norm": norm(HEAD)}
+        tensors |= {f"model.layers.{index}.{name}.weight": tensor for name, tensor in layer.items()}
+    if case.unfoldable:
+        tensors["model.layers.1.mlp.down_proj.weight"][:, :32] *= 2.0**-20
+    return {name: tensor.bfloat16() for name, tensor in tensors.items()}
+
+
+def float_config(case):
+    return {
+        "architectures": [f"{case.model}ForCausalLM"],
+        "model_type": case.model.lower(),
+        "hidden_size": HIDDEN,
+        "intermediate_size": case.intermediate,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HIDDEN // HEAD,
+        "num_key_value_heads": 2,
+        "head_dim": HEAD,
+        "vocab_size": VOCABULARY,
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": True,
+        "dtype": "bfloat16",
+    }
+
+
+def write(case, folder):
+    config, tensors = float_config(case), float_weights(case)
+    if case.format and case.source != "online":
+        config["quantization_config"] = QUANTIZATION[case.source](case.format)
+        tensors = quantize_projections(tensors, case.format, packed=case.format == "mxfp4" and case.source != "quark")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+
+def tokens(m):
+    return torch.arange(m) * 37 % VOCABULARY

@@ -1,0 +1,99 @@
+"""CPU bodies for the GPU kernels that a model calls."""
+
+import torch
+import torch.nn.functional as F
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.model_executor.models import registry
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+from mx_kernels import dispatch, machine, reference
+from mx_kernels.backends import cpu
+from tests import vendors
+
+_library = torch.library.Library("_C", "IMPL")
+
+
+class Communicator(DeviceCommunicatorBase):
+    def all_reduce(self, input_):
+        return super().all_reduce(input_.clone())
+
+
+class CausalAttention:
+    """Treats a batch as one sequence, and keeps no cache."""
+
+    supports_quant_query_input = False
+
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def process_weights_after_loading(self, dtype):
+        pass
+
+    def forward(self, layer, query, key, value, kv_cache, metadata, output, **scales):
+        heads = (x.transpose(0, 1).float() for x in (query, key, value))
+        output.copy_(F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True).transpose(0, 1))
+
+
+class Attention(TritonAttentionBackend):
+    @staticmethod
+    def get_impl_cls():
+        return CausalAttention
+
+
+class OwnBackend:
+    @staticmethod
+    def prepare(problem, options, device, name):
+        launch = cpu.prepare(problem, options, device, name)
+        return lambda call: (vendors.calls.append((name, call.out.shape[0])), launch(call))
+
+
+def _gated(activation):
+    def body(out, x, *constants):
+        out.copy_(reference.act_mul(*x.chunk(2, -1), activation, *constants))
+
+    return body
+
+
+def _swigluoai(out, x, alpha=1.702, limit=7.0):
+    out.copy_(reference.act_mul(x[..., ::2], x[..., 1::2], "silu", limit, alpha, 1.0))
+
+
+def _rms_norm(out, x, weight, eps):
+    out.copy_(reference.rms_norm(x, weight, eps)[0])
+
+
+def _fused_add_rms_norm(x, residual, weight, eps):
+    for target, value in zip((x, residual), reference.rms_norm(x, weight, eps, residual), strict=True):
+        target.copy_(value)
+
+
+def _run_flashinfer_operators_on_cpu():
+    """vLLM 0.26 registers their bodies for CUDA alone."""
+    from vllm.model_executor.kernels.linear.mxfp4 import flashinfer
+
+    flashinfer.swizzle_mxfp4_scales = vendors.swizzle_weight_scales
+    for name in ("mm_mxfp8", "flashinfer_mm_fp4", "flashinfer_mxfp4_quantize"):
+        if definition := torch._library.custom_ops.OPDEFS.get(f"vllm::{name}"):
+            definition.register_kernel("cpu", definition._init_fn)
+
+
+def install(arch):
+    for name, body in {
+        "silu_and_mul": _gated("silu"),
+        "silu_and_mul_with_clamp": _gated("silu"),
+        "gelu_and_mul": _gated("gelu"),
+        "gelu_tanh_and_mul": _gated("gelu_tanh"),
+        "swigluoai_and_mul": _swigluoai,
+        "rms_norm": _rms_norm,
+        "fused_add_rms_norm": _fused_add_rms_norm,
+    }.items():
+        _library.impl(name, body, "CPU")
+
+    registry._run_in_subprocess = lambda inspect_model: inspect_model()
+    load_backend = dispatch.load_backend
+    machine.device_arch = lambda device: arch
+    machine.missing = lambda module: None
+    dispatch.load_backend = lambda module: load_backend(module) if module in ("flashinfer", "aiter") else OwnBackend
+    if arch.startswith("sm_1"):
+        vendors.install_flashinfer(setattr)
+        _run_flashinfer_operators_on_cpu()
