@@ -1,0 +1,173 @@
+"""The portable GEMM's kernels. MX values are exact in bfloat16, so they multiply there and add in float32.
+
+The activation is decoded once. The weight is decoded as it streams, and takes the matrix unit's long side.
+"""
+
+import triton
+import triton.language as tl
+
+from mx_kernels import formats
+from mx_kernels.backends.triton.elements import (
+    FOLDED,
+    SEGMENT,
+    decode,
+    decode_e2m1,
+    load_elements,
+    power_of_two,
+    scale_offset,
+    scale_value,
+)
+from mx_kernels.sm90_weights import FP4_BIAS, TILE_BYTES
+
+LAYOUTS = ("row_major", "swizzle_128x4", "swizzle_8x4", "aiter_shuffle", formats.FOLDED)
+_FP4_BIAS = tl.constexpr(FP4_BIAS)
+_FP4_TILE_BYTES = tl.constexpr(TILE_BYTES[formats.MXFP4])
+_GROUP = tl.constexpr(8)
+
+
+@triton.jit
+def mx_decode(
+    x: tl.tensor,
+    payload: tl.tensor,
+    scales: tl.tensor,
+    blocks: tl.tensor,
+    layout: tl.tensor,
+    FORMAT: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """``layout`` is an index into ``LAYOUTS``, so that one kernel serves whichever a call brings."""
+    row, block = tl.program_id(0), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    elements = load_elements(payload, row, block, blocks, FORMAT, SM)
+    if layout == 4:
+        segments = scales.to(tl.pointer_type(tl.float32)) + row.to(tl.int64) * tl.cdiv(blocks, SEGMENT // 32)
+        factor = tl.load(segments + block // (SEGMENT // 32), block < blocks, 0.0)
+    else:
+        offsets = scale_offset(row, block, blocks, "row_major")
+        offsets = tl.where(layout == 1, scale_offset(row, block, blocks, "swizzle_128x4"), offsets)
+        offsets = tl.where(layout == 2, scale_offset(row, block, blocks, "swizzle_8x4"), offsets)
+        offsets = tl.where(layout == 3, scale_offset(row, block, blocks, "aiter_shuffle"), offsets)
+        factor = scale_value(tl.load(scales + offsets, block < blocks, 0).to(tl.int32))
+    offsets = (row.to(tl.int64) * blocks + block)[:, None] * 32 + tl.arange(0, 32)
+    tl.store(x + offsets, elements * factor[:, None], (block < blocks)[:, None])
+
+
+@triton.jit
+def _block_scaled_weight(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    n: tl.tensor,
+    step: tl.tensor,
+    blocks: tl.tensor,
+    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    SM: tl.constexpr,
+) -> tl.tensor:
+    WIDTH: tl.constexpr = 32 if FORMAT == "mxfp8" else 16
+    column = step * (BLOCKS * WIDTH) + tl.arange(0, BLOCKS * WIDTH)
+    payload = tl.load(
+        weight + (n.to(tl.int64) * (blocks * WIDTH))[:, None] + column, column[None, :] < blocks * WIDTH, 0
+    )
+    block = (step * BLOCKS + tl.arange(0, BLOCKS))[None, :]
+    byte = tl.load(scales + scale_offset(n[:, None], block, blocks, LAYOUT), block < blocks, 0)
+    elements = tl.reshape(decode(payload, FORMAT, SM), (n.shape[0], BLOCKS, 32))
+    return elements * scale_value(byte.to(tl.int32))[:, :, None]
+
+
+@triton.jit
+def _folded_weight(
+    weight: tl.tensor,
+    n: tl.tensor,
+    step: tl.tensor,
+    blocks: tl.tensor,
+    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SM: tl.constexpr,
+) -> tl.tensor:
+    """Reads the tiles that ``sm90_weights`` describes, without the row scales."""
+    block = (step * BLOCKS + tl.arange(0, BLOCKS))[None, :, None]
+    r, inside = (n & 63)[:, None, None], block < blocks
+    tile = (n >> 6).to(tl.int64)[:, None, None] * tl.cdiv(blocks, 4) + (block >> 2)
+    if FORMAT == "mxfp8":
+        chunk = ((block & 3) * 2 + tl.arange(0, 2)) ^ (r & 7)
+        offsets = (tile * 8192 + r * 128 + chunk * 16)[:, :, :, None] + tl.arange(0, 16)
+        return decode(tl.load(weight + offsets, inside[:, :, :, None], 0), FORMAT, SM)
+    else:
+        start, half, pair = weight + tile * _FP4_TILE_BYTES, r >> 3 & 1, (r >> 4) * 8 + (r & 7)
+        word_at = start.to(tl.pointer_type(tl.int32)) + (512 * half + 16 * pair + 4 * tl.arange(0, 4) + (block & 3))
+        words = tl.load(word_at, inside, 0)[:, :, None, :, None]
+        exponents = tl.load(start + (4096 + 4 * pair + (block & 3)), inside, 0).to(tl.int32) >> 4 * half & 15
+        high, i = tl.arange(0, 2)[:, None, None], tl.arange(0, 4)[None, None, :]
+        elements = decode_e2m1(words >> 16 * high + 4 * i & 7, words >> 8 * i + 7 - 4 * high & 1)
+        return tl.reshape(elements, (n.shape[0], BLOCKS, 32)) * power_of_two(exponents - _FP4_BIAS)
+
+
+@triton.jit
+def _load_bias(bias: tl.tensor, kind: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """``kind`` is an index into ``formats.FLOAT_DTYPES``, or -1 for no bias."""
+    values = tl.zeros(n.shape, tl.float32)
+    if kind == 0:
+        values = tl.load(bias.to(tl.pointer_type(tl.bfloat16)) + n).to(tl.float32)
+    elif kind == 1:
+        values = tl.load(bias.to(tl.pointer_type(tl.float16)) + n).to(tl.float32)
+    elif kind == 2:
+        values = tl.load(bias.to(tl.pointer_type(tl.float32)) + n)
+    return values
+
+
+@triton.jit
+def mx_gemm(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    bias_kind: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    blocks: tl.tensor,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """The grid's second axis splits K. Each split writes its own ``[rows, columns]``, and the first adds the bias."""
+    # Programs that run together cover a few tiles of rows, which then stay in L2.
+    group_size = _GROUP * tl.cdiv(columns, TILE_N)
+    first, within = tl.program_id(0) // group_size * _GROUP, tl.program_id(0) % group_size
+    height = tl.minimum(tl.cdiv(rows, TILE_M) - first, _GROUP)
+    m = (first + within % height) * TILE_M + tl.arange(0, TILE_M)
+    n = within // height * TILE_N + tl.arange(0, TILE_N)
+    # Past an edge the last row is read again, and its results are not stored.
+    x_rows, weight_rows = x + tl.minimum(m, rows - 1).to(tl.int64) * (blocks * 32), tl.minimum(n, columns - 1)
+
+    split, steps = tl.program_id(1), tl.cdiv(blocks, BLOCKS)
+    total = tl.zeros((TILE_N, TILE_M), tl.float32)
+    for step in range(split * steps // tl.num_programs(1), (split + 1) * steps // tl.num_programs(1)):
+        k = (step * (BLOCKS * 32) + tl.arange(0, BLOCKS * 32))[:, None]
+        values = tl.load(x_rows[None, :] + k, k < blocks * 32, 0.0)
+        if LAYOUT == FOLDED:
+            tile = _folded_weight(weight, weight_rows, step, blocks, BLOCKS, FORMAT, SM)
+        else:
+            tile = _block_scaled_weight(weight, scales, weight_rows, step, blocks, BLOCKS, FORMAT, LAYOUT, SM)
+        total = tl.dot(tl.reshape(tile.to(tl.bfloat16), (TILE_N, BLOCKS * 32)), values, total)
+
+    if LAYOUT == FOLDED:
+        total *= tl.load(scales + weight_rows)[:, None]
+    total += _load_bias(bias, tl.where(split == 0, bias_kind, -1), weight_rows)[:, None]
+    offsets = ((split * rows + m).to(tl.int64) * columns)[None, :] + n[:, None]
+    tl.store(out + offsets, total, (m < rows)[None, :] & (n < columns)[:, None])
+
+
+@triton.jit
+def mx_sum_splits(
+    out: tl.tensor, parts: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, TILE: tl.constexpr, SM: tl.constexpr
+) -> None:
+    offsets = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    total = tl.load(parts + offsets, offsets < size)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(parts + split * size + offsets, offsets < size)
+    tl.store(out + offsets, total, offsets < size)

@@ -1,0 +1,60 @@
+"""The Triton kernels compile for each kind of GPU, with none present."""
+
+import pytest
+import torch
+
+from mx_kernels.backends import Problem
+from mx_kernels.backends import triton as kernels
+from mx_kernels.backends.triton import launch, producers
+from mx_kernels.formats import FOLDED, MXFP4, MXFP8
+from mx_kernels.options import Options
+
+SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "sm_120": 99 * 1024, "gfx950": 65536}
+ARCHS = ["sm_90", "sm_100", "gfx950", "sm_80", pytest.param("sm_120", marks=pytest.mark.full)]
+
+
+@pytest.fixture
+def compiled(monkeypatch, arch):
+    """Receives each kernel that a call builds."""
+    built = {}
+
+    def load(variant, device):
+        built[variant] = launch.compile_variant(variant, arch)
+        assert built[variant].metadata.shared <= SHARED_MEMORY[arch]
+        return lambda *arguments: None
+
+    monkeypatch.setattr(launch, "load", load)
+    monkeypatch.setattr(producers, "_plan", producers._plan.__wrapped__)
+    monkeypatch.setattr(producers, "_fold_plan", producers._fold_plan.__wrapped__)
+    return built.values()
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_producers(arch, compiled):
+    x = torch.zeros(1, 2 * 160, dtype=torch.bfloat16)
+    kernels.quantize(x.float()[:, ::2], MXFP8, "rceil", "swizzle_128x4")
+    kernels.act_mul_and_quant(*x.chunk(2, -1), MXFP4, "even", "aiter_shuffle", "gelu")
+    kernels.act_mul_and_quant(x[:, 0::2], x[:, 1::2], MXFP8, "even", FOLDED, "silu", 7.0, 1.702, 1.0)
+    kernels.add_rms_norm_and_quant(x.half(), x.half(), x[0], 1e-6, MXFP4, "rceil", FOLDED)
+    kernels.fold(x.to(MXFP8.dtype), torch.zeros(1, 10, dtype=torch.uint8), "row_major")
+    assert len({each.name for each in compiled}) == 4
+    for each in compiled:
+        assert ("griddepcontrol.wait" in each.asm.get("ptx", "")) == (launch.capability(arch) >= 90)
+
+
+@pytest.mark.parametrize("arch", ["sm_90"])
+@pytest.mark.parametrize(("format", "layout"), [(MXFP8, FOLDED), (MXFP4, "row_major")], ids=["folded", "row_major"])
+def test_the_hot_kernel_loads_16_bytes_and_keeps_its_values_in_registers(compiled, format, layout):
+    kernels.act_mul_and_quant(*torch.zeros(2, 1, 14336, dtype=torch.bfloat16), format, "rceil", layout)
+    for each in compiled:
+        loads = [line for line in each.asm["ptx"].splitlines() if "ld.global" in line]
+        assert loads and all(".v4.b32" in line for line in loads)
+        assert each.metadata.shared <= 4 * each.metadata.num_warps
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("weights", ["mxfp8", "mxfp4"])
+def test_gemm(arch, compiled, weights):
+    layout = {"sm_90": FOLDED, "sm_100": "swizzle_128x4"}.get(arch, "row_major")
+    kernels.prepare(Problem(arch, weights, weights, 136, 4096, layout), Options(), torch.device("cpu"), "triton")
+    assert {each.name for each in compiled} == {"mx_decode", "mx_gemm", "mx_sum_splits"}

@@ -1,0 +1,223 @@
+"""Tests of the Triton kernels against the reference. Each runs interpreted and on a GPU, by the ``device`` fixture."""
+
+import math
+
+import pytest
+import torch
+
+from mx_kernels import formats, reference, sm90_weights
+from mx_kernels.backends import Operands, Problem
+from mx_kernels.backends import triton as kernels
+from mx_kernels.backends.triton import producers
+from mx_kernels.formats import FLOAT_DTYPES, FOLDED, MXFP4, MXFP8, ROUNDINGS, get_format
+from mx_kernels.options import Options
+from tests.matrix import matrix
+from tests.runtime.data import FORMATS, LAYOUTS, assert_same_bytes, hostile, row_error, varied
+
+ACTIVATIONS = {
+    "silu": ("silu",),
+    "gelu": ("gelu",),
+    "gelu_tanh": ("gelu_tanh",),
+    "clamped": ("silu", 2.5),
+    "gpt_oss": ("silu", 7.0, 1.702, 1.0),
+}
+
+
+def assert_nearly_same(actual, expected, layout):
+    """An approximate exponential or square root may move one value in 1,000, by a step."""
+    got, wanted = (reference.dequantize(*(x.cpu() for x in each), layout, torch.float64) for each in (actual, expected))
+    assert torch.equal(got.isnan(), wanted.isnan())
+    got, wanted = reference.blocks(got.nan_to_num(0)), reference.blocks(wanted.nan_to_num(0))
+    assert (got != wanted).double().mean() <= 1e-3
+    assert ((got - wanted).abs() <= wanted.abs().amax(-1, keepdim=True) / 2).all()
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Outputs start as 0xFF between guard bytes, which must survive."""
+    allocate, buffers = formats.empty_quantized, []
+
+    def guarded(like):
+        buffers.append(torch.full((like.nbytes + 512,), 0xFF, dtype=torch.uint8, device=like.device))
+        return buffers[-1][256:-256].view(like.dtype).view(like.shape)
+
+    monkeypatch.setattr(formats, "empty_quantized", lambda *args: tuple(map(guarded, allocate(*args))))
+    yield
+    assert buffers
+    assert all((each[:256] == 0xFF).all() and (each[-256:] == 0xFF).all() for each in buffers)
+
+
+class TestProducers:
+    @matrix(format=FORMATS, layout=LAYOUTS, dtype=FLOAT_DTYPES)
+    def test_quantize_gives_the_reference_bytes(self, device, poisoned, format, layout, dtype):
+        x = hostile(4096 + 160 if layout == FOLDED else 1376, dtype)
+        for rounding in ROUNDINGS:
+            arguments = get_format(format), rounding, layout
+            assert_same_bytes(kernels.quantize(x.to(device), *arguments), reference.quantize(x, *arguments))
+
+    @matrix(format=FORMATS, layout=["row_major", FOLDED])
+    def test_every_bfloat16_value_rounds_as_in_the_reference(self, device, format, layout):
+        values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+        x = torch.cat([values, values.view(32, -1).T.flatten(), values.view(-1, 32, 32).mT.flatten()]).view(-1, 4096)
+        arguments = get_format(format), "floor", layout
+        assert_same_bytes(kernels.quantize(x.to(device), *arguments), reference.quantize(x, *arguments))
+
+    @pytest.mark.parametrize("layout", formats.LAYOUTS[1:])
+    @pytest.mark.parametrize(("m", "k"), [(1, 160), (64, 384), (129, 160)])
+    def test_scale_padding_is_zero(self, device, poisoned, layout, m, k):
+        x = varied(m, k)
+        arguments = MXFP4, "even", layout
+        assert_same_bytes(kernels.quantize(x.to(device), *arguments), reference.quantize(x, *arguments))
+
+    @pytest.mark.parametrize(
+        "view",
+        [
+            pytest.param(lambda x: x[0, 0, :96], id="vector"),
+            pytest.param(lambda x: x[:, :, 32:128], id="slice"),
+            pytest.param(lambda x: x[:, :, 3:99], id="unaligned"),
+            pytest.param(lambda x: x[:, :, ::2], id="every_other_column"),
+            pytest.param(lambda x: x[:, 1:3, :96], id="axes_that_do_not_merge"),
+            pytest.param(lambda x: x.view(96, -1).T, id="transposed"),
+            pytest.param(lambda x: x[0, :1, :96].expand(3, 96), id="broadcast"),
+            pytest.param(lambda x: x[:, :0, :96], id="empty"),
+        ],
+    )
+    def test_any_shape_and_strides(self, device, view):
+        x = varied(8, 192).view(2, 4, 192)
+        for layout in ("swizzle_8x4", FOLDED):
+            arguments = MXFP8, "rceil", layout
+            actual = kernels.quantize(view(x.to(device)), *arguments)
+            assert_same_bytes(actual, reference.quantize(view(x), *arguments))
+
+    @matrix(activation=ACTIVATIONS, format=FORMATS, halves=["chunks", "interleaved"], dtype=FLOAT_DTYPES[:2])
+    def test_act_mul_and_quant(self, device, poisoned, activation, format, halves, dtype):
+        layout = FOLDED if dtype == torch.bfloat16 else "swizzle_128x4"
+        x = (torch.randn(6, 2 * 4256) * 3).to(dtype)
+        x[0, 64], x[1, 64], x[2, 4256 + 65], x[3] = math.nan, -math.inf, math.nan, 0
+        split = (lambda x: x.chunk(2, -1)) if halves == "chunks" else (lambda x: (x[:, 0::2], x[:, 1::2]))
+        arguments = get_format(format), "rceil", layout
+        actual = kernels.act_mul_and_quant(*split(x.to(device)), *arguments, *ACTIVATIONS[activation])
+        expected = reference.quantize(reference.act_mul(*split(x), *ACTIVATIONS[activation]), *arguments)
+        assert_nearly_same(actual, expected, layout)
+
+    @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+    def test_act_mul_is_exact_where_silu_is(self, device, dtype):
+        """silu(32) is 32, so the product is exact or overflows. Gate and up are unrelated tensors here."""
+        up = hostile(160, dtype)
+        gate = torch.full_like(up.T, 32, memory_format=torch.contiguous_format).T
+        arguments = MXFP4, "even", "row_major"
+        actual = kernels.act_mul_and_quant(gate.to(device), up.to(device), *arguments)
+        assert_same_bytes(actual, reference.quantize(up * 32, *arguments))
+
+    def test_the_product_is_rounded_once(self, device):
+        gate, up = torch.zeros(2, 2, 32, dtype=torch.bfloat16, device=device)
+        gate[0, 0], up[0, 0], gate[1, 0], up[1, 0] = 1.125, 2.0625, 1.25, 3.609375
+        assert kernels.act_mul_and_quant(gate, up, MXFP8, "rceil", "row_major")[1].tolist() == [[119], [120]]
+
+    @matrix(k=[576, 5120, 20512], layout=["aiter_shuffle", FOLDED], format=FORMATS, add=[False, True])
+    def test_rms_norm_and_quant(self, device, poisoned, k, layout, format, add):
+        dtype = torch.float16 if k == 576 else torch.bfloat16
+        x, residual = varied(5, 2 * k, dtype, 2)[:, :k], varied(5, k, dtype, 2) if add else None
+        x[0, 7] = math.nan
+        weight = (1 + torch.randn(k) / 4).to(torch.float32 if k == 5120 else dtype)
+        arguments = get_format(format), "rceil", layout
+        normed, total = reference.rms_norm(x, weight, 1e-2, residual)
+        if add:
+            on_device = (each.to(device) for each in (x, residual, weight))
+            *actual, actual_total = kernels.add_rms_norm_and_quant(*on_device, 1e-2, *arguments)
+            torch.testing.assert_close(actual_total.cpu(), total, rtol=0, atol=0, equal_nan=True)
+        else:
+            actual = kernels.rms_norm_and_quant(x.to(device), weight.to(device), 1e-2, *arguments)
+        expected = reference.quantize(normed, *arguments)
+        assert_nearly_same(actual, expected, layout)
+        if layout != FOLDED:
+            assert torch.equal(actual[1].cpu() == 0, expected[1] == 0)
+
+    def test_a_rows_bytes_do_not_depend_on_m(self, device):
+        x = varied(producers.FEW_ROWS + 1, 2048, spread=1).to(device)
+        gain, arguments = x[0].abs(), (MXFP8, "rceil", FOLDED)
+        for produce in (
+            lambda x: kernels.act_mul_and_quant(*x.chunk(2, -1), *arguments),
+            lambda x: kernels.add_rms_norm_and_quant(x, x.flip(1), gain, 1e-6, *arguments),
+        ):
+            assert_same_bytes(produce(x[-3:]), [each[-3:] for each in produce(x)])
+
+    @matrix(format=FORMATS, layout=formats.LAYOUTS)
+    def test_fold(self, device, format, layout):
+        payload, scales = reference.quantize(hostile(4256, torch.bfloat16), get_format(format), "floor", layout)
+        payload.view(torch.uint8)[0] &= 0x99  # A producer that leaves most of the elements' range unused.
+        actual = kernels.fold(payload.to(device), scales.to(device), layout)
+        assert_same_bytes(actual, reference.fold(payload, scales, layout))
+
+    def test_offsets_past_32_bits(self, device):
+        x = torch.empty(2**31 + 64, dtype=torch.bfloat16, device=device).as_strided((3, 64), (2**30, 1))
+        x.copy_(varied(3, 64))
+        arguments = MXFP8, "rceil", "row_major"
+        for produce in (
+            lambda x: kernels.quantize(x, *arguments),
+            lambda x: kernels.act_mul_and_quant(*x.chunk(2, -1), *arguments),
+            lambda x: kernels.add_rms_norm_and_quant(x, x, x[0], 1e-6, *arguments),
+        ):
+            assert_same_bytes(produce(x), produce(x.contiguous()))
+
+
+def multiplier(device, weight, weights, activations, weight_layout, out_dtype=torch.float32, **options):
+    """A function that runs the GEMM on an activation, and the float64 weight that it multiplies by."""
+    n, k = weight.shape
+    if weight_layout == FOLDED:
+        folded = sm90_weights.fold(*reference.quantize(weight, get_format(weights), "rceil", "row_major"))
+        stored = folded.tiles, folded.row_scales
+        exact = sm90_weights.folded_elements(folded.tiles, n, k).double() * folded.row_scales[:, None]
+    else:
+        stored = reference.quantize(weight, get_format(weights), "rceil", weight_layout)
+        exact = reference.dequantize(*stored, weight_layout, torch.float64)
+    stored = [each.to(device) for each in stored]
+    problem = Problem("sm_90", weights, activations, n, k, weight_layout, out_dtype)
+    launch = kernels.prepare(problem, Options(**options), device, "triton")
+
+    def multiply(payload, scales, layout, bias=None):
+        out = torch.full((len(payload), n), math.nan, dtype=out_dtype, device=device)
+        bias = None if bias is None else bias.to(device)
+        launch(Operands(payload.to(device), scales.to(device), layout, *stored, weight_layout, bias, out))
+        return out.cpu()
+
+    return multiply, exact
+
+
+class TestGemm:
+    @matrix(weights=FORMATS, weight_layout=LAYOUTS)
+    def test_every_layout_of_both_operands(self, device, weights, weight_layout):
+        weight, bias = varied(136, 416, spread=2), torch.randn(136) * 50
+        for m, activations, layout in zip((1, 17, 33, 257, 9), FORMATS * 3, LAYOUTS, strict=False):
+            stored = formats.payload_format(get_format(activations), layout).name
+            multiply, exact = multiplier(device, weight, weights, stored, weight_layout)
+            x = reference.quantize(varied(m, 416, spread=2), get_format(activations), "rceil", layout)
+            expected = reference.dequantize(*x, layout, torch.float64) @ exact.T + bias
+            assert row_error(multiply(*x, layout, bias), expected) < 1e-5
+
+    @pytest.mark.parametrize(("out_dtype", "n", "k"), [(torch.bfloat16, 3, 4256), (torch.float16, 65, 32)])
+    def test_output_and_bias_dtypes(self, device, out_dtype, n, k):
+        multiply, exact = multiplier(device, varied(n, k, spread=1), "mxfp4", "mxfp8", "row_major", out_dtype)
+        x = reference.quantize(varied(18, k, spread=1), MXFP8, "rceil", FOLDED)
+        product = reference.dequantize(*x, FOLDED, torch.float64) @ exact.T
+        assert row_error(multiply(*x, FOLDED), product) < 5e-3
+        for dtype in FLOAT_DTYPES:
+            bias = (torch.randn(n) * 50).to(dtype)
+            assert row_error(multiply(*x, FOLDED, bias), product + bias) < 5e-3
+
+    @pytest.mark.parametrize("activations", FORMATS)
+    def test_a_nan_spoils_its_own_row_only(self, device, activations):
+        multiply, _ = multiplier(device, varied(8, 96), "mxfp4", activations, "row_major")
+        x = varied(4, 96)
+        x[1, 40], x[2] = math.inf, 0
+        out = multiply(*reference.quantize(x, get_format(activations), "rceil", "row_major"), "row_major")
+        assert out[1].isnan().all() and out[[0, 3]].isfinite().all() and (out[2] == 0).all()
+
+    def test_a_huge_channel_that_meets_zero_weights_costs_nothing(self, device):
+        x, weight = torch.randn(2, 256), torch.randn(8, 256)
+        x[:, 0], weight[:, 0] = 1e9, 0
+        multiply, exact = multiplier(device, weight, "mxfp8", "mxfp8", "row_major")
+        x = reference.quantize(x, MXFP8, "rceil", "row_major")
+        assert (
+            row_error(multiply(*x, "row_major"), reference.dequantize(*x, "row_major", torch.float64) @ exact.T) < 1e-5
+        )
