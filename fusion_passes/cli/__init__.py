@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fusion_passes.cli import demo, doctor, explain
+from fusion_passes.cli import demo, doctor, explain, tune
 
-COMMANDS = (demo, explain, doctor)
+COMMANDS = (demo, explain, doctor, tune)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

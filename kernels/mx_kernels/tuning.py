@@ -1,23 +1,155 @@
-"""Where the low-M bucket ends."""
+"""Tuning tables: for each measured weight shape, where the low-M bucket ends and which tiles beat the rule's."""
 
+import dataclasses
 import functools
-from typing import Any
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
 
-from mx_kernels.backends import Launcher, Problem
+import torch
+
+from mx_kernels import formats
+from mx_kernels.backends import Launcher, Operands, Problem
 from mx_kernels.options import Options
 
+VERSION = 1
 DEFAULT_LOW_M_MAX = 32
+_SHIPPED = Path(__file__).with_name("tables") / "sm_90.json"
+
+Shape = tuple[str, int, int]
+"""A weight's format, N and K."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    low_m_max: int
+    tiles: dict[str, dict[int, dict[str, int]]] = field(default_factory=dict)
+    """A tile's fields, by backend and then by ``bucket``."""
+
+
+@dataclass(frozen=True)
+class Table:
+    arch: str
+    gpu: str
+    entries: dict[Shape, Entry]
+
+
+class Tunable(Protocol):
+    """A Hopper GEMM for one problem on one device. Its tiles are frozen dataclasses of integers."""
+
+    problem: Problem
+    device: torch.device
+
+    def default(self, m: int) -> Any: ...
+    def invariant(self) -> Any: ...
+    def candidates(self, m: int) -> Sequence[Any]: ...
+    def run(self, tile: Any, call: Operands) -> None: ...
+
+
+def bucket(m: int) -> int:
+    """The largest M that shares a tile with ``m``: no tile's token count tells them apart."""
+    return formats.round_up(m, 64) if m > 32 else max(8, 1 << (m - 1).bit_length())
+
+
+def _whole(value: object, name: str, least: int) -> int:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} is {value!r}, not a whole number of {least} or more")
+    return value
+
+
+def _parse(document: dict[str, Any]) -> Table:
+    if document["version"] != VERSION:
+        raise ValueError(f"it has version {document['version']!r}, and this release reads version {VERSION}")
+    entries = {}
+    for row in document["shapes"]:
+        shape = (formats.get_format(row["weights"], "weights").name, _whole(row["n"], "n", 1), _whole(row["k"], "k", 1))
+        if shape in entries:
+            raise ValueError(f"it lists {shape} twice")
+        entry = entries[shape] = Entry(_whole(row["low_m_max"], "low_m_max", 0))
+        for tile in map(dict, row.get("tiles", ())):
+            formats.check_choice("backend", backend := tile.pop("backend"), ("cutedsl", "cutlass"))
+            entry.tiles.setdefault(backend, {})[bucket(_whole(tile.pop("m"), "m", 1))] = tile
+    return Table(str(document["arch"]), str(document["gpu"]), entries)
+
+
+def _unusable(path: object, cause: object) -> ValueError:
+    return ValueError(f"the tuning table {path} is unusable: {cause}. Write a new one with `mx-fusion tune`")
+
+
+def read(path: str | Path) -> Table:
+    try:
+        return _parse(json.loads(Path(path).read_bytes()))
+    except KeyError as missing:
+        raise _unusable(path, f"it lacks the field {missing}") from None
+    except (OSError, TypeError, ValueError) as cause:
+        raise _unusable(path, cause) from None
+
+
+def write(path: str | Path, table: Table) -> None:
+    """Replaces the file in one step, so that a reader sees the old table or the new one."""
+    shapes = [
+        {
+            **{"weights": weights, "n": n, "k": k, "low_m_max": entry.low_m_max},
+            "tiles": [
+                {"backend": backend, "m": m, **tile}
+                for backend, by_m in entry.tiles.items()
+                for m, tile in by_m.items()
+            ],
+        }
+        for (weights, n, k), entry in sorted(table.entries.items())
+    ]
+    head = json.dumps({"version": VERSION, "arch": table.arch, "gpu": table.gpu})[:-1]
+    rows = ",\n  ".join(map(json.dumps, shapes))
+    draft = Path(f"{path}.{os.getpid()}.tmp")
+    draft.write_text(f'{head}, "shapes": [\n  {rows}\n]}}\n')
+    draft.replace(path)
+
+
+def _measured(problem: Problem, options: Options) -> tuple[Table, Entry] | None:
+    """A shape's entry in the user's table, or else in the shipped one."""
+    for path in filter(None, (options.tuning_table, _SHIPPED)):
+        table = read(path)
+        if table.arch == problem.arch:
+            if entry := table.entries.get((problem.weights, problem.n, problem.k)):
+                return table, entry
+        elif path != _SHIPPED:
+            raise _unusable(path, f"it was measured on {table.arch}, not {problem.arch}")
+    return None
 
 
 def low_m_max(problem: Problem, options: Options) -> int:
-    return DEFAULT_LOW_M_MAX if options.low_m_max is None else options.low_m_max
+    if options.low_m_max is not None:
+        return options.low_m_max
+    measured = _measured(problem, options)
+    return measured[1].low_m_max if measured else DEFAULT_LOW_M_MAX
 
 
 def fingerprint(options: Options) -> str:
-    """What a compile cache must key on, beside the options themselves: the contents of the table in force."""
-    return str(DEFAULT_LOW_M_MAX)
+    """What a compile cache must key on, beside the options themselves: the contents of the tables in force."""
+    tables = [read(path) for path in filter(None, (options.tuning_table, _SHIPPED))]
+    return hashlib.sha256(repr((DEFAULT_LOW_M_MAX, tables)).encode()).hexdigest()
 
 
-def launcher(gemm: Any, options: Options, name: str) -> Launcher:
-    tile = functools.lru_cache(4096)((lambda m: gemm.invariant()) if options.batch_invariant else gemm.default)
-    return lambda call: gemm.run(tile(call.out.shape[0]), call)
+def _measured_tiles(gemm: Tunable, options: Options, backend: str) -> dict[int, Any]:
+    gpu, path = torch.cuda.get_device_name(gemm.device), options.tuning_table
+    if path and (other := read(path).gpu) != gpu:
+        raise _unusable(path, f"it was measured on {other}, not {gpu}")
+    measured = _measured(gemm.problem, options)
+    stored = measured[1].tiles.get(backend, {}) if measured and measured[0].gpu == gpu else {}
+    # Only a candidate is safe to launch. Cards of one name can differ in the clusters that fit, so others are no error.
+    return {m: tile for m in stored for tile in gemm.candidates(m) if dataclasses.asdict(tile) == stored[m]}
+
+
+def launcher(gemm: Tunable, options: Options, backend: str) -> Launcher:
+    """Launches the measured tile for each M, or else the rule's. Batch invariance needs one tile for all."""
+    measured = _measured_tiles(gemm, options, backend)
+
+    @functools.cache
+    def tile(m: int) -> Any:
+        return gemm.invariant() if options.batch_invariant else measured.get(m) or gemm.default(m)
+
+    return lambda call: gemm.run(tile(bucket(call.out.shape[0])), call)

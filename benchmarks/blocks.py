@@ -1,0 +1,101 @@
+"""An MLP block, or a part of one, as each contender runs it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fusion_passes
+import mx_kernels as mx
+from benchmarks.peers import PEERS, Linear
+
+OURS = {
+    "ours": {},
+    "ours, unfused": {"disable": "act,norm"},
+    "ours, CuTeDSL": {"gemm_backend": "cutedsl"},
+    "ours, CUTLASS": {"gemm_backend": "cutlass"},
+}
+CONTENDERS = (*OURS, *PEERS)
+PARTS = {
+    "block": "residual add and RMSNorm, gate_up, silu·mul and down",
+    "gate_up": "residual add and RMSNorm, and gate_up",
+    "down": "silu·mul and down",
+}
+
+Run = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Takes an input and the residual, and returns the output and the new residual."""
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    hidden: int
+    intermediate: int
+    weights: str
+    part: str
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        both = {"gate_up": (2 * self.intermediate, self.hidden), "down": (self.hidden, self.intermediate)}
+        return both if self.part == "block" else {self.part: both[self.part]}
+
+    @property
+    def width(self) -> int:
+        return 2 * self.intermediate if self.part == "down" else self.hidden
+
+
+def add_norm(x: Tensor, residual: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return F.rms_norm(total, gain.shape, gain, 1e-5), total
+
+
+def silu_mul(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def forward(
+    layers: dict[str, Linear],
+    gain: Tensor,
+    x: Tensor,
+    residual: Tensor,
+    norm: Callable[..., tuple[Tensor, Tensor]] = add_norm,
+    activation: Linear = silu_mul,
+) -> tuple[Tensor, Tensor]:
+    if "gate_up" in layers:
+        x, residual = norm(x, residual, gain)
+        x = layers["gate_up"](x)
+    return layers["down"](activation(x)) if "down" in layers else x, residual
+
+
+def random_weights(case: Case, device: torch.device) -> dict[str, tuple[Tensor, Tensor]]:
+    return {
+        name: mx.quantize(torch.randn(n, k, device=device, dtype=torch.bfloat16) * k**-0.5, case.weights)
+        for name, (n, k) in case.shapes.items()
+    }
+
+
+def exact(case: Case, weights: dict[str, tuple[Tensor, Tensor]], gain: Tensor, x: Tensor, residual: Tensor) -> Tensor:
+    """The output in float32, with activations that are not quantized."""
+    layers = {
+        name: functools.partial(F.linear, weight=mx.dequantize(*each, case.weights)) for name, each in weights.items()
+    }
+    return forward(layers, gain.float(), x.float(), residual.float())[0]  # type: ignore[arg-type]
+
+
+def build(name: str, weights: dict[str, tuple[Tensor, Tensor]], gain: Tensor, copies: int) -> list[Run]:
+    """A contender on several copies of the weights. Ours is compiled whole; a peer's norm and activation are too."""
+    if name in OURS:
+        options = fusion_passes.inductor_options(strict="disable" not in OURS[name], **OURS[name])
+        run, make = torch.compile(forward, options=options, fullgraph=True), mx.MXLinear
+    else:
+        run = functools.partial(forward, norm=torch.compile(add_norm), activation=torch.compile(silu_mul))
+        make = PEERS[name]  # type: ignore[assignment]
+    layers = [
+        {part: make(payload.clone(), scales.clone()) for part, (payload, scales) in weights.items()}
+        for _ in range(copies)
+    ]
+    return [functools.partial(run, each, gain) for each in layers]

@@ -1,0 +1,66 @@
+"""Other MX GEMMs for Hopper. Each takes a row-major MX weight and returns a function of a bf16 activation."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mx_kernels import formats
+
+Linear = Callable[[Tensor], Tensor]
+
+
+def marlin(payload: Tensor, scales: Tensor) -> Linear:
+    """vLLM 0.26's choice on Hopper, with 16-bit activations."""
+    from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4, marlin_utils_fp8
+
+    n, k = scales.shape[0], scales.shape[1] * formats.BLOCK
+    layer = torch.nn.ParameterDict(
+        {
+            name: torch.nn.Parameter(each.clone(), False)
+            for name, each in (("weight", payload), ("weight_scale", scales))
+        }
+    )
+    vars(layer).update(output_size_per_partition=n, input_size_per_partition=k, params_dtype=torch.bfloat16)
+    if formats.format_of(payload) == formats.MXFP8:
+        marlin_utils_fp8.prepare_mxfp8_layer_for_marlin(layer)
+        apply, operands = marlin_utils_fp8.apply_mxfp8_marlin_linear, (layer.weight, layer.weight_scale)
+    else:
+        marlin_utils_fp4.prepare_fp4_layer_for_marlin(layer)
+        apply, operands = marlin_utils_fp4.apply_fp4_marlin_linear, (layer.weight, layer.weight_scale, None)
+    return lambda x: apply(x, *operands, layer.workspace, n, k)
+
+
+def _humming(payload: Tensor, scales: Tensor, activation: dict[str, str]) -> Linear:
+    from humming.layer import HummingLayer
+
+    element = {"mxfp8": "float8e4m3", "mxfp4": "float4e2m1"}[formats.format_of(payload).name]
+    weight = {"dtype": element, "group_size": formats.BLOCK, "scale_dtype": "float8e8m0"}
+    with payload.device:
+        layer = HummingLayer(
+            len(scales), scales.shape[1] * formats.BLOCK, weight, activation, torch_dtype=torch.bfloat16
+        )
+    for parameter, source in ((layer.weight, payload), (layer.weight_scale, scales)):
+        parameter.data.view(torch.uint8).copy_(source.view(torch.uint8))
+    layer.transform()
+    return layer
+
+
+def humming_a16(payload: Tensor, scales: Tensor) -> Linear:
+    return _humming(payload, scales, {})
+
+
+def humming_a8(payload: Tensor, scales: Tensor) -> Linear:
+    """With per-token FP8 activations. Its time includes that quantization."""
+    return _humming(payload, scales, {"dtype": "float8e4m3"})
+
+
+def quack(payload: Tensor, scales: Tensor) -> Linear:
+    from quack import gemm_w4
+
+    name = formats.format_of(payload).name
+    prepared = gemm_w4.prepare_w4_weight(payload, scales, name)
+    return lambda x: gemm_w4.gemm_w4a16(x, *prepared, wformat=name)
+
+
+PEERS = {"Marlin": marlin, "Humming A16": humming_a16, "Humming A8": humming_a8, "quack": quack}

@@ -1,0 +1,52 @@
+"""The GEMM shapes of a dense decoder, from its configuration."""
+
+import argparse
+from typing import Any
+
+from fusion_passes.cli import arguments, models
+from mx_kernels import formats
+
+
+def of_config(config: Any, tp: int, merged: bool = True) -> dict[str, tuple[int, int]]:
+    """N and K of each projection on one of ``tp`` ranks. vLLM merges q, k and v, and gate and up."""
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    if getattr(config, "intermediate_size", None) is None:
+        raise ValueError(f"a {config.model_type} model has no intermediate_size; give its shapes with --shape")
+    if heads % tp or config.intermediate_size % tp:
+        raise ValueError(
+            f"tp={tp} does not divide {heads} heads and an intermediate size of {config.intermediate_size}"
+        )
+    head = getattr(config, "head_dim", None) or hidden // heads
+    q, inner = heads // tp * head, config.intermediate_size // tp
+    kv = max(1, (getattr(config, "num_key_value_heads", None) or heads) // tp) * head
+    columns = {"qkv": q + 2 * kv, "gate_up": 2 * inner} if merged else {"q": q, "k, v": kv, "gate, up": inner}
+    return {**{name: (n, hidden) for name, n in columns.items()}, "o": (hidden, q), "down": (hidden, inner)}
+
+
+def _shape(text: str) -> tuple[int, int]:
+    n, separator, k = text.lower().partition("x")
+    if not separator:
+        raise argparse.ArgumentTypeError(f"{text!r} is not N x K, such as 4096x14336")
+    return arguments.positive(n), arguments.positive(k)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", help="a Hugging Face name, a folder or a config file")
+    parser.add_argument("--tp", type=arguments.positive, default=1, help="tensor-parallel size (default: 1)")
+    parser.add_argument("--unmerged", action="store_true", help="separate q, k, v, gate and up, as in transformers")
+    parser.add_argument("--shape", type=_shape, nargs="+", default=[], metavar="NxK", help="further weight shapes")
+    formats_ = list(formats.FORMATS)
+    parser.add_argument(
+        "--weights", type=arguments.name, choices=formats_, nargs="+", default=formats_, help="default: both"
+    )
+
+
+def from_arguments(args: argparse.Namespace) -> dict[str, tuple[int, int]]:
+    shapes = of_config(models.load_config(args.model), args.tp, not args.unmerged) if args.model else {}
+    shapes |= {f"{n}x{k}": (n, k) for n, k in args.shape}
+    if not shapes:
+        raise ValueError("name a model, or give --shape NxK")
+    for name, (_, k) in shapes.items():
+        if k % formats.BLOCK:
+            raise ValueError(f"{name} has K={k}, which is not a multiple of {formats.BLOCK}")
+    return shapes

@@ -1,0 +1,65 @@
+"""Measure where CuTeDSL and CUTLASS cross for a model on this GPU, and write a tuning table."""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from fusion_passes.cli import arguments, projections
+from mx_kernels import machine, options, tuner, tuning
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    projections.add_arguments(parser)
+    parser.add_argument("--m", type=arguments.positive, nargs="+", default=tuner.DEFAULT_MS, help="token counts")
+    parser.add_argument(
+        "--output", type=Path, default=Path("mx-tuning.json"), help="a table to write or extend (default: %(default)s)"
+    )
+
+
+def _table(path: Path, device: torch.device) -> tuning.Table:
+    """The table to extend. Whatever would stop it being written is found before any time is spent."""
+    arch, gpu = machine.device_arch(device), torch.cuda.get_device_name(device)
+    if arch != "sm_90":
+        raise RuntimeError(f"only the Hopper kernels are tuned, and {gpu} is {arch}")
+    for module in ("cutedsl_sm90", "cutlass_sm90"):
+        if reason := machine.missing(module):
+            raise RuntimeError(reason)
+    if not os.access(path.parent, os.W_OK):
+        raise OSError(f"{path.parent} is not a writable folder")
+    table = tuning.read(path) if path.exists() else tuning.Table(arch, gpu, {})
+    if table.gpu != gpu:
+        raise ValueError(f"{path} holds measurements of {table.gpu}, not {gpu}; give another --output")
+    return table
+
+
+def report(title: str, results: dict[int, dict[str, tuner.Timing]], entry: tuning.Entry) -> str:
+    lines = [f"{title}: CuTeDSL up to M = {entry.low_m_max}", f"  {'M':12}" + "".join(f"{m:>9} " for m in results)]
+    for name in ("cutedsl", "cutlass"):
+        cells = (
+            f"{times[name].microseconds:9.1f}{' ' if times[name].tile is None else '*'}" for times in results.values()
+        )
+        lines.append(f"  {name + ', us':12}" + "".join(cells))
+    return "\n".join(lines)
+
+
+def run(args: argparse.Namespace) -> None:
+    shapes, settings = projections.from_arguments(args), options.resolve()
+    if not torch.cuda.is_available():
+        raise RuntimeError("tuning measures a GPU, and none was found")
+    device = torch.device("cuda", torch.cuda.current_device())
+    table, ms = _table(args.output, device), sorted({tuning.bucket(m) for m in args.m})
+    work = {(weights, n, k): name for weights in args.weights for name, (n, k) in shapes.items()}
+    print(f"{table.gpu}: quantize and GEMM, with cold weights. * marks a tile that beats the built-in rule.")
+    with tqdm(total=len(work) * len(ms), disable=None) as progress:
+        for shape, name in work.items():
+            measurer, results = tuner.Tuner(shape, settings, device), {}
+            for m in ms:
+                results[m] = measurer.measure(m)
+                progress.update()
+            table.entries[shape] = tuner.summarize(results)
+            tuning.write(args.output, table)
+            progress.write(report("{} ({}, {} x {})".format(name, *shape), results, table.entries[shape]))
+    print(f"Use it with MX_FUSION_TUNING_TABLE={args.output.absolute()}")

@@ -1,0 +1,100 @@
+"""Measures both Hopper GEMMs and their tiles on one weight shape."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mx_kernels import machine, ops, reference, sm90_weights, timing, tuning
+from mx_kernels.backends import Operands, Problem, cutedsl_sm90, cutlass_sm90
+from mx_kernels.formats import FOLDED, ceil_div
+from mx_kernels.options import Options
+
+DEFAULT_MS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+MARGIN = 1.03
+"""How much faster than the rule's choice another must be to enter a table. Less would record noise."""
+_MAX_ERROR = 5e-3
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A backend's best tile at one M. ``tile`` is None where that is the rule's."""
+
+    microseconds: float
+    tile: Any
+
+
+class Tuner:
+    """Times a GEMM as a model runs it: after its quantizer, with a weight that is not in L2."""
+
+    def __init__(self, shape: tuning.Shape, options: Options, device: torch.device) -> None:
+        weights, self.n, self.k = shape
+        problem = Problem(machine.device_arch(device), weights, "mxfp8", self.n, self.k, FOLDED)
+        self.device = device
+        self.gemms: dict[str, tuning.Tunable] = {
+            "cutedsl": cutedsl_sm90.Gemm(problem, options, device),
+            "cutlass": cutlass_sm90.Gemm(problem, options, device),
+        }
+        quantized = ops.quantize(self._random(self.n), weights, "rceil", "row_major")
+        self.values = reference.dequantize(*quantized, "row_major", torch.float32)
+        self.weight = sm90_weights.fold(*quantized)
+        count = min(64, ceil_div(timing.COLD_BYTES, self.weight.tiles.numel()))
+        self.copies = [self.weight.tiles.clone() for _ in range(count)]
+
+    def _random(self, rows: int) -> torch.Tensor:
+        return torch.randn(rows, self.k, device=self.device, dtype=torch.bfloat16)
+
+    def _call(self, gemm: tuning.Tunable, tile: Any, x: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
+        out = x.new_empty(len(x), self.n)
+        payload, scales = ops.quantize(x, "mxfp8", "rceil", FOLDED)
+        gemm.run(tile, Operands(payload, scales, FOLDED, tiles, self.weight.row_scales, FOLDED, None, out))
+        return out
+
+    def _time(self, gemm: tuning.Tunable, tiles: Sequence[Any], x: torch.Tensor) -> list[float]:
+        rows = slice(None, None, ceil_div(len(x), 16))
+        exact = (
+            reference.dequantize(*ops.quantize(x[rows], "mxfp8", "rceil", FOLDED), FOLDED, torch.float32)
+            @ self.values.T
+        )
+        count = max(len(self.copies), 8) if len(x) <= 256 else 3
+        graphs = []
+        for tile in tiles:
+            error = ((self._call(gemm, tile, x, self.copies[0])[rows] - exact).norm() / exact.norm()).item()
+            if not error < _MAX_ERROR:
+                raise RuntimeError(f"{tile} is wrong at M={len(x)}, N={self.n}, K={self.k}: relative error {error:.2g}")
+            copies = itertools.islice(itertools.cycle(self.copies), count)
+            graphs.append(timing.capture([functools.partial(self._call, gemm, tile, x, copy) for copy in copies]))
+        return [time / count for time in timing.replay_times(graphs, repeats=5)]
+
+    def measure(self, m: int) -> dict[str, Timing]:
+        x, results = self._random(m), {}
+        for name, gemm in self.gemms.items():
+            tiles = list(dict.fromkeys([gemm.default(m), *gemm.candidates(m)]))
+            times = self._time(gemm, tiles, x)
+            best = min(times)
+            results[name] = (
+                Timing(best, tiles[times.index(best)]) if best * MARGIN < times[0] else Timing(times[0], None)
+            )
+        return results
+
+
+def summarize(results: dict[int, dict[str, Timing]]) -> tuning.Entry:
+    """The cut-off that loses least over the measured values of M, with the tiles that beat the rule's."""
+
+    def loss(cut: int) -> float:
+        return sum(
+            times["cutedsl" if m <= cut else "cutlass"].microseconds / min(each.microseconds for each in times.values())
+            for m, times in results.items()
+        )
+
+    default, best = tuning.DEFAULT_LOW_M_MAX, min([0, *results], key=loss)
+    entry = tuning.Entry(best if loss(default) - loss(best) > (MARGIN - 1) / 2 else default)
+    for m, times in results.items():
+        for name, each in times.items():
+            if each.tile is not None and (name == "cutedsl") == (m <= entry.low_m_max):
+                entry.tiles.setdefault(name, {})[m] = dataclasses.asdict(each.tile)
+    return entry
