@@ -103,6 +103,8 @@ class MXLinear(nn.Module):
         return layer.train(linear.training)
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.in_features}]")
         payload, scales = ops.quantize(x, self.activations, self.rounding, self.layout)
         return ops.gemm(
             payload,
