@@ -10,6 +10,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from fusion_passes.fusion_pass import FusionPass
+from fusion_passes.integrations.torchao import ExposeQuantize
+from fusion_passes.patterns.scalars import SpecializeScalars
 from mx_kernels.options import Options
 
 SLOT = "post_grad_custom_post_pass"
@@ -39,18 +41,23 @@ def _members(held: Any) -> list[Any]:
     return [] if held is None else [held]
 
 
-def passes_in(inductor: Mapping[str, Any]) -> list[Any]:
-    """The passes that the global configuration and then ``inductor`` put in the slot."""
-    return _members([getattr(config, SLOT), inductor.get(SLOT)])
+def _passes_in(slot: str, inductor: Mapping[str, Any]) -> list[Any]:
+    return _members([getattr(config, slot), inductor.get(slot)])
 
 
-def install(ours: FusionPass, inductor: Mapping[str, Any]) -> dict[str, Any]:
-    """``inductor`` with ``ours`` after its passes and the global configuration's, and in place of an earlier one."""
+def _chained(slot: str, ours: Sequence[Any], inductor: Mapping[str, Any]) -> Any:
+    """``ours`` after the global configuration's passes and ``inductor``'s, and in place of an earlier one of ours."""
     theirs: list[Any] = []
-    for each in passes_in(inductor):
-        if not isinstance(each, FusionPass) and each not in theirs:
+    for each in _passes_in(slot, inductor):
+        if not isinstance(each, FusionPass) and each not in (*theirs, *ours):
             theirs.append(each)
-    return {**inductor, SLOT: Chain((*theirs, ours)) if theirs else ours}
+    return Chain((*theirs, *ours)) if len(theirs) + len(ours) > 1 else ours[0]
+
+
+def install(fusion: Callable[[Graph], None], inductor: Mapping[str, Any]) -> dict[str, Any]:
+    """The Inductor options ``inductor``, with our passes added."""
+    ours = {"pre_grad_custom_pass": [SpecializeScalars(), ExposeQuantize()], SLOT: [fusion]}
+    return {**inductor, **{slot: _chained(slot, each, inductor) for slot, each in ours.items()}}
 
 
 def inductor_options(inductor: Mapping[str, Any] | None = None, /, **options: object) -> dict[str, Any]:
@@ -68,6 +75,6 @@ def mx_fusion(
     """The ``torch.compile`` backend. ``options`` may mix this package's settings with Inductor's."""
     inductor = {name.replace("-", "_"): each for name, each in (options or {}).items()}
     ours = {field.name: inductor.pop(field.name) for field in dataclasses.fields(Options) if field.name in inductor}
-    installed = [each for each in passes_in(inductor) if isinstance(each, FusionPass)]
+    installed = [each for each in _passes_in(SLOT, inductor) if isinstance(each, FusionPass)]
     fusion = installed[-1] if installed and not ours else FusionPass(**ours)
     return torch._TorchCompileInductorWrapper(mode, install(fusion, inductor), None)(module, inputs)

@@ -106,7 +106,9 @@ def _self_check(arch: str, device: torch.device, usable: list[support.Candidate]
 def run(args: argparse.Namespace) -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     arch, nvcc = machine.device_arch(device), machine.nvcc()
-    print(f"GPU: {torch.cuda.get_device_name()} ({arch})" if arch != "cpu" else "GPU: none, so the reference runs")
+    print(
+        f"GPU: {torch.cuda.get_device_name()} ({arch})" if device.type == "cuda" else "GPU: none, so the reference runs"
+    )
     versions = {"python": platform.python_version(), **{package: _version(package) for package in _PACKAGES}}
     versions["nvcc"] = "{}.{} at {}".format(*machine.nvcc_version(nvcc), nvcc) if nvcc else "not found"
     print("\nVersions:", *(f"  {name:20}{version}" for name, version in versions.items()), sep="\n")

@@ -1,5 +1,6 @@
 """Greedy generation with a Hugging Face model through a single compiled graph."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -15,14 +16,15 @@ class Decoder:
     def __init__(self, model: Any, capacity: int) -> None:
         self.model, self.capacity = model, capacity
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}
+        self.keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """The logits after the last token. The first call allocates the cache, and so should not be compiled."""
         visible = torch.arange(self.capacity, device=tokens.device) <= positions[:, None]
         mask = torch.where(visible, 0.0, -torch.inf).to(self.model.dtype)[None, None]
-        cache = _CacheAt(self, positions)
+        cache = {self.keyword: _CacheAt(self, positions)}
         return self.model(
-            tokens[None], attention_mask=mask, position_ids=positions[None], past_key_values=cache, logits_to_keep=1
+            tokens[None], attention_mask=mask, position_ids=positions[None], logits_to_keep=1, **cache
         ).logits[0, -1]
 
 
@@ -35,7 +37,7 @@ class _CacheAt:
     def get_seq_length(self, layer: int = 0) -> int:
         return 0
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *unused: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         cache, capacity = self.decoder.cache, self.decoder.capacity
         if layer not in cache:
             empty = [each.new_zeros(*each.shape[:2], capacity, each.shape[3]) for each in (keys, values)]

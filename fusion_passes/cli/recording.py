@@ -42,7 +42,7 @@ class Recorder:
             self.report, self.before, self.after = report, before, _listing(graph)
 
     def compile(self, model: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(model, fullgraph=True, options={backend.SLOT: self})
+        return torch.compile(model, fullgraph=True, options=backend.install(self, {}))
 
 
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
