@@ -1,0 +1,193 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import mx_kernels as mx
+from mx_kernels import formats, ops, reference
+from tests.matrix import matrix
+from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, linear, quantize, randn
+
+SPLITS = {
+    "chunk": lambda x: x.chunk(2, -1),
+    "split": lambda x: x.split(K, -1),
+    "sizes": lambda x: x.split([K, K], -1),
+    "slices": lambda x: (x[..., :K], x[..., K:]),
+    "swapped": lambda x: (x[..., K:], x[..., :K]),
+    "interleaved": lambda x: (x[..., ::2], x[..., 1::2]),
+    "unbind": lambda x: x.unflatten(-1, (2, K)).unbind(-2),
+}
+VIEWS = {
+    "none": lambda h: h,
+    "flatten": lambda h: h.reshape(-1, K),
+    "unsqueeze": lambda h: h[None].contiguous(),
+    "regroup": lambda h: h.reshape(-1, K).reshape(h.shape[0], -1, 1, K),
+}
+
+
+@matrix(
+    split=list(SPLITS),
+    view=list(VIEWS),
+    dtype=formats.FLOAT_DTYPES,
+    leading=[(5,), (2, 3)],
+    dynamic=[False, True],
+    up_first=[False, True],
+    format=list(formats.FORMATS),
+    rounding=formats.ROUNDINGS,
+    layout=formats.LAYOUTS,
+)
+def test_silu_mul_fuses_and_keeps_the_rule_and_layout(
+    split, view, dtype, leading, dynamic, up_first, format, rounding, layout
+):
+    def model(x):
+        gate, up = SPLITS[split](x)
+        return mx.quantize(VIEWS[view](up * F.silu(gate) if up_first else F.silu(gate) * up), format, rounding, layout)
+
+    captured = Captured(model)
+    for shape in [leading, tuple(size + 2 for size in leading)] if dynamic else [leading]:
+        x = randn(*shape, 2 * K, dtype=dtype)
+        if dynamic:
+            torch._dynamo.mark_dynamic(x, list(range(len(shape))))
+        product = VIEWS[view](reference.act_mul(*SPLITS[split](x)))
+        assert_same_bytes(captured(x), mx.quantize(product, format, rounding, layout))
+    assert captured.operators() == ["act_mul_and_quant"]
+    assert (len(captured.report.fused), captured.report.skipped) == (1, [])
+
+
+def gpt_oss(gate, up):
+    gate, up = gate.clamp(min=None, max=1.5), up.clamp(min=-1.5, max=1.5)
+    return (up + 1) * (gate * torch.sigmoid(gate * 1.702))
+
+
+def gelu_new(gate, up):
+    return 0.5 * gate * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (gate + 0.044715 * torch.pow(gate, 3.0)))) * up
+
+
+FORMS = {
+    "silu": (lambda g, u: F.silu(g) * u, {}),
+    "sigmoid": (lambda g, u: g * torch.sigmoid(g) * u, {}),
+    "regrouped": (lambda g, u: u * g * g.sigmoid(), {}),
+    "widened": (lambda g, u: (F.silu(g.float()) * u.float()).to(g.dtype), {}),
+    "in place": (lambda g, u: F.silu(g).mul_(u), {}),
+    "gelu": (lambda g, u: F.gelu(g) * u, {"activation": "gelu"}),
+    "erf": (lambda g, u: g * 0.5 * (1.0 + torch.erf(g / math.sqrt(2.0))) * u, {"activation": "gelu"}),
+    "gelu_tanh": (lambda g, u: u * F.gelu(g, approximate="tanh"), {"activation": "gelu_tanh"}),
+    "gelu_new": (gelu_new, {"activation": "gelu_tanh"}),
+    "quick_gelu": (lambda g, u: g * torch.sigmoid(1.702 * g) * u, {"alpha": 1.702}),
+    "clamped": (lambda g, u: F.silu(g.clamp(max=1.5)) * u.clamp(-1.5, 1.5), {"limit": 1.5}),
+    "gpt_oss": (gpt_oss, {"limit": 1.5, "alpha": 1.702, "beta": 1.0}),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_activation_fuses_from_separate_tensors_with_no_copy(form, dtype):
+    function, settings = FORMS[form]
+    gate, up = randn(2, 7, K, dtype=dtype), randn(2, 7, K, dtype=dtype)
+    captured = Captured(lambda g, u: quantize(function(g, u)))
+    assert_same_bytes(captured(gate, up), quantize(reference.act_mul(gate, up, **settings)))
+    assert captured.operators() == ["act_mul_and_quant"]
+    if dtype == torch.float32:
+        torch.testing.assert_close(reference.act_mul(gate, up, **settings), function(gate, up))
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda g, u: (g.clamp(max=0.5), u),
+        lambda g, u: (g.clamp(max=0.5), u.clamp(-1, 1)),
+        lambda g, u: (g.clamp(max=1), u.clamp(-0.5, 1)),
+        lambda g, u: (g.clamp(-1, 1), u.clamp(-1, 1)),
+        lambda g, u: (g.clamp(max=-1), u.clamp(1, -1)),
+        lambda g, u: (g, torch.add(u, 1, alpha=2)),
+        lambda g, u: (g * 2, u * g),
+        lambda g, u: (g, g),
+    ],
+)
+def test_what_the_operator_cannot_express_stays_in_front_of_it(prepare):
+    def model(gate, up):
+        gate, up = prepare(gate, up)
+        return quantize(F.silu(gate) * up)
+
+    gate, up, captured = torch.randn(9, K), torch.randn(9, K), Captured(model)
+    assert_same_bytes(captured(gate, up), quantize(reference.act_mul(*prepare(gate, up))))
+    assert len(captured.report.fused) == 1
+
+
+@matrix(
+    formats=[("mxfp8", "mxfp8"), ("mxfp4", "mxfp8"), ("mxfp4", "mxfp4")],
+    dtype=[torch.bfloat16, torch.float16],
+    leading=[(40,), (2, 20)],
+    bias=[False, True],
+    dynamic=[False, True],
+)
+def test_two_mlps_give_two_rewrites_and_the_oracle(formats, dtype, leading, bias, dynamic):
+    layers = [MLP(weights=formats[0], activations=formats[1], bias=bias, dtype=dtype) for _ in range(2)]
+    captured, x = Captured(nn.Sequential(*layers), dynamic=dynamic), randn(*leading, K, dtype=dtype)
+    assert torch.equal(captured(x), layers[1].oracle(layers[0].oracle(x)))
+    assert captured.operators() == ["quantize", "gemm", "act_mul_and_quant", "gemm"] * 2
+    assert [site.module for site in captured.report.fused] == ["0", "1"]
+    assert (len(captured.report.plain), captured.report.skipped) == (2, [])
+
+
+def test_float_attributes_stay_constant_under_dynamic_shapes():
+    class Swiglu(nn.Module):
+        def forward(self, gate, up):
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+            return quantize(gate * torch.sigmoid(gate * self.alpha) * (up + 1))
+
+    model, gate, up = Swiglu(), randn(5, K), randn(5, K)
+    captured = Captured(model, dynamic=True)
+    for model.limit, model.alpha in [(1.5, 1.75), (1.5, 0.5)]:
+        expected = reference.act_mul(gate, up, "silu", model.limit, model.alpha, 1.0)
+        assert_same_bytes(captured(gate, up), quantize(expected))
+    assert captured.operators() == ["act_mul_and_quant"] * 2
+
+
+def test_the_product_is_rounded_once():
+    gate, up = torch.zeros(2, 2, K, dtype=torch.bfloat16)
+    gate[:, 0], up[:, 0] = torch.tensor([1.125, 1.25]), torch.tensor([2.0625, 3.609375])
+    _, scales = Captured(lambda g, u: quantize(F.silu(g) * u))(gate, up)
+    assert scales[:, 0].tolist() == [119, 120]
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_no_rows_and_one_row(rows):
+    model, x = MLP(), randn(rows, K)
+    assert torch.equal(Captured(model)(x), model.oracle(x))
+
+
+def test_a_data_dependent_row_count():
+    model, x = MLP(), randn(20, K)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        captured = Captured(lambda x: model(x[x[:, 0] > 0]))
+        assert torch.equal(captured(x), model.oracle(x[x[:, 0] > 0]))
+    assert len(captured.report.fused) == 1
+
+
+def test_projections_of_one_input_quantize_it_once():
+    q, k, v, other = linear(K, 32), linear(K, 32), linear(K, 32), linear(K, 32, "mxfp4", "mxfp4")
+
+    def model(x):
+        return q(x), k(x.view(-1, K)), v(x[None]), other(x)
+
+    captured, x = Captured(model, dynamic=True), randn(2, 3, K)
+    assert_same_bytes(captured(x), model(x))
+    assert [call["format"] for call in captured.calls(ops.quantize)] == ["mxfp8", "mxfp4"]
+
+
+def test_an_input_changed_between_projections_is_quantized_again():
+    q, k = linear(K, 32), linear(K, 32)
+
+    def model(x):
+        return q(x), k(x.add_(1))
+
+    x = randn(3, K)
+    assert_same_bytes(Captured(model)(x.clone()), model(x))
+
+
+def test_returned_quantizations_do_not_become_aliases():
+    first, second = Captured(lambda x: (quantize(x), quantize(x)))(randn(3, K))
+    assert first[0].data_ptr() != second[0].data_ptr()
