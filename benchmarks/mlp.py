@@ -85,7 +85,10 @@ class Bench:
         }
         times = timing.replay_times([timing.capture(each) for each in calls.values()])
         return {
-            **{"model": self.case.model, "weights": self.case.weights, "part": self.case.part, "m": m},
+            "model": self.case.model,
+            "weights": self.case.weights,
+            "part": self.case.part,
+            "m": m,
             "microseconds": {name: round(time / len(calls[name]), 2) for name, time in zip(calls, times, strict=True)},
             "skipped": skipped,
         }

@@ -10,7 +10,7 @@ import torch
 
 from mx_kernels import formats, machine, reference, support, tuning
 from mx_kernels import options as settings
-from mx_kernels.backends import Backend, Launcher, Operands, Problem
+from mx_kernels.backends import Backend, Launcher, Operands, Problem, aligned
 from mx_kernels.formats import FOLDED
 from mx_kernels.options import Options
 from mx_kernels.support import Candidate
@@ -182,15 +182,15 @@ def gemm(
     if (wanted := chosen.high.layout) not in (None, layout):
         payload, scales = _convert(payload, scales, layout, chosen.layout)
         layout = wanted
-    ready[name](
-        Operands(
-            payload.contiguous().view(m, -1),
-            scales.contiguous().view(m, -1) if layout in (FOLDED, "row_major") else scales.contiguous(),
-            layout,
-            weight.contiguous(),
-            weight_scales.contiguous(),
-            weight_layout,
-            None if bias is None else bias.contiguous(),
-            out.view(m, n),
-        )
+    call = Operands(
+        aligned(payload).view(m, -1),
+        scales.contiguous().view(m, -1) if layout in (FOLDED, "row_major") else scales.contiguous(),
+        layout,
+        aligned(weight),
+        aligned(weight_scales),
+        weight_layout,
+        None if bias is None else bias.contiguous(),
+        out.view(m, n),
     )
+    with torch.cuda.device(out.get_device()):
+        ready[name](call)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ import torch
 from mx_kernels import formats
 from mx_kernels.backends import Launcher, Operands, Problem
 from mx_kernels.options import Options
+
+logger = logging.getLogger("mx_kernels")
 
 VERSION = 1
 DEFAULT_LOW_M_MAX = 32
@@ -93,7 +96,10 @@ def write(path: str | Path, table: Table) -> None:
     """Replaces the file in one step, so that a reader sees the old table or the new one."""
     shapes = [
         {
-            **{"weights": weights, "n": n, "k": k, "low_m_max": entry.low_m_max},
+            "weights": weights,
+            "n": n,
+            "k": k,
+            "low_m_max": entry.low_m_max,
             "tiles": [
                 {"backend": backend, "m": m, **tile}
                 for backend, by_m in entry.tiles.items()
@@ -141,7 +147,10 @@ def _measured_tiles(gemm: Tunable, options: Options, backend: str) -> dict[int, 
     measured = _measured(gemm.problem, options)
     stored = measured[1].tiles.get(backend, {}) if measured and measured[0].gpu == gpu else {}
     # Only a candidate is safe to launch. Cards of one name can differ in the clusters that fit, so others are no error.
-    return {m: tile for m in stored for tile in gemm.candidates(m) if dataclasses.asdict(tile) == stored[m]}
+    tiles = {m: tile for m in stored for tile in gemm.candidates(m) if dataclasses.asdict(tile) == stored[m]}
+    for m in stored.keys() - tiles.keys():
+        logger.warning("the tuned %s tile %s for M=%d does not fit this GPU; using the rule's", backend, stored[m], m)
+    return tiles
 
 
 def launcher(gemm: Tunable, options: Options, backend: str) -> Launcher:

@@ -27,7 +27,10 @@ class Problem:
 
 @dataclass(slots=True)
 class Operands:
-    """One call, with M of 1 or more. All tensors are contiguous, and the activation's leading axes are merged."""
+    """One call on the current device, with M of 1 or more and the activation's leading axes merged.
+
+    All tensors are contiguous, and the payload and the weight's tensors are ``aligned``.
+    """
 
     payload: torch.Tensor
     scales: torch.Tensor
@@ -37,6 +40,11 @@ class Operands:
     weight_layout: str
     bias: torch.Tensor | None
     out: torch.Tensor
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor that starts on a 16-byte boundary."""
+    return tensor if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 else tensor.contiguous().clone()
 
 
 Launcher = Callable[[Operands], None]

@@ -45,4 +45,10 @@ def default(problem: Problem, m: int, sms: int) -> Tile:
 
 
 def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
-    return [default(problem, m, sms)]
+    tokens, tiles = default(problem, m, sms).tokens, []
+    for groups in (groups for each, groups in VARIANTS if each == tokens):
+        blocks = ceil_div(problem.n, TILE_N * groups)
+        for resident, kib in ((1, 113), (1, 226), (2, 113)):
+            split = max(1, min(8, resident * sms // blocks, ceil_div(problem.k, _stage(problem)[0])))
+            tiles.append(make(problem, tokens, groups, split, kib, ceil_div(blocks, resident * sms), 0))
+    return [tile for tile in tiles if tile.stages > 1]

@@ -1,0 +1,39 @@
+"""Both GEMMs compile for sm_90a with no GPU, and the result loads."""
+
+import ctypes
+
+import pytest
+import torch
+
+from mx_kernels import jit, machine, options
+from mx_kernels.backends import Problem, cutedsl_sm90, cutlass_sm90
+from mx_kernels.formats import FOLDED
+from tests.matrix import matrix
+
+pytestmark = pytest.mark.skipif(machine.cutlass_headers() is None, reason="the Hopper compilers install on Linux only")
+
+VARIANTS = [
+    ("mxfp8", 0),
+    ("mxfp4", -1),
+    *(pytest.param(weights, slice(None), marks=pytest.mark.full) for weights in ("mxfp8", "mxfp4")),
+]
+
+
+def built(backend, weights, which, dtype=torch.bfloat16):
+    builds = backend.builds(Problem("sm_90", weights, "mxfp8", 4096, 4096, FOLDED, dtype))
+    return list(jit.ensure(builds[which] if isinstance(which, slice) else [builds[which]], options.resolve()))
+
+
+@pytest.mark.parametrize(("weights", "which"), VARIANTS)
+def test_cutlass(weights, which):
+    for path in built(cutlass_sm90, weights, which):
+        assert b"sm_90a" in path.read_bytes() and b"HighMGemm" in path.read_bytes()
+        assert ctypes.CDLL(str(path)).mx_gemm
+
+
+@matrix(dtype=[torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("weights", "which"), VARIANTS)
+def test_cutedsl(weights, which, dtype):
+    for path in built(cutedsl_sm90, weights, which, dtype):
+        assert b"sm_90a" in path.read_bytes() and b"mx_cutedsl_gemm" in path.read_bytes()
+        assert callable(cutedsl_sm90._load(path))

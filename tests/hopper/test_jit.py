@@ -1,0 +1,94 @@
+"""The kernel cache, with a stand-in compiler that counts its runs."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+
+import pytest
+
+from mx_kernels import jit, options
+
+COMPILER = """
+import pathlib, sys, time
+folder, output = pathlib.Path(__file__).parent, pathlib.Path(sys.argv[1])
+with open(folder / "runs", "a") as runs:
+    runs.write("x")
+output.write_text("half")
+time.sleep(60 if (folder / "hang").exists() else 0.2)
+output.write_text("kernel")
+"""
+
+
+@pytest.fixture
+def build(tmp_path):
+    source = tmp_path / "compiler.py"
+    source.write_text(COMPILER)
+    return jit.Build("kernel", ".o", (sys.executable, str(source)), (source,), ("flags",))
+
+
+def ensure(build, cache="cache"):
+    return next(jit.ensure([build], options.resolve(cache_dir=build.sources[0].parent / cache)))
+
+
+def runs(build):
+    counter = build.sources[0].with_name("runs")
+    return len(counter.read_text()) if counter.exists() else 0
+
+
+def test_a_build_is_reused_until_its_source_or_key_changes(build):
+    first = ensure(build)
+    assert ensure(build) == first and runs(build) == 1
+    assert ensure(replace(build, key=("other flags",))) != first
+    build.sources[0].write_text(COMPILER + "\n")
+    assert ensure(build) != first and runs(build) == 3
+
+
+def test_concurrent_processes_build_once(build):
+    with ProcessPoolExecutor(4, get_context("fork")) as pool:
+        (path,) = set(pool.map(ensure, [build] * 4))
+    assert path.read_bytes().startswith(b"kernel") and runs(build) == 1
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: b"K" + data[1:]])
+def test_a_damaged_file_is_built_again(build, damage):
+    path = ensure(build)
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    assert ensure(build).read_bytes() == whole and runs(build) == 2
+
+
+def test_a_killed_build_leaves_nothing_to_load_and_no_lock(build, tmp_path):
+    (tmp_path / "hang").touch()
+    child = get_context("fork").Process(target=lambda: (os.setsid(), ensure(build)))
+    child.start()
+    deadline = time.monotonic() + 60
+    while not runs(build) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    os.killpg(child.pid, signal.SIGKILL)
+    child.join()
+    assert not list(tmp_path.glob("cache/*.o"))
+    (tmp_path / "hang").unlink()
+    assert ensure(build).read_bytes().startswith(b"kernel")
+
+
+def test_a_filled_cache_is_only_read(build, monkeypatch):
+    path = ensure(build)
+    monkeypatch.setattr(jit, "filelock", None)
+    monkeypatch.setattr(subprocess, "run", None)
+    assert ensure(build) == path
+
+
+def test_a_cache_that_cannot_be_written_says_what_to_do(build):
+    with pytest.raises(RuntimeError, match="MX_FUSION_CACHE_DIR"):
+        ensure(build, cache="compiler.py/cache")
+
+
+def test_a_failed_build_shows_the_compilers_message(build):
+    build.sources[0].write_text("raise SystemExit('unsupported GNU version')")
+    with pytest.raises(RuntimeError, match=r"(?s)building kernel failed.*unsupported GNU version"):
+        ensure(build)
