@@ -1,5 +1,6 @@
 """MXFP8 and MXFP4 quantization and GEMM operators. Importing this needs no GPU and no compiler."""
 
+from mx_kernels.checkpoint import load_model
 from mx_kernels.convert import quantize_model
 from mx_kernels.dispatch import select_backend
 from mx_kernels.functional import act_mul_and_quant, dequantize, gemm, quantize
@@ -11,6 +12,7 @@ __all__ = [
     "act_mul_and_quant",
     "dequantize",
     "gemm",
+    "load_model",
     "prepare_weight",
     "quantize",
     "quantize_model",

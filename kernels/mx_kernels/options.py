@@ -3,9 +3,12 @@
 import dataclasses
 import functools
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+logger = logging.getLogger("mx_kernels")
 
 GEMM_BACKENDS = ("auto", "cutedsl", "cutlass", "triton")
 FUSIONS = ("act", "norm", "moe")
@@ -48,7 +51,8 @@ def _count(value: object) -> int | None:
 def _path(value: object) -> str | None:
     if value is not None and not isinstance(value, str | os.PathLike):
         raise ValueError("is not a path")
-    return None if value is None else os.path.abspath(os.path.expanduser(os.fspath(value).strip()))
+    text = "" if value is None else os.fspath(value).strip()
+    return os.path.abspath(os.path.expanduser(text)) if text else None
 
 
 def _fusions(value: object) -> tuple[str, ...]:
@@ -96,8 +100,16 @@ def encode(**overrides: object) -> str:
     return json.dumps(given, sort_keys=True, separators=(",", ":"))
 
 
+@functools.cache
+def _warn_of_unknown(variables: tuple[str, ...]) -> None:
+    known = list(_VARIABLES.values())
+    for variable in set(variables) - set(known):
+        logger.warning("%s is not a setting and has no effect; the settings are %s", variable, ", ".join(known))
+
+
 @functools.lru_cache(maxsize=256)
 def _resolve(overrides: str, environment: tuple[str, ...]) -> Options:
+    _warn_of_unknown(tuple(name for name in os.environ if name.upper().startswith("MX_FUSION_")))
     values = {name: _parse(name, value, name) for name, value in json.loads(overrides).items()}
     for (name, variable), text in zip(_VARIABLES.items(), environment, strict=True):
         if name not in values and text.strip():

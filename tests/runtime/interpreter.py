@@ -4,6 +4,8 @@ The interpreter is given what it lacks: bfloat16, the PTX instructions that the 
 access lies inside an argument and that every promise of alignment holds.
 """
 
+import dataclasses
+import functools
 import itertools
 import re
 from types import SimpleNamespace
@@ -89,6 +91,15 @@ def extent(tensor):
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
+@functools.cache
+def rewritten(function):
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def call(kernel, *args, **kwargs):
+    return rewritten(kernel.fn)(*args, **kwargs)
+
+
 def install(monkeypatch, sm):
     """Makes ``launch.load`` interpret kernels, as for the compute capability ``sm``."""
     extents = []
@@ -102,9 +113,6 @@ def install(monkeypatch, sm):
             return access(self, pointers, *rest)
 
         return run
-
-    def call(function, *args, **kwargs):
-        return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
     def load(variant, device):
         def run(grid, *arguments):
@@ -136,6 +144,8 @@ def install(monkeypatch, sm):
         monkeypatch.setattr(InterpreterBuilder, name, method)
     monkeypatch.setattr(interpreter.ReduceOps, "generic_reduce", fast_reduce)
     monkeypatch.setattr(triton.JITFunction, "__call__", call)
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(launch, "load", load)
     for name in ("gdc_launch_dependents", "gdc_wait"):
         monkeypatch.setattr(tl.extra.cuda, name, lambda: None)

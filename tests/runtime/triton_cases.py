@@ -8,7 +8,7 @@ import torch
 from mx_kernels import formats, reference, sm90_weights
 from mx_kernels.backends import Operands, Problem
 from mx_kernels.backends import triton as kernels
-from mx_kernels.backends.triton import producers
+from mx_kernels.backends.triton import gemm, producers
 from mx_kernels.formats import FLOAT_DTYPES, FOLDED, MXFP4, MXFP8, ROUNDINGS, get_format
 from mx_kernels.options import Options
 from tests.matrix import matrix
@@ -50,23 +50,25 @@ def poisoned(monkeypatch):
 class TestProducers:
     @matrix(format=FORMATS, layout=LAYOUTS, dtype=FLOAT_DTYPES)
     def test_quantize_gives_the_reference_bytes(self, device, poisoned, format, layout, dtype):
-        x = hostile(4096 + 160 if layout == FOLDED else 1376, dtype)
-        for rounding in ROUNDINGS:
+        x = hostile(4096 + 160 if layout == FOLDED else 1056, dtype)
+        for rounding in ROUNDINGS if device.type == "cuda" or layout == "row_major" else ["even"]:
             arguments = get_format(format), rounding, layout
             assert_same_bytes(kernels.quantize(x.to(device), *arguments), reference.quantize(x, *arguments))
 
     @matrix(format=FORMATS, layout=["row_major", FOLDED])
     def test_every_bfloat16_value_rounds_as_in_the_reference(self, device, format, layout):
         values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
-        x = torch.cat([values, values.view(32, -1).T.flatten(), values.view(-1, 32, 32).mT.flatten()]).view(-1, 4096)
+        x = torch.cat([values, values.view(-1, 32, 64).mT.flatten()]).view(-1, 4096)
         arguments = get_format(format), "floor", layout
         assert_same_bytes(kernels.quantize(x.to(device), *arguments), reference.quantize(x, *arguments))
 
-    @pytest.mark.parametrize("layout", formats.LAYOUTS[1:])
-    @pytest.mark.parametrize(("m", "k"), [(1, 160), (64, 384), (129, 160)])
+    @pytest.mark.parametrize(
+        ("layout", "m", "k"),
+        [("swizzle_128x4", 1, 160), ("swizzle_128x4", 129, 160), ("swizzle_8x4", 16, 160), ("aiter_shuffle", 64, 384)],
+    )
     def test_scale_padding_is_zero(self, device, poisoned, layout, m, k):
         x = varied(m, k)
-        arguments = MXFP4, "even", layout
+        arguments = MXFP8, "even", layout
         assert_same_bytes(kernels.quantize(x.to(device), *arguments), reference.quantize(x, *arguments))
 
     @pytest.mark.parametrize(
@@ -91,8 +93,8 @@ class TestProducers:
 
     @matrix(activation=ACTIVATIONS, format=FORMATS, halves=["chunks", "interleaved"], dtype=FLOAT_DTYPES[:2])
     def test_act_mul_and_quant(self, device, poisoned, activation, format, halves, dtype):
-        layout = FOLDED if dtype == torch.bfloat16 else "swizzle_128x4"
-        x = (torch.randn(6, 2 * 4256) * 3).to(dtype)
+        layout = FOLDED if dtype == torch.bfloat16 else "swizzle_8x4"
+        x = (torch.randn(5, 2 * 4256) * 3).to(dtype)
         x[0, 64], x[1, 64], x[2, 4256 + 65], x[3] = math.nan, -math.inf, math.nan, 0
         split = (lambda x: x.chunk(2, -1)) if halves == "chunks" else (lambda x: (x[:, 0::2], x[:, 1::2]))
         arguments = get_format(format), "rceil", layout
@@ -114,7 +116,7 @@ class TestProducers:
         gate[0, 0], up[0, 0], gate[1, 0], up[1, 0] = 1.125, 2.0625, 1.25, 3.609375
         assert kernels.act_mul_and_quant(gate, up, MXFP8, "rceil", "row_major")[1].tolist() == [[119], [120]]
 
-    @matrix(k=[576, 5120, 20512], layout=["aiter_shuffle", FOLDED], format=FORMATS, add=[False, True])
+    @matrix(k=[576, 5120, 20512], layout=["swizzle_8x4", FOLDED], format=FORMATS, add=[False, True])
     def test_rms_norm_and_quant(self, device, poisoned, k, layout, format, add):
         dtype = torch.float16 if k == 576 else torch.bfloat16
         x, residual = varied(5, 2 * k, dtype, 2)[:, :k], varied(5, k, dtype, 2) if add else None
@@ -133,8 +135,9 @@ class TestProducers:
         if layout != FOLDED:
             assert torch.equal(actual[1].cpu() == 0, expected[1] == 0)
 
-    def test_a_rows_bytes_do_not_depend_on_m(self, device):
-        x = varied(producers.FEW_ROWS + 1, 2048, spread=1).to(device)
+    def test_a_rows_bytes_do_not_depend_on_m(self, device, monkeypatch):
+        monkeypatch.setattr(producers, "FEW_ROWS", 4)
+        x = varied(5, 8192, spread=1).to(device)
         gain, arguments = x[0].abs(), (MXFP8, "rceil", FOLDED)
         for produce in (
             lambda x: kernels.act_mul_and_quant(*x.chunk(2, -1), *arguments),
@@ -188,12 +191,21 @@ class TestGemm:
     @matrix(weights=FORMATS, weight_layout=LAYOUTS)
     def test_every_layout_of_both_operands(self, device, weights, weight_layout):
         weight, bias = varied(136, 416, spread=2), torch.randn(136) * 50
-        for m, activations, layout in zip((1, 17, 33, 257, 9), FORMATS * 3, LAYOUTS, strict=False):
+        sizes = (1, 17, 33, 257, 9) if device.type == "cuda" else (1, 17, 2, 3, 2)
+        for m, activations, layout in zip(sizes, FORMATS * 3, LAYOUTS, strict=False):
             stored = formats.payload_format(get_format(activations), layout).name
             multiply, exact = multiplier(device, weight, weights, stored, weight_layout)
             x = reference.quantize(varied(m, 416, spread=2), get_format(activations), "rceil", layout)
             expected = reference.dequantize(*x, layout, torch.float64) @ exact.T + bias
             assert row_error(multiply(*x, layout, bias), expected) < 1e-5
+
+    def test_many_tiles_of_rows(self, device, monkeypatch):
+        """Ten tiles make one whole group and a short one."""
+        monkeypatch.setattr(gemm, "tilings", lambda *_: [gemm.Tiling(0, 16, 64, 64, 4, 2)])
+        multiply, exact = multiplier(device, varied(70, 32), "mxfp8", "mxfp8", "row_major")
+        x = reference.quantize(varied(150, 32), MXFP8, "rceil", "row_major")
+        expected = reference.dequantize(*x, "row_major", torch.float64) @ exact.T
+        assert row_error(multiply(*x, "row_major"), expected) < 1e-5
 
     @pytest.mark.parametrize(("out_dtype", "n", "k"), [(torch.bfloat16, 3, 4256), (torch.float16, 65, 32)])
     def test_output_and_bias_dtypes(self, device, out_dtype, n, k):

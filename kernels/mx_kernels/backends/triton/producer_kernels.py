@@ -114,10 +114,7 @@ def _quantize_and_store(
     BLOCKS: tl.constexpr = x.shape[0]
     # As integers, maxima keep their order and NaN is the largest.
     eighths = tl.reshape(tl.abs(x), (BLOCKS, 4, 8))
-    if SM > 0:
-        maxima = bits_of(tl.reduce(eighths, 2, _max_keeping_nan))
-    else:
-        maxima = tl.max(bits_of(eighths), 2)
+    maxima = bits_of(tl.reduce(eighths, 2, _max_keeping_nan)) if SM > 0 else tl.max(bits_of(eighths), 2)
     byte = scale_byte(tl.max(maxima, 1, keep_dims=True), carry, FORMAT)
     factor = power_of_two(127 - byte)
     if LAYOUT == FOLDED:

@@ -57,10 +57,10 @@ def _plan(
     more_constants: tuple[object, ...],
 ) -> tuple[_Plan, ...]:
     """The plans for many rows and for few."""
-    inputs = 1 if producer == "quantize" else 2
-    pointer = f"*{TYPES[dtype]}" if access == "strided" else f"*{TYPES[dtype]}:16"
-    outputs = ("*i32:16", f"*{TYPES[formats.scale_dtype(layout)]}:16")
-    signature = (*outputs, "i32", "i32", *(pointer, "i64", "i64") * inputs, *more_types)
+    pointer = f"*{TYPES[dtype]}"
+    first = (pointer if access == "strided" else f"{pointer}:16", "i64", "i64")
+    second = () if producer == "quantize" else (f"{pointer}:16" if access == "dense" else pointer, "i64", "i64")
+    signature = ("*i32:16", f"*{TYPES[formats.scale_dtype(layout)]}:16", "i32", "i32", *first, *second, *more_types)
     columns = round_up(k // BLOCK, formats.SCALE_PADDING.get(layout, (1, 1))[1])
     plans = []
     for few_rows in (False, True):
@@ -104,8 +104,6 @@ def _produce(
     x = inputs[0][0]
     rows, k = x.shape
     access = _access(inputs, producer == "act")
-    if access == "interleaved":
-        inputs[1] = inputs[0]
     plans = _plan(producer, x.device, x.dtype, k, format.name, layout, access, more_types, more_constants)
     if rows:
         plan = plans[rows <= FEW_ROWS]
