@@ -1,0 +1,58 @@
+# Each target sets up the environment that it needs, under .venv.
+PYTHON ?= python3
+VLLM_VERSIONS := 0.26 0.35
+UV := .venv/uv/bin/uv
+ENV := .venv/main
+PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+export OMP_NUM_THREADS ?= 1
+export UV_SYSTEM_CERTS := true
+# Without a CUDA toolkit, the tests compile with NVIDIA's wheels.
+WITH_NVCC = PATH="$$PATH:$(abspath $(wildcard $(ENV)/lib/python*/site-packages/nvidia/cu13/bin))"
+
+.PHONY: demo test test-vllm test-full lint sanitize clean
+.SECONDARY:
+
+demo: $(ENV)/.installed
+	$(WITH_NVCC) $(ENV)/bin/mx-fusion demo
+
+test: $(ENV)/.installed
+	$(WITH_NVCC) $(ENV)/bin/python $(PYTEST) --ignore tests/vllm_plugin
+
+test-vllm: $(VLLM_VERSIONS:%=test-vllm-%)
+
+test-vllm-%: .venv/vllm-%/.installed
+	.venv/vllm-$*/bin/python $(PYTEST) tests/vllm_plugin
+
+# Whole matrices, on the newest torch and on the oldest, which vLLM 0.26 brings.
+test-full: .venv/vllm-0.26/.installed
+	$(MAKE) test test-vllm PYTEST_ARGS=--full
+	$(WITH_NVCC) .venv/vllm-0.26/bin/python $(PYTEST) --full --ignore tests/vllm_plugin
+
+lint: $(ENV)/.installed
+	$(ENV)/bin/ruff check .
+	$(ENV)/bin/ruff format --check .
+	$(ENV)/bin/mypy
+
+# Needs a Hopper GPU. TOOL may also be racecheck.
+TOOL ?= memcheck
+sanitize: $(ENV)/.installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
+		--kernel-name kns=mx_ --kernel-name kns=HighMGemm $(ENV)/bin/python -m pytest tests/gpu -k small
+
+clean:
+	rm -rf .venv build *.egg-info
+
+$(UV):
+	$(PYTHON) -m venv .venv/uv
+	.venv/uv/bin/pip install --quiet uv
+
+$(ENV)/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(ENV)
+	$(UV) pip install --quiet --python $(ENV) --editable '.[test]'
+	touch $@
+
+.venv/vllm-%/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D) --editable '.[test]' 'vllm==$*.*'
+	touch $@
