@@ -27,25 +27,25 @@ def _log_wider_activations(arch: str) -> None:
 
 
 class _LazyWeight(Tensor):
-    """A layer's dequantized weight. Reading its shape, dtype or device is free; its values are computed on use."""
+    """A layer's dequantized weight, or a view of it. Its values are computed on use, so reading its dtype is free."""
 
-    layer: "MXLinear"
+    compute: Callable[[], Tensor]
 
     @staticmethod
-    def __new__(cls, layer: "MXLinear") -> "_LazyWeight":
-        shape = (layer.out_features, layer.in_features)
-        weight: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.dtype, device=layer.packed.device)
-        weight.layer = layer
+    def __new__(cls, like: Tensor, device: torch.device, compute: Callable[[], Tensor]) -> "_LazyWeight":
+        weight: Any = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+        weight.compute = compute
         return weight
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.detach.default:
-            return cls(args[0].layer)
-        if func._schema.is_mutable and isinstance((kwargs or {}).get("out", args[0]), cls):
+        kwargs = kwargs or {}
+        if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), cls):
             raise RuntimeError("MXLinear.weight is read-only; load new MX bytes with load_state_dict")
-        args, kwargs = tree_map_only(cls, lambda weight: weight.layer._dequantized(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        values, keywords = tree_map_only(cls, lambda weight: weight.compute(), (args, kwargs))
+        result = func(*values, **keywords)
+        # A view stays read-only, since a write through it would be lost.
+        return tree_map_only(Tensor, lambda x: cls(x, x.device, lambda: x), result) if func.is_view else result
 
 
 class MXLinear(nn.Module):
@@ -105,6 +105,8 @@ class MXLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.in_features}]")
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(f"x has shape {list(x.shape)}, but in_features={self.in_features}")
         payload, scales = ops.quantize(x, self.activations, self.rounding, self.layout)
         return ops.gemm(
             payload,
@@ -122,7 +124,10 @@ class MXLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The ``[N, K]`` weight in ``dtype``, read-only, for model code that looks at it."""
-        return self._dequantized() if torch.compiler.is_compiling() else _LazyWeight(self)
+        if torch.compiler.is_compiling():
+            return self._dequantized()
+        like = torch.empty(self.out_features, self.in_features, dtype=self.dtype, device="meta")
+        return _LazyWeight(like, self.packed.device, self._dequantized)
 
     def extra_repr(self) -> str:
         return (
