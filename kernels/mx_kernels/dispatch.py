@@ -53,7 +53,7 @@ def _describe(problem: Problem) -> str:
 def choose(problem: Problem, options: Options, missing: Callable[[str], str | None] = lambda module: None) -> Buckets:
     """The buckets of a problem. ``missing`` says why a backend's module cannot run; by default all can."""
     known = support.candidates(problem.arch)
-    reasons = {each.name: support.refusal(each, problem) or missing(each.module) for each in known}
+    reasons = {each.name: missing(each.module) or support.refusal(each, problem) for each in known}
     usable = [each for each in known if reasons[each.name] is None]
     if (forced := options.gemm_backend) != "auto":
         if reason := reasons.get(forced, f"{problem.arch} has no such backend"):
