@@ -48,6 +48,19 @@ class _LazyWeight(Tensor):
         return tree_map_only(Tensor, lambda x: cls(x, x.device, lambda: x), result) if func.is_view else result
 
 
+class _NoGradient(torch.autograd.Function):
+    """Ties an output to its input where an integer payload parts them, so that backward raises and skips nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, x: Tensor) -> Tensor:
+        ctx.size = x.shape
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, torch.ops.mx_kernels.refuse_gradient(grad, ctx.size, grad.dtype, "MXLinear")
+
+
 class MXLinear(nn.Module):
     """Quantizes its input and multiplies it by an MX weight, in two operators that the fusion pass can rewrite.
 
@@ -105,21 +118,12 @@ class MXLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.in_features}]")
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
-            raise ValueError(f"x has shape {list(x.shape)}, but in_features={self.in_features}")
         payload, scales = ops.quantize(x, self.activations, self.rounding, self.layout)
-        return ops.gemm(
-            payload,
-            scales,
-            self.packed,
-            self.packed_scales,
-            self.bias,
-            self.layout,
-            self.layout,
-            x.dtype,
-            "auto",
-            self.options,
-        )
+        operands = payload, scales, self.packed, self.packed_scales, self.bias
+        out = ops.gemm(*operands, self.layout, self.layout, x.dtype, "auto", self.options)
+        if torch.is_grad_enabled() and x.requires_grad and not payload.is_floating_point():
+            return _NoGradient.apply(out, x)
+        return out
 
     @property
     def weight(self) -> Tensor:

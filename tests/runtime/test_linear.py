@@ -58,7 +58,9 @@ def test_one_graph_of_two_operators_serves_every_m(simulate, saved):
     layer = mx.MXLinear(**saved, low_m_max=32)
     torch.compiler.reset()
     compiled = torch.compile(
-        lambda x: layer(x.to(layer.weight.dtype)), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+        lambda x: layer(x.to(layer.weight.dtype)),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
     )
     for m in (2048, 2, 32, 33):
         x = torch.randn(m, 128)
@@ -145,6 +147,22 @@ def test_the_weight_attribute_reads_like_a_linears(layer, saved):
             write()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("activations", FORMATS)
+def test_a_gradient_is_refused_even_beside_a_residual(compiled, activations):
+    layer = mx.MXLinear.from_linear(nn.Linear(32, 32), "mxfp4", activations)
+
+    def run(x):
+        return layer(x).add_(x)
+
+    torch.compiler.reset()
+    out = (torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run)(
+        torch.ones(2, 32).requires_grad_()
+    )
+    with pytest.raises(RuntimeError, match="is an inference operator and has no gradient"):
+        out.sum().backward()
+
+
 def test_wider_activations_are_logged_once(simulate, caplog):
     simulate("sm_90")
     linear._log_wider_activations.cache_clear()
@@ -211,5 +229,5 @@ def test_each_entry_point_names_what_it_cannot_take():
 @pytest.mark.parametrize("weights", FORMATS)
 def test_an_input_of_the_wrong_width_is_refused_though_it_fills_the_same_tiles(simulate, weights):
     simulate("sm_90")
-    with pytest.raises(ValueError, match=r"x has shape \[1, 64\], but in_features=32"):
+    with pytest.raises(ValueError, match=r"x has shape \[1, 64\]; expected \[\.\.\., 32\]"):
         mx.MXLinear.from_linear(nn.Linear(32, 8), weights)(torch.ones(1, 64))

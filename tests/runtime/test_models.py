@@ -118,7 +118,8 @@ def test_load_model_reads_what_compressed_tensors_writes(tmp_path, weights):
             scales, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), layer.quantization_scheme.weights)
             layer.weight_scale.data = scales.detach()
     compressor = library.ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
+    with torch.compiler.set_stance("force_eager"):
+        compressor.compress_model(model)
     model.save_pretrained(tmp_path)
     compressor.update_config(str(tmp_path))
     layers = mx_layers(mx.load_model(tmp_path))

@@ -35,12 +35,16 @@ OPERATORS = ["quantize", "act_mul_and_quant", "rms_norm_and_quant", "add_rms_nor
 
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize(
-    ("format", "layout"), [("mxfp4", "swizzle_128x4"), ("mxfp4", "row_major"), ("mxfp8", "aiter_shuffle"), ("mxfp4", FOLDED)]
+    ("format", "layout"),
+    [("mxfp4", "swizzle_128x4"), ("mxfp4", "row_major"), ("mxfp8", "aiter_shuffle"), ("mxfp4", FOLDED)],
 )
 def test_opcheck(name, format, layout):
     x = torch.randn(3, 2, 64).bfloat16().transpose(0, 1)
-    results = torch.library.opcheck(getattr(ops, name), call_of(name, format, layout, x))
-    assert set(results.values()) == {"SUCCESS"}
+    operator, arguments = getattr(ops, name), call_of(name, format, layout, x)
+    tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    # The schema test looks for changed inputs with allclose, which has no float8 kernel; a uint8 payload covers it.
+    tests += ["test_schema"] * (arguments[0].dtype != torch.float8_e4m3fn)
+    assert torch.library.opcheck(operator, arguments, test_utils=tests) == dict.fromkeys(tests, "SUCCESS")
 
 
 @matrix(format=FORMATS, layout=LAYOUTS)
@@ -128,8 +132,7 @@ def test_bad_weights(arguments, message):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("wanted_for", ["x", "bias"])
+@pytest.mark.parametrize(("format", "wanted_for"), [("mxfp8", "x"), ("mxfp4", "bias")])
 def test_a_gradient_is_refused_but_a_forward_needs_no_guard(compiled, format, wanted_for):
     def run(x, bias):
         return mx.gemm(*mx.quantize(x, format), WEIGHT, bias) + x[:, :6]

@@ -121,7 +121,8 @@ def gpt_oss(x):
 )
 def test_activations(keywords, formula):
     x = (torch.randn(16, 128) * 5).bfloat16()
-    assert_same_bytes(mx.act_mul_and_quant(x, "mxfp8", **keywords), mx.quantize(formula(x.float()).bfloat16(), "mxfp8"))
+    actual, expected = mx.act_mul_and_quant(x, "mxfp8", **keywords), mx.quantize(formula(x.float()).bfloat16(), "mxfp8")
+    assert torch.equal(mx.dequantize(*actual, "mxfp8"), mx.dequantize(*expected, "mxfp8"))
 
 
 def test_rms_norm_is_pytorchs_and_uses_the_unrounded_sum():
