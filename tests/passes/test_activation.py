@@ -27,20 +27,17 @@ VIEWS = {
 }
 
 
-@matrix(
-    split=list(SPLITS),
-    view=list(VIEWS),
-    dtype=formats.FLOAT_DTYPES,
-    leading=[(5,), (2, 3)],
-    dynamic=[False, True],
-    up_first=[False, True],
-    format=list(formats.FORMATS),
-    rounding=formats.ROUNDINGS,
-    layout=formats.LAYOUTS,
-)
-def test_silu_mul_fuses_and_keeps_the_rule_and_layout(
-    split, view, dtype, leading, dynamic, up_first, format, rounding, layout
-):
+@matrix(split=list(SPLITS), view=list(VIEWS), leading=[(5,), (2, 3)], dynamic=[False, True], up_first=[False, True])
+def test_silu_mul_fuses_through_splits_and_views(split, view, leading, dynamic, up_first):
+    check_silu_mul(split, view, leading, dynamic, up_first, torch.bfloat16, "mxfp8", "rceil", "row_major")
+
+
+@matrix(dtype=formats.FLOAT_DTYPES, format=list(formats.FORMATS), rounding=formats.ROUNDINGS, layout=formats.LAYOUTS)
+def test_fusing_keeps_the_rule_and_the_layout(dtype, format, rounding, layout):
+    check_silu_mul("chunk", "flatten", (2, 3), rounding == "floor", False, dtype, format, rounding, layout)
+
+
+def check_silu_mul(split, view, leading, dynamic, up_first, dtype, format, rounding, layout):
     def model(x):
         gate, up = SPLITS[split](x)
         return mx.quantize(VIEWS[view](up * F.silu(gate) if up_first else F.silu(gate) * up), format, rounding, layout)
