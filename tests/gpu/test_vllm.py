@@ -1,0 +1,210 @@
+"""`vllm serve` with the flag, beside stock, on MX copies of a small chat model such as SmolLM2-135M-Instruct.
+
+Set MX_TEST_MODEL to its folder, and run this file without xdist. The servers that the selected tests need all start at
+once. Logs and figures go to the folder MX_TEST_OUTPUT, and a server gets MX_TEST_TIMEOUT seconds to start.
+"""
+
+import contextlib
+import json
+import os
+import re
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import mx_kernels
+from benchmarks import accuracy
+from benchmarks.checkpoints import write_checkpoint
+from benchmarks.servers import Server
+from mx_kernels import jit, options
+
+MODEL = Path(os.environ.get("MX_TEST_MODEL", ""))
+TIMEOUT = float(os.environ.get("MX_TEST_TIMEOUT", 600))
+PASSAGES = 16
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif("MX_TEST_MODEL" not in os.environ, reason="set MX_TEST_MODEL to a small chat model's folder"),
+]
+
+
+@dataclass(frozen=True)
+class Setup:
+    format: str
+    stock: str | None = None
+    """The setup to compare with; None for a stock one."""
+    flags: tuple = ()
+    environment: dict = field(default_factory=dict)
+
+
+STRICT = {"MX_FUSION_STRICT": "1"}
+LORA = ("--enable-lora", "--max-lora-rank", "8", "--lora-modules", "adapter={adapter}")
+SETUPS = {
+    "stock8": Setup("mxfp8"),
+    "stock4": Setup("mxfp4"),
+    "stock_lora": Setup("mxfp8", flags=LORA),
+    "mxfp8": Setup("mxfp8", "stock8", environment=STRICT),
+    "mxfp4": Setup("mxfp4", "stock4", environment=STRICT),
+    "w4a4": Setup("mxfp4", "stock4", environment={**STRICT, "MX_FUSION_ACTIVATIONS": "mxfp4"}),
+    "eager": Setup("mxfp8", "stock8", ("--enforce-eager",)),
+    "invariant": Setup("mxfp8", "stock8", environment={**STRICT, "VLLM_BATCH_INVARIANT": "1"}),
+    "lora": Setup("mxfp8", "stock_lora", LORA),
+}
+
+
+def write_adapter(folder, config):
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    shapes = {"self_attn.q_proj": (hidden, hidden), "mlp.down_proj": (hidden, inner)}
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for layer in range(config["num_hidden_layers"]):
+        for name, (n, k) in shapes.items():
+            prefix = f"base_model.model.model.layers.{layer}.{name}"
+            tensors[f"{prefix}.lora_A.weight"] = torch.randn(8, k, generator=generator) * k**-0.5
+            tensors[f"{prefix}.lora_B.weight"] = torch.randn(n, 8, generator=generator) * 0.3
+    folder.mkdir()
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "down_proj"], "bias": "none"}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+
+
+class Fleet:
+    """Each server is scored as soon as it is up. One that fails fails only the tests that need it."""
+
+    def __init__(self, names, folder, stack):
+        self.folder, self.stack, self.figures = folder, stack, {}
+        self.output = Path(os.environ.get("MX_TEST_OUTPUT", folder))
+        self.output.mkdir(parents=True, exist_ok=True)
+        config = json.loads((MODEL / "config.json").read_text())
+        self.layers = config["num_hidden_layers"]
+        write_adapter(folder / "adapter", config)
+        for format in {SETUPS[name].format for name in names}:
+            write_checkpoint(MODEL, folder / format, format)
+        pool = stack.enter_context(ThreadPoolExecutor(len(names)))
+        self.servers = {name: self.start(name, name) for name in names}
+        self.prompts = accuracy.passages(MODEL, PASSAGES)
+        self.scores = {name: pool.submit(self.score, name) for name in names}
+
+    def start(self, name, label):
+        setup = SETUPS[name]
+        flags = [flag.format(adapter=self.folder / "adapter") for flag in setup.flags]
+        caches = {"VLLM_CACHE_ROOT": str(self.folder / "vllm"), "TRITON_HOME": str(self.folder)}
+        log, ours = self.output / f"{label}.log", setup.stock is not None
+        return self.stack.enter_context(
+            Server(self.folder / setup.format, log, ours, flags, caches | setup.environment)
+        )
+
+    def score(self, name):
+        self.servers[name].wait(TIMEOUT)
+        return accuracy.score(self.servers[name], self.prompts, model="adapter" if "lora" in name else "model")
+
+    def ready(self, name):
+        self.scores[name].result()
+        return self.servers[name]
+
+    def record(self, name, **figures):
+        print(f"\n{name}: {figures}", flush=True)
+        self.figures.setdefault(name, {}).update(figures)
+        (self.output / "vllm.json").write_text(json.dumps(self.figures, indent=1))
+
+
+@pytest.fixture(scope="module")
+def fleet(request, tmp_path_factory):
+    wanted = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
+    names = [name for name in SETUPS if name in wanted | {SETUPS[each].stock for each in wanted}]
+    with contextlib.ExitStack() as stack:
+        yield Fleet(names, tmp_path_factory.mktemp("vllm"), stack)
+
+
+def ask(server):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    return server.post("chat/completions", messages=messages, max_tokens=24)[0]["message"]["content"]
+
+
+def fusion_line(server):
+    return "\n".join(re.findall(r"mx-fusion: (fused .*)", server.log.read_text()))
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "w4a4"])
+def test_every_site_fuses(fleet, name):
+    fleet.record(name, log=(line := fusion_line(fleet.ready(name))))
+    assert f"fused {fleet.layers} activation and {2 * fleet.layers} norm sites, skipped 0" in line
+    assert "cutedsl" in line or "cutlass" in line
+    assert "Op 'act_mul_and_quant'" not in fleet.servers[name].log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [("mxfp8", 1.02), ("mxfp4", 1.04), ("w4a4", 3), ("eager", 1.02), ("invariant", 1.02), ("lora", 1.02)],
+)
+def test_perplexity_is_near_stock(fleet, name, bound):
+    """Stock keeps 16-bit activations on Hopper. 4-bit ones alone double a model this small's perplexity."""
+    ours, stock = (fleet.scores[each].result() for each in (name, SETUPS[name].stock))
+    figures = {"perplexity": accuracy.perplexity(ours), "stock_perplexity": accuracy.perplexity(stock)}
+    fleet.record(name, **figures, kl=accuracy.kl_divergence(stock, ours))
+    assert 1 / bound < figures["perplexity"] / figures["stock_perplexity"] < bound
+    if name == "lora":
+        plain = accuracy.perplexity(accuracy.score(fleet.servers[name], fleet.prompts))
+        assert figures["perplexity"] > plain * bound**2, "the adapter is too weak to show"
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "eager", "invariant", "lora"])
+def test_it_answers(fleet, name):
+    fleet.record(name, answer=(answer := ask(fleet.ready(name))))
+    assert "Paris" in answer
+
+
+def continuations(server, prompts):
+    """Each prompt's next tokens, and their log-probabilities."""
+    choices = server.post(
+        "completions", prompt=prompts, max_tokens=16, logprobs=0, ignore_eos=True, return_token_ids=True
+    )
+    return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+
+
+@pytest.mark.parametrize(("name", "bound"), [("mxfp8", 0.25), ("mxfp4", 0.25), ("w4a4", 1.5)])
+def test_decode_agrees_with_prefill(fleet, name, bound):
+    """Perplexity comes from large M alone. Decoding takes the other bucket, under CUDA graphs."""
+    server = fleet.ready(name)
+    for batch in (1, 16, 48):
+        prompts = [fleet.prompts[index % PASSAGES][index : index + 64] for index in range(batch)]
+        decoded = continuations(server, prompts)
+        scores = accuracy.score(server, [prompt + tokens for prompt, (tokens, _) in zip(prompts, decoded, strict=True)])
+        prefilled = [position[token] for index, (token, position) in enumerate(scores) if index % 79 >= 63]
+        pairs = zip((each for _, logprobs in decoded for each in logprobs), prefilled, strict=True)
+        fleet.record(name, **{f"decode_gap_{batch}": (gap := statistics.fmean(abs(a - b) for a, b in pairs))})
+        assert gap < bound
+
+
+@pytest.mark.parametrize("name", ["invariant"])
+def test_a_reply_does_not_depend_on_its_batch(fleet, name):
+    server = fleet.ready(name)
+    prompts = [fleet.prompts[index % PASSAGES][index : index + 20] for index in range(48)]
+    alone, *together = (continuations(server, prompts[:batch])[0] for batch in (1, 8, 48))
+    assert together == [alone, alone]
+
+
+def built_kernels(fleet):
+    source = "".join(path.read_text() for path in Path(mx_kernels.__file__).parent.rglob("*.py"))
+    triton = [path for path in fleet.folder.rglob("*.cubin") if f"def {path.stem}(" in source]
+    return {path: path.stat().st_mtime_ns for path in (*triton, *jit.cache_dir(options.resolve()).glob("*"))}
+
+
+@pytest.mark.parametrize("name", ["mxfp8"])
+def test_a_warm_restart_compiles_no_kernel_of_ours(fleet, name):
+    cold = fleet.ready(name)
+    answer = ask(cold)
+    for server in fleet.servers.values():
+        server.stop()
+    before = built_kernels(fleet)
+    warm = fleet.start(name, f"{name}-warm")
+    warm.wait(TIMEOUT)
+    assert ask(warm) == answer
+    changed = [path.name for path, written in built_kernels(fleet).items() if before.get(path) != written]
+    fleet.record(name, kernel_files=len(before), built_on_warm_start=changed, warm_log=fusion_line(warm))
+    assert before and not changed
+    assert "] building " not in warm.log.read_text()
+    assert fusion_line(warm) == fusion_line(cold)
