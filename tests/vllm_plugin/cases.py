@@ -24,6 +24,8 @@ class Case:
     unfoldable: bool = False
     generate_code: bool = False
     """Whether Inductor writes C++ for what is left of PyTorch's operators. Calling them instead is much quicker."""
+    assembly: bool = False
+    """Whether ROCm takes AITER's assembly GEMM, with every shape counted as tuned."""
     rows: tuple = (1, 32, 33, 256)
     compilation: dict = field(default_factory=dict)
     engine: dict = field(default_factory=dict)
@@ -31,6 +33,7 @@ class Case:
 
 
 def _quark(format):
+    assert format == "mxfp4"
     spec = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0", "is_dynamic": False}
     return {
         "quant_method": "quark",
@@ -106,6 +109,18 @@ def write(case, folder):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+
+def adapter(case):
+    """LoRA factors of rank 8 for each down projection, by module name."""
+    generator = torch.Generator().manual_seed(1)
+    shapes = (8, case.intermediate), (HIDDEN, 8)
+    return {
+        f"model.layers.{index}.mlp.down_proj": [
+            (torch.randn(shape, generator=generator) / shape[1] ** 0.5).bfloat16() for shape in shapes
+        ]
+        for index in range(LAYERS)
+    }
 
 
 def tokens(m):

@@ -33,7 +33,7 @@ class VllmFusionPass(FusionPass, InductorPass):
         self.announced = False
 
     def producers(self) -> Sequence[Producer]:
-        return (producers.custom_activation, producers.ir_norm, *super().producers())
+        return (producers.custom_activation, producers.ir_norm, producers.in_place_norm, *super().producers())
 
     def consumers(self) -> Sequence[Consumer]:
         return (*super().consumers(), blackwell.quantize, rocm.quantizing_gemm)

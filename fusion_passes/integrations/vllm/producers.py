@@ -43,6 +43,16 @@ def custom_activation(node: Node, dtype: torch.dtype) -> Produced | Miss | None:
     return gated([node, call], *((up, gate) if name == "_C::mul_and_silu" else (gate, up)), **scalars)
 
 
+def in_place_norm(node: Node, dtype: torch.dtype) -> Produced | Miss | None:
+    """The norm that batch-invariant mode calls when ``rms_norm`` is on."""
+    call = _picked_from(node, 1)
+    if call is None or call.target is not _FUNCTIONALIZED[0] or operator_name(call.args[0]) != "_C::fused_add_rms_norm":
+        return None
+    if (given := call.kwargs)["weight"] is None:
+        return Miss("norm", "the norm has no weight")
+    return normed([node, call], given["input"], given["weight"], given["epsilon"], given["residual"], results(call, 2))
+
+
 def _residual_add(x: Node) -> Node | None:
     """The sum of two like tensors that ``x`` holds. Models from transformers add the residual themselves."""
     add, _ = look_through(x)

@@ -3,33 +3,38 @@
 vLLM fixes its platform once in a process, so each simulated GPU has its own. Only kernels are stood in for.
 """
 
-import importlib
 import multiprocessing
+import pkgutil
+import uuid
 from concurrent.futures import ProcessPoolExecutor
 
 
-def _call(module, function, *args):
-    return getattr(importlib.import_module(f"{__name__}.{module}"), function)(*args)
+def _call(function, *args):
+    try:
+        return pkgutil.resolve_name(f"{__name__}.{function}")(*args)
+    except Exception as error:  # Not all of vLLM's errors can be pickled.
+        raise RuntimeError(f"{type(error).__name__}: {str(error)[:1000]}") from error
 
 
 class Machine:
-    """The processes of one simulated GPU, or of several tensor-parallel ranks."""
+    """The process of one simulated GPU, or those of several tensor-parallel ranks. Caches are kept in ``folder``."""
 
     def __init__(self, arch, folder, ranks=1):
         self.folder = folder
-        context = multiprocessing.get_context("spawn")
+        context, rendezvous = multiprocessing.get_context("spawn"), folder / uuid.uuid4().hex
         self.pools = [
-            ProcessPoolExecutor(1, context, _call, ("boot", "start", arch, folder, rank, ranks))
+            ProcessPoolExecutor(1, context, _call, ("boot:start", arch, folder, rendezvous, rank, ranks))
             for rank in range(ranks)
         ]
 
     def call(self, function, *args):
-        """The first rank's result of a function of ``engine``."""
-        futures = [pool.submit(_call, "engine", function, *args) for pool in self.pools]
-        return next(iter([future.result(timeout=600) for future in futures]))
+        """The first rank's result of ``module:function`` in this package."""
+        futures = [pool.submit(_call, function, *args) for pool in self.pools]
+        first, *_ = (future.result(timeout=900) for future in futures)
+        return first
 
-    def run(self, case):
-        return self.call("run", case, self.folder)
+    def run(self, case, config=None):
+        return self.call("engine:run", case, self.folder, config)
 
     def __enter__(self):
         return self

@@ -43,6 +43,7 @@ def _platform(arch):
         "is_integrated_gpu": False,
         "use_custom_allreduce": False,
         "get_attn_backend_cls": f"{__package__}.kernels.Attention",
+        "get_punica_wrapper": f"{__package__}.kernels.Lora",
         "get_device_communicator_cls": f"{__package__}.kernels.Communicator",
     }
     methods = {name: staticmethod(lambda *_, answer=answer, **__: answer) for name, answer in answers.items()}
@@ -51,7 +52,7 @@ def _platform(arch):
     )()
 
 
-def simulate(arch, folder):
+def start(arch, folder, rendezvous, rank, ranks):
     for name in [name for name in os.environ if name.startswith(("MX_FUSION_", "VLLM_"))]:
         del os.environ[name]
     os.environ.update(
@@ -83,15 +84,9 @@ def simulate(arch, folder):
 
     kernels.install(arch)
 
-
-def start(arch, folder, rank, ranks):
-    simulate(arch, folder)
-
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
 
     with set_current_vllm_config(VllmConfig()):
-        init_distributed_environment(
-            ranks, rank, f"file://{folder}/rendezvous-{arch}-{ranks}-{os.getppid()}", 0, "gloo"
-        )
+        init_distributed_environment(ranks, rank, rendezvous.as_uri(), 0, "gloo")
         initialize_model_parallel(ranks, backend="gloo")

@@ -1,18 +1,25 @@
 """Loads a case as a vLLM worker does, compiles it at the largest batch, and runs it."""
 
 import contextlib
+import gc
 import logging
 import os
 import pickle
+import weakref
 from unittest import mock
 
 import torch
+from vllm._aiter_ops import rocm_aiter_ops
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size, get_tp_group
+from vllm.distributed import get_tp_group
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.logger import _print_warning_once
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.plugins import load_general_plugins
+from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 from vllm.v1.worker.worker_base import WorkerBase
 
 from mx_kernels import dispatch
@@ -21,13 +28,18 @@ from tests.vllm_plugin import cases
 from tests.vllm_plugin.results import Result
 
 LARGEST = 256
+ASSEMBLY_SWITCHES = (
+    "is_asm_fp4_gemm_dynamic_quant_enabled",
+    "is_asm_fp4_gemm_supported",
+    "is_asm_fp4_gemm_tuned",
+    "is_triton_gemm_afp4wfp4_presh_ws_tuned",
+)
 
 
 @contextlib.contextmanager
-def _recording(result):
+def recording(result):
     handler = logging.Handler()
     handler.emit = lambda record: result.log.append((record.levelname, record.getMessage()))
-    loggers = [logging.getLogger(name) for name in ("vllm", "mx_kernels", "fusion_passes")]
     passes = PostGradPassManager.__call__
 
     def record(self, graph):
@@ -36,68 +48,99 @@ def _recording(result):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(PostGradPassManager, "__call__", record))
-        for logger in loggers:
+        for logger in map(logging.getLogger, ("vllm", "mx_kernels", "fusion_passes")):
             logger.addHandler(handler)
             stack.callback(logger.removeHandler, handler)
+        _print_warning_once.cache_clear()
         yield
 
 
-def _configure(case, folder):
-    rank, ranks = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
-    if rank == 0:
+def configure(case, folder):
+    """The configuration as the front end sends it to a worker."""
+    group = get_tp_group()
+    if group.is_first_rank:
         cases.write(case, folder / "model")
-    get_tp_group().barrier()
+    group.barrier()
     compilation = {"cudagraph_mode": "NONE", "custom_ops": [*case.custom_ops], **case.compilation}
     compilation["inductor_compile_config"] = {"fallback_by_default": not case.generate_code}
-    config = EngineArgs(
+    arguments = EngineArgs(
         model=str(folder / "model"),
         skip_tokenizer_init=True,
         max_model_len=LARGEST,
         max_num_batched_tokens=LARGEST,
         max_num_seqs=8,
-        tensor_parallel_size=ranks,
+        tensor_parallel_size=group.world_size,
         quantization=case.format if case.source == "online" else None,
         compilation_config=compilation,
         **case.engine,
-    ).create_engine_config()
-    config = pickle.loads(pickle.dumps(config))
-    WorkerBase(config, rank, rank, "")
-    return config
+    )
+    return pickle.dumps(arguments.create_engine_config())
+
+
+def _load(case, config, result):
+    load_general_plugins()
+    WorkerBase(config, 0, get_tp_group().rank, "")
+    loaded, load_weights = [], DefaultModelLoader.load_weights
+
+    def load_and_watch(loader, model, model_config):
+        load_weights(loader, model, model_config)
+        loaded.extend(weakref.ref(each.untyped_storage()) for each in model.parameters() if (each.itemsize, each.dim()) == (1, 2))
+
+    with set_current_vllm_config(config), mock.patch.object(DefaultModelLoader, "load_weights", load_and_watch):
+        model = get_model(vllm_config=config)
+        for layer in model.modules():
+            holder = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+            if kernel := getattr(holder, "kernel", None) or getattr(holder, "ocp_mx_linear", None):
+                result.kernels.add(type(kernel).__name__)
+        if config.lora_config:
+            model = LoRAModelRunnerMixin().load_lora_model(model, config, torch.device("cpu"))
+            for name, layer in model.named_modules():
+                for wanted, factors in cases.adapter(case).items():
+                    if name.endswith(wanted.removeprefix("model")):
+                        layer.set_lora(0, *factors)
+    gc.collect()
+    result.originals_kept = sum(each() is not None for each in loaded)
+    result.weight_bytes = sum(
+        each.untyped_storage().nbytes() for name, each in model.named_parameters() if "proj" in name
+    )
+    return model
 
 
 def _forward(model, config, m, **context):
-    ids, positions = cases.tokens(m), torch.arange(m)
+    """The hidden states, and the stand-ins that were called."""
+    vendors.calls.clear()
     with set_forward_context(None, config, num_tokens=m, **context), torch.inference_mode():
-        return model(input_ids=ids, positions=positions).float()
+        return model(input_ids=cases.tokens(m), positions=torch.arange(m)).float(), list(vendors.calls)
 
 
-def run(case, folder):
-    result = Result()
-    torch._dynamo.reset()
-    dispatch.buckets.cache_clear()
-    dispatch.launchers.cache_clear()
-    with mock.patch.dict(os.environ, case.environment):
-        config = _configure(case, folder)
-        with _recording(result):
-            with set_current_vllm_config(config):
-                model = get_model(vllm_config=config)
-            result.weight_bytes = sum(each.untyped_storage().nbytes() for each in model.parameters())
-            if case.rows:
-                _forward(model, config, LARGEST)
-            for m in case.rows:
-                vendors.calls.clear()
-                with torch.profiler.profile() as profile:
-                    result.outputs[m] = _forward(model, config, m)
-                result.calls[m] = list(vendors.calls)
-                result.operators[m] = [event.name for event in profile.events() if _outermost(event)]
-                vendors.calls.clear()
-                result.eager[m] = _forward(model, config, m, skip_compiled=True)
-                result.eager_calls[m] = list(vendors.calls)
-    return result
-
-
-def _outermost(event):
+def _is_outermost_operator(event):
     parent = event.cpu_parent
     while parent and "::" not in parent.name:
         parent = parent.cpu_parent
     return "::" in event.name and parent is None
+
+
+def run(case, folder, pickled_config=None):
+    result = Result()
+    torch._dynamo.reset()
+    dispatch.buckets.cache_clear()
+    dispatch.launchers.cache_clear()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, case.environment))
+        for name in ASSEMBLY_SWITCHES if case.assembly else ():
+            stack.enter_context(mock.patch.object(rocm_aiter_ops, name, lambda *shape: True, create=True))
+        config = pickle.loads(pickled_config or configure(case, folder))
+        stack.enter_context(recording(result))
+        model = _load(case, config, result)
+        result.cache_key = config.compilation_config.inductor_compile_config.get("post_grad_custom_post_pass")
+        result.cache_key = result.cache_key and result.cache_key.uuid()
+        if case.rows:
+            _forward(model, config, LARGEST)
+        for m in case.rows:
+            result.outputs[m], result.calls[m] = _forward(model, config, m)
+            result.eager[m], result.eager_calls[m] = _forward(model, config, m, skip_compiled=True)
+        if case.generate_code:
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                _forward(model, config, 1)
+            result.operators = [event.name for event in profile.events() if _is_outermost_operator(event)]
+    return result

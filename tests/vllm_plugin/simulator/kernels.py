@@ -3,6 +3,9 @@
 import torch
 import torch.nn.functional as F
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers import layernorm
 from vllm.model_executor.models import registry
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
@@ -40,6 +43,16 @@ class Attention(TritonAttentionBackend):
         return CausalAttention
 
 
+class Lora(PunicaWrapperCPU):
+    """Applies the first adapter to every token."""
+
+    def add_lora_embedding(self, y, *factors, **rest):
+        pass
+
+    def add_lora_linear(self, y, x, lora_a_stacked, lora_b_stacked, scale, output_slices, **rest):
+        y += torch.cat([x @ a[0, 0].T @ b[0, 0].T for a, b in zip(lora_a_stacked, lora_b_stacked, strict=True)], -1)
+
+
 class OwnBackend:
     @staticmethod
     def prepare(problem, options, device, name):
@@ -54,8 +67,24 @@ def _gated(activation):
     return body
 
 
+def _mul_and_silu(out, x):
+    out.copy_(reference.act_mul(*reversed(x.chunk(2, -1))))
+
+
+def _fatrelu(out, x, threshold):
+    gate, up = x.chunk(2, -1)
+    out.copy_(F.threshold(gate, threshold, 0) * up)
+
+
 def _swigluoai(out, x, alpha=1.702, limit=7.0):
     out.copy_(reference.act_mul(x[..., ::2], x[..., 1::2], "silu", limit, alpha, 1.0))
+
+
+def _rotary_embedding(positions, query, key, head_size, cache, *rest):
+    cos, sin = cache[positions, None].chunk(2, -1)
+    for heads in (each.unflatten(-1, (-1, head_size)) for each in (query, key)):
+        first, second = heads.chunk(2, -1)
+        heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
 
 
 def _rms_norm(out, x, weight, eps):
@@ -83,12 +112,22 @@ def install(arch):
         "silu_and_mul_with_clamp": _gated("silu"),
         "gelu_and_mul": _gated("gelu"),
         "gelu_tanh_and_mul": _gated("gelu_tanh"),
+        "mul_and_silu": _mul_and_silu,
+        "fatrelu_and_mul": _fatrelu,
         "swigluoai_and_mul": _swigluoai,
+        "rotary_embedding": _rotary_embedding,
         "rms_norm": _rms_norm,
         "fused_add_rms_norm": _fused_add_rms_norm,
     }.items():
         _library.impl(name, body, "CPU")
 
+    for name, kernel in vars(linear).items():
+        if name.startswith(("Marlin", "Humming")) and name.endswith("Kernel"):
+            kernel.process_weights_after_loading = lambda self, layer: None
+    invariant_norm = layernorm.rms_norm_batch_invariant
+    layernorm.rms_norm_batch_invariant = lambda x, weight, eps, residual: (
+        F.rms_norm(x, weight.shape, weight, eps) if residual is None else invariant_norm(x, weight, eps, residual)
+    )
     registry._run_in_subprocess = lambda inspect_model: inspect_model()
     load_backend = dispatch.load_backend
     machine.device_arch = lambda device: arch

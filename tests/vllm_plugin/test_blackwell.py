@@ -1,0 +1,76 @@
+"""Simulated Blackwell, where the plugin rewrites vLLM's FlashInfer graphs. The eager model is stock vLLM's."""
+
+from dataclasses import replace
+from importlib.metadata import version
+
+import pytest
+import torch
+
+from tests.matrix import matrix
+from tests.vllm_plugin.cases import LAYERS, OPS_OFF, OPS_ON, Case
+from tests.vllm_plugin.results import BOUNDS, GEMMS, error
+from tests.vllm_plugin.simulator import Machine
+
+pytest.importorskip("flashinfer")
+
+ARCH = "sm_100"
+STOCK = {"quantize": GEMMS, "cute-dsl": GEMMS}
+
+
+@matrix(model=["Llama", "Qwen3"], format=["mxfp8", "mxfp4"], ops=["on", "off"])
+def test_every_site_fuses_and_each_m_reaches_its_backend(gpu, model, format, ops):
+    result = gpu.run(Case(model, format, custom_ops=OPS_ON if ops == "on" else OPS_OFF))
+    result.assert_every_site_fused(format)
+    for m in result.outputs:
+        backend = "cutlass" if format == "mxfp8" and m > 32 else "cute-dsl"
+        assert result.count(m) == {"quantize": LAYERS, backend: GEMMS}
+        assert result.count(m, eager=True) == STOCK
+
+
+def test_without_the_toggle_nothing_of_ours_is_in_the_graph(gpu):
+    gpu.run(Case(rows=()))
+    result = gpu.run(Case(custom_ops=("+rms_norm", "+silu_and_mul")))
+    assert result.graphs and not [name for graph in result.graphs for name in graph if name.startswith("mx_")]
+    assert all(result.count(m) == STOCK for m in result.outputs)
+    assert not result.lines("INFO") + result.lines("WARNING")
+
+
+def test_the_override_applies_to_eager_calls_too(gpu):
+    case = Case("Qwen3", rows=(1, 33), engine={"enforce_eager": True})
+    stock, forced = gpu.run(case), gpu.run(replace(case, environment={"MX_FUSION_GEMM_BACKEND": "cutlass"}))
+    for m in case.rows:
+        assert (stock.count(m), forced.count(m)) == (STOCK, {"cutlass": GEMMS})
+        assert torch.equal(forced.outputs[m], stock.outputs[m])
+
+
+def test_a_shape_that_cutlass_refuses_stays_on_cutedsl(gpu):
+    assert gpu.call("snippets:mm_mxfp8_backends", 300, [136, 160]) == ["cute-dsl", "cutlass"]
+
+
+@pytest.mark.full
+def test_an_explicit_linear_backend_is_kept(gpu):
+    result = gpu.run(Case("Qwen3", engine={"linear_backend": "flashinfer_cutlass"}))
+    result.assert_every_site_fused("mxfp8")
+    assert result.count(1) == {"quantize": LAYERS, "cutlass": GEMMS}
+
+
+def test_nvfp4_is_left_alone(gpu):
+    before, after = gpu.call("snippets:nvfp4_graph")
+    assert before == after and "vllm.flashinfer_mm_fp4.default" in after
+
+
+@pytest.mark.skipif(version("vllm").startswith("0.26."), reason="0.26 has no manual fusion table")
+def test_an_uncompiled_model_fuses_through_the_manual_table(gpu):
+    result = gpu.run(case := Case(source="modelopt", rows=(33,), engine={"enforce_eager": True}))
+    stock = gpu.run(replace(case, custom_ops=()))
+    assert result.summary.startswith("fused 2 activation and 0 norm sites")
+    assert (result.count(33), stock.count(33)) == ({**STOCK, "quantize": GEMMS - LAYERS}, STOCK)
+    assert error(result.outputs[33], stock.outputs[33]) < BOUNDS["mxfp8"]
+
+
+@pytest.mark.full
+def test_sm_120_keeps_cutlass_at_every_m(tmp_path):
+    with Machine("sm_120", tmp_path) as machine:
+        result = machine.run(Case())
+    result.assert_every_site_fused("mxfp8")
+    assert all(result.count(m) == {"quantize": LAYERS, "cutlass": GEMMS} for m in result.outputs)

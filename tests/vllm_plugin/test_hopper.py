@@ -1,0 +1,226 @@
+"""Simulated sm_90, where the plugin supplies the linear kernels too."""
+
+from dataclasses import replace
+from importlib.metadata import version
+
+import pytest
+import torch
+
+from tests.matrix import matrix
+from tests.vllm_plugin import cases
+from tests.vllm_plugin.cases import OPS_OFF, OPS_ON, TOGGLE, Case
+from tests.vllm_plugin.results import BOUNDS, EVERY_SITE, GEMMS, error, transformers_output
+from tests.vllm_plugin.simulator import Machine
+
+ARCH = "sm_90"
+BACKENDS = {1: "cutedsl", 32: "cutedsl", 33: "cutlass", 256: "cutlass"}
+EAGER = {"enforce_eager": True}
+OLD = version("vllm").startswith("0.26.")
+QWEN = Case("Qwen3")
+
+
+def assert_buckets(result, backends=BACKENDS):
+    assert {m: result.count(m) for m in backends} == {m: {name: GEMMS} for m, name in backends.items()}
+
+
+def assert_right(result, case, activations="mxfp8"):
+    m = case.rows[-1]
+    assert error(result.outputs[m], transformers_output(case, m, activations)) < BOUNDS[activations]
+
+
+@matrix(model=["Llama", "Qwen3"], format=["mxfp8", "mxfp4"], ops=["on", "off"])
+def test_every_site_fuses_and_each_m_reaches_its_backend(gpu, model, format, ops):
+    result = gpu.run(case := Case(model, format, custom_ops=OPS_ON if ops == "on" else OPS_OFF))
+    result.assert_every_site_fused("mxfp8")
+    assert result.summary == f"{EVERY_SITE}; {GEMMS} GEMMs on cutedsl for M <= 32, cutlass above"
+    assert_buckets(result)
+    assert_right(result, case)
+    assert any("take MXFP8 activations" in line for line in result.lines("INFO")) == (format == "mxfp4")
+
+
+def test_a_layer_is_eight_kernels_and_attention_with_no_copies(gpu):
+    result = gpu.run(Case(generate_code=True, rows=(33,)))
+    result.assert_every_site_fused("mxfp8")
+    names = [name.partition("::")[2] for name in result.operators]
+    layer = "gemm unified_kv_cache_update unified_attention_with_output quantize gemm add_rms_norm_and_quant gemm"
+    layer += " act_mul_and_quant gemm"
+    expected = f"rms_norm_and_quant {layer} add_rms_norm_and_quant {layer}".split()
+    start = names.index("rms_norm_and_quant")
+    assert names[start : start + len(expected)] == expected
+    assert not [name for name in result.graphs[1] if "clone" in name or "copy" in name]
+
+
+def test_w4a4_with_compile_ranges_split_at_a_moved_cut_off(gpu):
+    case = Case(
+        "Qwen3",
+        "mxfp4",
+        rows=(16, 17),
+        compilation={"compile_ranges_endpoints": [16]},
+        environment={"MX_FUSION_ACTIVATIONS": "mxfp4", "MX_FUSION_LOW_M_MAX": "16"},
+    )
+    result = gpu.run(case)
+    result.assert_every_site_fused("mxfp4")
+    assert_buckets(result, {16: "cutedsl", 17: "cutlass"})
+    assert error(result.outputs[17], transformers_output(case, 17, "mxfp8")) > BOUNDS["mxfp4"]
+
+
+@pytest.mark.parametrize(
+    ("source", "format"),
+    [
+        ("compressed-tensors", "mxfp8"),
+        ("compressed-tensors", "mxfp4"),
+        ("modelopt", "mxfp8"),
+        ("online", "mxfp8"),
+        pytest.param("quark", "mxfp4", marks=pytest.mark.skipif(OLD, reason="0.26's Quark never asks for a kernel")),
+    ],
+)
+def test_each_source_runs_eagerly_on_one_copy_of_its_weights(gpu, source, format):
+    result = gpu.run(case := Case(format=format, source=source, engine=EAGER))
+    assert result.kernels == {f"MxFusion{format.capitalize()}LinearKernel"}
+    assert_buckets(result)
+    assert_right(result, case)
+    elements = sum(each.numel() for name, each in cases.float_weights(case).items() if "proj" in name)
+    row_scales = 4 * cases.LAYERS * (4 * cases.HIDDEN + 2 * case.intermediate)
+    assert result.weight_bytes <= elements * (int(format[-1]) / 8 + 1 / 32) + row_scales
+    assert result.originals_kept == 0
+
+
+def test_eager_mode_fuses_through_the_manual_table_or_says_why_not(gpu):
+    result = gpu.run(Case(engine=EAGER, rows=(3,)))
+    reason = "vLLM's compilation is off (--enforce-eager)"
+    if OLD:
+        assert result.lines("WARNING") == [f"mx-fusion is switched on, but nothing is fused: {reason}"]
+    else:
+        assert result.summary.startswith("fused 2 activation and 0 norm sites") and reason in result.summary
+    # Qwen3's MLP does not consult the table.
+    with pytest.raises(RuntimeError, match=r"strict mode: .* nothing is fused: .*--enforce-eager"):
+        gpu.run(replace(QWEN, engine=EAGER, environment={"MX_FUSION_STRICT": "1"}))
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_a_weight_only_checkpoint_keeps_vllms_kernel_unless_asked(gpu, format):
+    result = gpu.run(case := replace(QWEN, format=format, source="weight-only", engine=EAGER, rows=()))
+    (kernel,), (warning,) = result.kernels, result.lines("WARNING")
+    assert kernel.startswith(("Marlin", "Humming"))
+    assert kernel in warning and "weight-only; set MX_FUSION_ACTIVATIONS" in warning
+    asked = gpu.run(replace(case, environment={"MX_FUSION_ACTIVATIONS": "mxfp8"}))
+    assert asked.kernels == {f"MxFusion{format.capitalize()}LinearKernel"}
+
+
+@pytest.mark.parametrize("custom_ops", [(), ("all",), ("-act_mul_and_quant",)])
+def test_without_the_toggle_vllm_keeps_its_kernel(gpu, custom_ops):
+    gpu.run(replace(QWEN, rows=()))
+    result = gpu.run(replace(QWEN, custom_ops=custom_ops, rows=()))
+    (kernel,) = result.kernels
+    assert kernel.startswith(("Marlin", "Humming"))
+    assert result.cache_key is None and not result.lines("WARNING")
+
+
+def test_a_model_with_no_mx_layers_is_a_warning_or_an_error(gpu):
+    (warning,) = gpu.run(case := replace(QWEN, format=None, rows=())).lines("WARNING")
+    assert warning.endswith("nothing is fused: the model has no dense MXFP8 or MXFP4 layers")
+    with pytest.raises(RuntimeError, match=r"strict mode: .* no dense MXFP8"):
+        gpu.run(replace(case, environment={"MX_FUSION_STRICT": "1"}))
+
+
+def test_a_weight_that_cannot_fold_never_meets_a_graph_cached_for_one_that_can(gpu):
+    gpu.run(QWEN)
+    result = gpu.run(case := replace(QWEN, unfoldable=True))
+    result.assert_every_site_fused("mxfp8")
+    assert result.count(1) == {"cutedsl": GEMMS - 1, "triton": 1}
+    assert "1 GEMMs on triton at every M" in result.summary
+    assert_right(result, case)
+    with pytest.raises(RuntimeError, match="strict mode: folding"):
+        gpu.run(replace(case, environment={"MX_FUSION_STRICT": "1"}))
+
+
+def test_lora_keeps_the_unquantized_activation(gpu):
+    result = gpu.run(case := replace(QWEN, rows=(33,), engine={"enable_lora": True, "max_lora_rank": 8}))
+    (warning,) = result.lines("WARNING")
+    assert "nothing is fused: the unquantized value has a second user" in warning
+    assert_right(result, case)
+    assert error(result.outputs[33], transformers_output(QWEN, 33, "mxfp8")) > 5 * BOUNDS["mxfp8"]
+
+
+def test_batch_invariance_takes_one_backend_and_still_fuses(gpu):
+    result = gpu.run(replace(QWEN, environment={"VLLM_BATCH_INVARIANT": "1"}))
+    assert_buckets(result, dict.fromkeys(BACKENDS, "cutlass"))
+    result.assert_every_site_fused("mxfp8")
+    assert all(torch.equal(output[0], result.outputs[1][0]) for output in result.outputs.values())
+
+
+def test_naming_the_pass_switches_it_on(gpu):
+    named = {"inductor_passes": {"post_grad_custom_post_pass": "fusion_passes.vllm_pass"}}
+    gpu.run(replace(QWEN, custom_ops=(), compilation=named, rows=(33,))).assert_every_site_fused("mxfp8")
+
+
+def test_a_new_worker_starts_from_a_warm_cache(gpu):
+    cold = gpu.run(QWEN)
+    config = gpu.call("engine:configure", QWEN, gpu.folder)
+    with Machine(ARCH, gpu.folder) as worker:
+        assert worker.call("snippets:loaded_while_off", "all") == (["fusion_passes.integrations.vllm.hooks"], False)
+        warm = worker.run(QWEN, config)
+    assert not warm.graphs
+    assert (warm.summary, warm.calls) == (cold.summary, cold.calls)
+    assert all(torch.equal(warm.outputs[m], cold.outputs[m]) for m in QWEN.rows)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", pytest.param("mxfp4", marks=pytest.mark.full)])
+def test_two_tensor_parallel_ranks_match_one(gpu, tmp_path, format):
+    with Machine(ARCH, tmp_path, ranks=2) as pair:
+        two = pair.run(case := replace(QWEN, format=format))
+    two.assert_every_site_fused("mxfp8")
+    assert_buckets(two)
+    one = gpu.run(case)
+    assert two.weight_bytes < 0.52 * one.weight_bytes
+    assert max(error(two.outputs[m], one.outputs[m]) for m in case.rows) < BOUNDS["mxfp8"]
+
+
+ACTIVATIONS = {
+    "silu*mul": ("SiluAndMul", ()),
+    "gelu*mul": ("GeluAndMul", ()),
+    "gelu_tanh*mul": ("GeluAndMul", ("tanh",)),
+    "clamped silu*mul": ("SiluAndMulWithClamp", (3.0,)),
+    "clamped swiglu*mul": ("SwigluOAIAndMul", ()),
+}
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_each_activation_layer_fuses(gpu, enabled):
+    layers = [*ACTIVATIONS.items(), ("silu*mul", ("MulAndSilu", ()))]
+    layers += [("clamped swiglu*mul", ("SiluAndMulWithClamp", (3.0, 1.5, 0.5)))]
+    eager, compiled, report = gpu.call("snippets:activations", [layer for _, layer in layers], enabled)
+    assert [site.pattern for site in report.fused] == [name for name, _ in layers]
+    assert max(map(error, compiled, eager)) <= (0 if enabled else BOUNDS["mxfp8"])
+
+
+def test_near_misses_are_left_alone_with_their_reasons(gpu):
+    runs = gpu.call("snippets:activations", [("FatreluAndMul", (0.5,))], True), gpu.call("snippets:odd_norms")
+    assert [site.reason for *_, report in runs for site in report.skipped] == [
+        "_C::fatrelu_and_mul is not an activation that can be fused",
+        "the norm has no weight",
+        "the norm takes its variance over part of a row",
+    ]
+    assert all(max(map(error, compiled, eager)) == 0 for eager, compiled, _ in runs)
+
+
+def test_a_users_pass_still_runs_once_and_is_in_the_cache_key(gpu):
+    calls, fused, keys = gpu.call("snippets:beside_a_users_pass")
+    assert (calls, fused, len(set(keys))) == (1, 1, 2)
+
+
+def test_settings_are_in_the_cache_key_and_checked_in_the_front_end(gpu):
+    settings = [{}, {}, {"MX_FUSION_LOW_M_MAX": "8"}, {"MX_FUSION_DISABLE": "norm"}, {"VLLM_BATCH_INVARIANT": "1"}]
+    keys = [gpu.call("snippets:cache_key", each) for each in settings]
+    assert keys[0] == keys[1] and len(set(keys)) == 4
+    with pytest.raises(RuntimeError, match="MX_FUSION_GEMM_BACKEND='marlin' is not one of"):
+        gpu.call("snippets:cache_key", {"MX_FUSION_GEMM_BACKEND": "marlin"})
+
+
+def test_another_vllm_matters_only_with_the_toggle_on(gpu):
+    hook = "_POSSIBLE_MXFP4_KERNELS"
+    assert not gpu.call("snippets:in_another_vllm", "0.99.1", hook, "all").lines("WARNING")
+    (warning,) = gpu.call("snippets:in_another_vllm", "0.99.1", None, TOGGLE).lines("WARNING")
+    assert warning == "mx-fusion is tested with vLLM 0.26 and 0.35, and this is 0.99.1"
+    with pytest.raises(RuntimeError, match=rf"needs vllm.*:{hook}, which vLLM 0.99.1 lacks"):
+        gpu.call("snippets:in_another_vllm", "0.99.1", hook, TOGGLE)
