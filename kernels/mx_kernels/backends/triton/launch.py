@@ -3,6 +3,7 @@
 Triton's own launcher specialises on the values of arguments, M among them, and would compile during graph capture.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -62,8 +63,11 @@ def load(variant: Variant, device: torch.device) -> Launch:
     if (variant, device) in _loaded:
         return _loaded[variant, device]
     arch, index = machine.device_arch(device), device.index
-    compiled, constants = compile_variant(variant, arch), (*variant.constants, capability(arch))
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), triton.knobs.cache.scope():
+        # Inductor moves Triton's cache into its own when it compiles but not when it loads, so a warm start would miss.
+        if (inductor := os.environ.get("TORCHINDUCTOR_CACHE_DIR")) and triton.knobs.cache.dir.startswith(inductor):
+            triton.knobs.cache.dir = triton.knobs.cache.get_triton_dir("cache")
+        compiled, constants = compile_variant(variant, arch), (*variant.constants, capability(arch))
         compiled[1, 1, 1]  # Indexing loads the binary.
 
     def launch(grid: tuple[int, int, int], *arguments: object) -> None:
