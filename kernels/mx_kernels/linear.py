@@ -38,7 +38,7 @@ class _LazyWeight(Tensor):
         return weight
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), cls):
             raise RuntimeError("MXLinear.weight is read-only; load new MX bytes with load_state_dict")

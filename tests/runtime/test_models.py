@@ -34,6 +34,10 @@ def build(model_type, **more):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
+def rounded(x):
+    return mx.dequantize(*mx.quantize(x, "mxfp8"), "mxfp8", dtype=torch.float64)
+
+
 def mx_layers(model):
     return {name: each for name, each in model.named_modules() if isinstance(each, mx.MXLinear)}
 
@@ -64,11 +68,14 @@ def save(model, folder, weights="mxfp4", shards=1, edit=lambda tensors, scheme: 
 )
 def test_quantize_model(model_type, per_layer):
     model = build(model_type)
-    expected = model(TOKENS).logits
+    oracle = copy.deepcopy(model)
+    for layer in oracle.model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.forward = lambda x, layer=layer: (rounded(x) @ rounded(layer.weight.detach()).T).to(x.dtype)
     assert mx.quantize_model(model) == {"lm_head": "it is the output head"}
     assert len(mx_layers(model)) == 2 * per_layer
     assert model.dtype == torch.bfloat16
-    assert 0 < row_error(model(TOKENS).logits, expected) < 0.15
+    assert torch.equal(model(TOKENS).logits, oracle(TOKENS).logits)
     assert model.generate(TOKENS, min_new_tokens=2, max_new_tokens=2, do_sample=False).shape == (2, 8)
 
 
@@ -91,6 +98,20 @@ def test_load_model_keeps_the_checkpoints_bytes(tmp_path, monkeypatch, model_typ
     assert_same_bytes(model.state_dict().values(), original.state_dict().values())
     assert torch.equal(model(TOKENS).logits, original(TOKENS).logits)
     assert model.generation_config.max_new_tokens == 3
+
+
+def test_load_model_follows_transformers_renaming_of_keys(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    original = transformers.Gemma3ForConditionalGeneration._from_config(
+        transformers.Gemma3Config(text_config=SIZES, vision_config=vision), dtype=torch.bfloat16
+    ).eval()
+
+    def use_the_published_names(tensors, scheme):
+        for name in list(tensors):
+            tensors[name.removeprefix("model.").replace("language_model", "language_model.model")] = tensors.pop(name)
+
+    save(original, tmp_path, edit=use_the_published_names)
+    assert torch.equal(mx.load_model(tmp_path)(TOKENS).logits, original(TOKENS).logits)
 
 
 def test_load_model_takes_a_hub_name(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Tests of the Triton kernels against the reference. Each runs interpreted and on a GPU, by the ``device`` fixture."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -90,6 +91,15 @@ class TestProducers:
             arguments = MXFP8, "rceil", layout
             actual = kernels.quantize(view(x.to(device)), *arguments)
             assert_same_bytes(actual, reference.quantize(view(x), *arguments))
+
+    @pytest.mark.parametrize("seed", range(8))
+    def test_random_shapes_strides_and_values(self, device, poisoned, seed):
+        pick = random.Random(seed).choice
+        k, start, step = 32 * pick(range(1, 300)), pick([0, 0, 1, 8]), pick([1, 1, 2, 3])
+        x = hostile(k * step + 32, pick(FLOAT_DTYPES))
+        window = slice(pick(range(10)), None, pick([1, 2])), slice(start, start + k * step, step)
+        arguments = get_format(pick(FORMATS)), pick(ROUNDINGS), pick(LAYOUTS)
+        assert_same_bytes(kernels.quantize(x.to(device)[window], *arguments), reference.quantize(x[window], *arguments))
 
     @matrix(activation=ACTIVATIONS, format=FORMATS, halves=["chunks", "interleaved"], dtype=FLOAT_DTYPES[:2])
     def test_act_mul_and_quant(self, device, poisoned, activation, format, halves, dtype):

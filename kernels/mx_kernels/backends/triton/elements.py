@@ -1,5 +1,8 @@
 """Device functions for MX elements and scales. Where PTX has no instruction, exact float32 arithmetic stands in."""
 
+# Triton grows its tuples as it unrolls a loop.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 

@@ -62,12 +62,13 @@ def load(variant: Variant, device: torch.device) -> Launch:
     """Compiles a variant and loads it on a device, so that launching it does neither."""
     if (variant, device) in _loaded:
         return _loaded[variant, device]
-    arch, index = machine.device_arch(device), device.index
+    arch = machine.device_arch(device)
     with torch.cuda.device(device), triton.knobs.cache.scope():
         # Inductor moves Triton's cache into its own when it compiles but not when it loads, so a warm start would miss.
         if (inductor := os.environ.get("TORCHINDUCTOR_CACHE_DIR")) and triton.knobs.cache.dir.startswith(inductor):
             triton.knobs.cache.dir = triton.knobs.cache.get_triton_dir("cache")
         compiled, constants = compile_variant(variant, arch), (*variant.constants, capability(arch))
+        index = torch.cuda.current_device()
         compiled[1, 1, 1]  # Indexing loads the binary.
 
     def launch(grid: tuple[int, int, int], *arguments: object) -> None:

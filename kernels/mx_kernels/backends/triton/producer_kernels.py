@@ -4,6 +4,9 @@
 turn, and "strided" ones are anything else. A tile in the folded layout is a whole segment.
 """
 
+# Triton grows its tuples as it unrolls a loop.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 
@@ -47,7 +50,7 @@ def _start(TILES: tl.constexpr, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def _columns(tile: tl.tensor, BLOCKS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return (tile * BLOCKS + tl.arange(0, BLOCKS))[:, None] * WIDTH + tl.arange(0, WIDTH)
+    return (tl.arange(0, BLOCKS) + tile * BLOCKS)[:, None] * WIDTH + tl.arange(0, WIDTH)
 
 
 @triton.jit
@@ -76,7 +79,7 @@ def _max_keeping_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store_words(payload: tl.tensor, words: tl.tensor, row: tl.tensor, tile: tl.tensor, K: tl.constexpr) -> None:
     WIDTH: tl.constexpr = words.shape[1]
-    columns = tile * words.numel + tl.arange(0, words.numel)
+    columns = tl.arange(0, words.numel) + tile * words.numel
     # A thread stores the eight values that it loaded; a wider store would pass them through shared memory.
     offsets = tl.max_contiguous(row.to(tl.int64) * (K // 32 * WIDTH) + columns, WIDTH // 4)
     tl.store(payload + offsets, tl.reshape(words, (words.numel,)), columns < K // 32 * WIDTH)
@@ -127,7 +130,7 @@ def _quantize_and_store(
         _store_words(payload, tl.where(byte == NAN_SCALE, 0, words), row, tile, K)
         # Four threads hold each scale, and the first stores it.
         thread = tl.arange(0, BLOCKS * 4)
-        block, held = tile * BLOCKS + (thread >> 2), tl.reshape(tl.broadcast_to(byte, (BLOCKS, 4)), (BLOCKS * 4,))
+        block, held = (thread >> 2) + tile * BLOCKS, tl.reshape(tl.broadcast_to(byte, (BLOCKS, 4)), (BLOCKS * 4,))
         pointers = scales + scale_offset(row, block, K // 32, LAYOUT)
         tl.store(pointers, tl.where(block < K // 32, held, 0), (thread & 3 == 0) & (block < COLUMNS))
 
