@@ -56,7 +56,7 @@ def _chained(slot: str, ours: Sequence[Any], inductor: Mapping[str, Any]) -> Any
 
 def install(fusion: Callable[[Graph], None], inductor: Mapping[str, Any]) -> dict[str, Any]:
     """The Inductor options ``inductor``, with our passes added."""
-    ours = {"pre_grad_custom_pass": [SpecializeScalars(), ExposeQuantize()], SLOT: [fusion]}
+    ours: dict[str, list[Any]] = {"pre_grad_custom_pass": [SpecializeScalars(), ExposeQuantize()], SLOT: [fusion]}
     return {**inductor, **{slot: _chained(slot, each, inductor) for slot, each in ours.items()}}
 
 

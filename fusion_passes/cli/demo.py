@@ -3,7 +3,9 @@
 import argparse
 import copy
 import functools
+import os
 from collections import Counter
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,10 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", help="list the kernels of a prefill and of a decode step")
 
 
-def _microseconds(model: object, x: torch.Tensor) -> float:
+def _microseconds(model: Any, x: torch.Tensor) -> float:
     from triton.testing import do_bench_cudagraph
 
-    return 1e3 * do_bench_cudagraph(functools.partial(model, x), return_mode="median")  # type: ignore[arg-type]
+    return 1e3 * do_bench_cudagraph(functools.partial(model, x), return_mode="median")
 
 
 def _built_in(args: argparse.Namespace, device: torch.device) -> None:
@@ -80,14 +82,20 @@ def _built_in(args: argparse.Namespace, device: torch.device) -> None:
         print_profile(f"a call with M = {m}", functools.partial(fused, inputs[m]), device)
 
 
-def _hugging_face(args: argparse.Namespace, device: torch.device) -> None:
-    config, library = models.load_config(args.model), models.transformers()
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{args.model} is quantized already; the demo quantizes a bf16 or fp16 checkpoint itself")
-    tokenizer = library.AutoTokenizer.from_pretrained(config.name_or_path or args.model)
-    model = library.AutoModelForCausalLM.from_pretrained(config.name_or_path or args.model, dtype=torch.bfloat16)
-    for name, reason in mx.quantize_model(model.to(device), args.weights, args.activations).items():
+def _load(args: argparse.Namespace, device: torch.device) -> Any:
+    """An MX checkpoint keeps its own bytes, and any other is quantized."""
+    if getattr(models.load_config(args.model), "quantization_config", None):
+        return mx.load_model(args.model, activations=args.activations).to(device)
+    loader = models.transformers().AutoModelForCausalLM
+    model = loader.from_pretrained(os.path.expanduser(args.model), dtype=torch.bfloat16).to(device)
+    for name, reason in mx.quantize_model(model, args.weights, args.activations).items():
         print(f"Left {name} alone: {reason}")
+    return model
+
+
+def _hugging_face(args: argparse.Namespace, device: torch.device) -> None:
+    model = _load(args, device)
+    tokenizer = models.transformers().AutoTokenizer.from_pretrained(os.path.expanduser(args.model))
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
@@ -96,7 +104,10 @@ def _hugging_face(args: argparse.Namespace, device: torch.device) -> None:
     if len(prompt) < generation.DECODE_TOKENS:
         raise ValueError(f"--prompt {args.prompt!r} is shorter than {generation.DECODE_TOKENS} tokens")
 
-    print(f"Compiling {type(model).__name__} with {args.weights} weights, once for prefill and decode ...", flush=True)
+    weights = " and ".join(sorted({layer.weights for layer in model.modules() if isinstance(layer, mx.MXLinear)}))
+    if not weights:
+        raise ValueError(f"{args.model} has no layer that can be an MXLinear")
+    print(f"Compiling {type(model).__name__} with {weights} weights, once for prefill and decode ...", flush=True)
     decoder = generation.Decoder(model, formats.round_up(max(len(prompt) + args.max_new_tokens, _PREFILL), 16))
     expected = generation.feed(decoder, prompt, len(prompt), device)
     recorder = Recorder()

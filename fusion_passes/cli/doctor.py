@@ -73,7 +73,8 @@ def _quantizer_error(format: str, layout: str, device: torch.device) -> float:
     calls = {ops.quantize: (a,), ops.act_mul_and_quant: (a, b), ops.add_rms_norm_and_quant: (a, b, b[0], 1e-6)}
     for operator, given in calls.items():
         on_host = (each.cpu() if isinstance(each, torch.Tensor) else each for each in given)
-        got, expected = (_exact(*operator(*x, format, "rceil", layout)[:2], layout) for x in (given, on_host))
+        both = (operator(*x, format, "rceil", layout) for x in (given, on_host))
+        got, expected = (_exact(each[0], each[1], layout) for each in both)
         errors.append((got != expected).double().mean().item())
     return max(errors)
 

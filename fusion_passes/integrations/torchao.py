@@ -40,13 +40,13 @@ def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> t
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-def _quantizes_to_mx(node: Node, mx_tensor: type) -> bool:
+def _quantizes_to_mx(node: Node, mx_tensor: Any) -> bool:
     if len(node.args) < 2:
         return False
     x, weight = (each.meta.get("example_value") for each in node.args[:2])  # type: ignore[union-attr]
     if type(weight) is not mx_tensor or isinstance(x, mx_tensor):
         return False
-    config = weight.act_quant_kwargs
+    config = weight.act_quant_kwargs  # type: ignore[union-attr]
     return (
         config is not None
         and config.elem_dtype in _FORMATS

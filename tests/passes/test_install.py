@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from fusion_passes import fusion_pass
 from fusion_passes.backend import SLOT
 from fusion_passes.fusion_pass import FusionPass
 from mx_kernels import machine, tuning
-from tests.passes.helpers import MLP, Captured, K, error, quantize, randn
+from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, error, quantize, randn
 
 
 class Counting(CustomGraphPass):
@@ -224,3 +225,11 @@ def test_explain_counts_layers_that_share_a_graph_after_a_break():
     for _ in range(2):
         assert len(fusion_passes.explain(model, randn(5, K)).fused) == 3
     assert _debug_get_cache_entry_list(Breaking.forward.__code__) == []
+
+
+def test_the_documented_extension_works():
+    page, names = (Path(__file__).parents[2] / "docs/extending.md").read_text(), {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    x = randn(5, 2 * K)
+    captured = Captured(lambda g, u: quantize(0.5 * g * (1 + torch.tanh(g * 0.5)) * u), fusion=names["MyPass"]())
+    assert_same_bytes(captured(*x.chunk(2, -1)), mx.act_mul_and_quant(x, "mxfp8"))
