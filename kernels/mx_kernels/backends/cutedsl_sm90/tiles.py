@@ -41,14 +41,14 @@ def default(problem: Problem, m: int, sms: int) -> Tile:
     tokens = next((each for each in TOKENS if m <= each), TOKENS[-1])
     blocks = ceil_div(problem.n, TILE_N * 2)
     split = max(1, min(8, sms // blocks, ceil_div(problem.k, _stage(problem)[0]) // 4))
-    return make(problem, tokens, 2, split, 113, ceil_div(blocks, sms), 0)
+    return make(problem, tokens, 2, split, 110, ceil_div(blocks, sms), 0)
 
 
 def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
     tokens, tiles = default(problem, m, sms).tokens, []
     for groups in (groups for each, groups in VARIANTS if each == tokens):
         blocks = ceil_div(problem.n, TILE_N * groups)
-        for resident, kib in ((1, 113), (1, 226), (2, 113)):
-            split = max(1, min(8, resident * sms // blocks, ceil_div(problem.k, _stage(problem)[0])))
+        for resident, kib in ((1, 110), (1, 226), (2, 110)):
+            split = max(1, min(8, 4 * groups, resident * sms // blocks, ceil_div(problem.k, _stage(problem)[0])))
             tiles.append(make(problem, tokens, groups, split, kib, ceil_div(blocks, resident * sms), 0))
     return [tile for tile in tiles if tile.stages > 1]

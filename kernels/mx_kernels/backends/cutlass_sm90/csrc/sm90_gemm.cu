@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include <cutlass/arch/reg_reconfig.h>
-#include <cutlass/cuda_host_adapter.hpp>
 #include <cutlass/device_kernel.h>
+#include <cutlass/cuda_host_adapter.hpp>
 
 #include "sm90_epilogue.cuh"
 #include "sm90_mainloop.cuh"
@@ -57,7 +57,8 @@ struct HighMGemm {
     if (const int split = p.args.split; split > 1) {
       s.drained.init(kConsumerWarps * split);
       s.summed.init(1);
-      s.summed.arrive_and_expect_tx(__popc(Epilogue<T>::owned_chunks(Place(p).part, split)) * split * kGroups * kChunkBytes);
+      s.summed.arrive_and_expect_tx(__popc(Epilogue<T>::owned_chunks(Place(p).part, split)) * split * kGroups *
+                                    kChunkBytes);
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -81,7 +82,8 @@ struct HighMGemm {
         if ((k_tile = end) == place.end) break;
         s.scales_empty.arrive();
 #pragma unroll
-        for (int pair = 0; pair < Epilogue<T>::kPairs; ++pair) total[pair] = __floats2half2_rn(acc(2 * pair), acc(2 * pair + 1));
+        for (int pair = 0; pair < Epilogue<T>::kPairs; ++pair)
+          total[pair] = __floats2half2_rn(acc(2 * pair), acc(2 * pair + 1));
       }
       uint32_t owned = ~0u;
       if (p.args.split > 1) {
@@ -102,8 +104,8 @@ struct HighMGemm {
 using Kernel = HighMGemm<MX_FP4, MX_TOKENS>;
 
 // A tensor map over rows of 1- or 2-byte elements, whose boxes are 128 bytes wide and swizzled.
-static bool describe(cute::TmaDescriptor& map, const void* data, unsigned element_bytes, uint64_t columns, uint64_t rows,
-                     uint64_t stride, unsigned box_rows) {
+static bool describe(cute::TmaDescriptor& map, const void* data, unsigned element_bytes, uint64_t columns,
+                     uint64_t rows, uint64_t stride, unsigned box_rows) {
   const cuuint64_t shape[] = {columns, rows}, strides[] = {stride * element_bytes};
   const cuuint32_t box[] = {128 / element_bytes, box_rows}, steps[] = {1, 1};
   const auto type = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
@@ -136,9 +138,11 @@ static const char* message(cudaError_t status) { return status == cudaSuccess ? 
 extern "C" __attribute__((visibility("default"))) const char* mx_load(int* capacities) {
   using namespace mx;
   const auto kernel = cutlass::device_kernel<Kernel>;
-  cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Kernel::Storage));
+  cudaError_t status =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Kernel::Storage));
   for (int size = 1; size <= 8 && status == cudaSuccess; ++size) {
-    const Launch launch(size, 1, nullptr);
+    Launch launch(size, 1, nullptr);
+    launch.config.numAttrs = 1;
     status = cudaOccupancyMaxActiveClusters(&capacities[size - 1], kernel, &launch.config);
   }
   return message(status);

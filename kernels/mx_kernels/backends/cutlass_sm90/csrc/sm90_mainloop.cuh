@@ -33,8 +33,9 @@ struct Mainloop {
   template <int Rows, int Slots>
   static CUTLASS_DEVICE auto swizzled(void* data) {
     using namespace cute;
-    return make_tensor(make_smem_ptr(static_cast<Element*>(data)),
-                       tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, cute::Shape<Int<Rows>, Int<kTileK>, Int<Slots>>{}));
+    return make_tensor(
+        make_smem_ptr(static_cast<Element*>(data)),
+        tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, cute::Shape<Int<Rows>, Int<kTileK>, Int<Slots>>{}));
   }
 
   // Sets `acc` to the product over the next `k_tiles` stages. One group of wgmmas is always in flight.

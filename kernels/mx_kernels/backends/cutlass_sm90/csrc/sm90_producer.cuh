@@ -86,10 +86,14 @@ CUTLASS_DEVICE void copy_operands(const Params& p, typename T::Storage& s) {
 
 CUTLASS_DEVICE float load_bias(const Arguments& args, int row) {
   switch (args.bias_dtype) {
-    case kBf16: return __bfloat162float(static_cast<const __nv_bfloat16*>(args.bias)[row]);
-    case kFp16: return __half2float(static_cast<const __half*>(args.bias)[row]);
-    case kFp32: return static_cast<const float*>(args.bias)[row];
-    default: return 0.f;
+    case kBf16:
+      return __bfloat162float(static_cast<const __nv_bfloat16*>(args.bias)[row]);
+    case kFp16:
+      return __half2float(static_cast<const __half*>(args.bias)[row]);
+    case kFp32:
+      return static_cast<const float*>(args.bias)[row];
+    default:
+      return 0.f;
   }
 }
 

@@ -3,8 +3,8 @@
 
 #include <cuda_fp16.h>
 
-#include <cute/tensor.hpp>
 #include <cutlass/arch/barrier.h>
+#include <cute/tensor.hpp>
 #include <cutlass/pipeline/sm90_pipeline.hpp>
 
 namespace mx {
