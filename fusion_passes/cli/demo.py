@@ -15,11 +15,12 @@ import fusion_passes
 import mx_kernels as mx
 from fusion_passes.cli import arguments, generation, models
 from fusion_passes.cli.recording import Recorder, print_profile, relative_error
-from mx_kernels import formats, machine
+from mx_kernels import formats, machine, timing
 
 _HIDDEN, _INTERMEDIATE = 1024, 2816
 _ROWS = (64, 1, 32, 33, 512)
 _PREFILL = 64
+_TIMED_CALLS = 50
 _PROMPT = "In two or three sentences, and in words that a child would understand, explain why the sky is blue."
 
 
@@ -41,12 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", default=_PROMPT, help="what to ask the model")
     parser.add_argument("--max-new-tokens", type=arguments.positive, default=48, help="default: %(default)s")
     parser.add_argument("--profile", action="store_true", help="list the kernels of a prefill and of a decode step")
-
-
-def _microseconds(model: Any, x: torch.Tensor) -> float:
-    from triton.testing import do_bench_cudagraph
-
-    return 1e3 * do_bench_cudagraph(functools.partial(model, x), return_mode="median")
 
 
 def _built_in(args: argparse.Namespace, device: torch.device) -> None:
@@ -72,8 +67,9 @@ def _built_in(args: argparse.Namespace, device: torch.device) -> None:
         row["error vs unfused"] = f"{relative_error(y, model(x)):.1e}"
         row["error vs bf16"] = f"{relative_error(y, original(x)):.1e}"
         if device.type == "cuda":
-            unfused(x)
-            row |= {"unfused us": f"{_microseconds(unfused, x):.1f}", "fused us": f"{_microseconds(fused, x):.1f}"}
+            graphs = [timing.capture([functools.partial(each, x)] * _TIMED_CALLS) for each in (unfused, fused)]
+            for title, total in zip(("unfused us", "fused us"), timing.replay_times(graphs), strict=True):
+                row[title] = f"{total / _TIMED_CALLS:.1f}"
         table.append(row)
     for cells in (table[0], *(row.values() for row in table)):
         print("".join(cell.rjust(max(len(title), 9) + 2) for title, cell in zip(table[0], cells, strict=True)))

@@ -40,7 +40,7 @@ def tilings(problem: Problem, batch_invariant: bool) -> list[Tiling]:
     ]
 
 
-def _multiplier(problem: Problem, tiling: Tiling, device: torch.device) -> launch.Launch:
+def _multiplier(problem: Problem, tiling: Tiling) -> Variant:
     signature = (
         "*fp32:16" if tiling.splits > 1 else f"*{TYPES[problem.out_dtype]}:16",
         "*bf16:16",
@@ -53,20 +53,32 @@ def _multiplier(problem: Problem, tiling: Tiling, device: torch.device) -> launc
         "i32" if problem.k // BLOCK % 16 else "i32:16",
     )
     constants = (tiling.m, tiling.n, tiling.k // BLOCK, problem.weights, problem.weight_layout)
-    return launch.load(Variant(gemm_kernels.mx_gemm, signature, constants, tiling.warps, tiling.stages), device)
+    return Variant(gemm_kernels.mx_gemm, signature, constants, tiling.warps, tiling.stages)
 
 
-def _adder(problem: Problem, splits: int, device: torch.device) -> launch.Launch:
+def _adder(problem: Problem, splits: int) -> Variant:
     signature = (f"*{TYPES[problem.out_dtype]}:16", "*fp32:16", "i32")
-    return launch.load(Variant(gemm_kernels.mx_sum_splits, signature, (splits, _SUM_TILE), 4), device)
+    return Variant(gemm_kernels.mx_sum_splits, signature, (splits, _SUM_TILE), 4)
+
+
+def _decoder(problem: Problem) -> Variant:
+    signature = ("*bf16:16", "*u8:16", "*u8", "i32", "i32")
+    return Variant(gemm_kernels.mx_decode, signature, (problem.activations, _DECODE_BLOCKS), 4)
+
+
+def variants(problem: Problem, options: Options) -> list[Variant]:
+    """Every kernel that a problem launches."""
+    chosen = tilings(problem, options.batch_invariant)
+    adders = [_adder(problem, each.splits) for each in chosen if each.splits > 1]
+    return [_decoder(problem), *(_multiplier(problem, each) for each in chosen), *adders]
 
 
 def prepare(problem: Problem, options: Options, device: torch.device, name: str) -> Launcher:
     n, k, blocks = problem.n, problem.k, problem.k // BLOCK
-    signature, constants = ("*bf16:16", "*u8:16", "*u8", "i32", "i32"), (problem.activations, _DECODE_BLOCKS)
-    decode = launch.load(Variant(gemm_kernels.mx_decode, signature, constants, 4), device)
+    loaded = {each: launch.load(each, device) for each in variants(problem, options)}
+    decode = loaded[_decoder(problem)]
     plans = [
-        (each, _multiplier(problem, each, device), _adder(problem, each.splits, device) if each.splits > 1 else None)
+        (each, loaded[_multiplier(problem, each)], loaded.get(_adder(problem, each.splits)))
         for each in tilings(problem, options.batch_invariant)
     ]
 
@@ -75,12 +87,12 @@ def prepare(problem: Problem, options: Options, device: torch.device, name: str)
         tiling, multiply, add = next((plan for plan in plans if m <= plan[0].most_rows), plans[-1])
         x = out.new_empty((m, k), dtype=torch.bfloat16)
         layout = gemm_kernels.LAYOUTS.index(call.layout)
-        decode((m, ceil_div(blocks, _DECODE_BLOCKS), 1), x, launch.aligned(call.payload), call.scales, blocks, layout)
+        decode((m, ceil_div(blocks, _DECODE_BLOCKS), 1), x, call.payload, call.scales, blocks, layout)
 
         parts = out if add is None else out.new_empty((tiling.splits, m, n), dtype=torch.float32)
         bias = (x, -1) if call.bias is None else (call.bias, formats.FLOAT_DTYPES.index(call.bias.dtype))
         grid = (ceil_div(m, tiling.m) * ceil_div(n, tiling.n), tiling.splits, 1)
-        multiply(grid, parts, x, launch.aligned(call.weight), launch.aligned(call.weight_scales), *bias, m, n, blocks)
+        multiply(grid, parts, x, call.weight, call.weight_scales, *bias, m, n, blocks)
         if add is not None:
             add((ceil_div(m * n, _SUM_TILE), 1, 1), out, parts, m * n)
 

@@ -3,17 +3,21 @@
 Triton's own launcher specialises on the values of arguments, M among them, and would compile during graph capture.
 """
 
+import contextlib
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas_version
 from triton.compiler import ASTSource, CompiledKernel
 
-from mx_kernels import machine
+from mx_kernels import jit, machine, options
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.uint8: "u8"}
 
@@ -47,12 +51,35 @@ def compile_variant(variant: Variant, arch: str) -> CompiledKernel:
     constants = dict(zip(names[len(variant.signature) :], (*variant.constants, sm), strict=True))
     types = [each.removesuffix(":16") for each in variant.signature] + ["constexpr"] * len(constants)
     aligned = {(i,): [["tt.divisibility", 16]] for i, each in enumerate(variant.signature) if each.endswith(":16")}
-    options = {"num_warps": variant.warps, "num_stages": variant.stages}
+    flags = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
     if variant.dependent_launch and sm >= 90:
-        options["launch_pdl"] = True
+        flags["launch_pdl"] = True
     target = GPUTarget("cuda", sm, 32) if sm else GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
     source = ASTSource(variant.kernel, dict(zip(names, types, strict=True)), constants, aligned)
-    return triton.compile(source, target=target, options=options)
+    try:
+        return triton.compile(source, target=target, options=flags)
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise RuntimeError(
+            f"cannot build {source.name} in the kernel cache {triton.knobs.cache.dir} ({error}): delete that folder if "
+            "it is damaged, point MX_FUSION_CACHE_DIR at a writable one, or fill it beforehand with `mx-fusion warmup`"
+        ) from error
+
+
+def cache_dir() -> Path:
+    """Not Triton's own cache, which Inductor and vLLM move about, so that a later start would miss."""
+    return jit.cache_dir(options.resolve()) / "triton"
+
+
+@contextlib.contextmanager
+def cached() -> Iterator[None]:
+    """Makes Triton use ``cache_dir``, with keys that do not depend on what this process has compiled before."""
+    with triton.knobs.cache.scope(), triton.knobs.nvidia.scope():
+        triton.knobs.cache.dir = str(cache_dir())
+        # Inductor switches to this ptxas at its first compilation, and the version of ptxas is part of every key.
+        if os.environ.get("TRITON_PTXAS_PATH") == str(Path(torch.__file__).with_name("bin") / "ptxas"):
+            triton.knobs.nvidia.ptxas = None
+            get_ptxas_version.cache_clear()
+        yield
 
 
 _loaded: dict[tuple[Variant, torch.device], Launch] = {}
@@ -63,11 +90,10 @@ def load(variant: Variant, device: torch.device) -> Launch:
     if (variant, device) in _loaded:
         return _loaded[variant, device]
     arch = machine.device_arch(device)
-    with torch.cuda.device(device), triton.knobs.cache.scope():
-        # Inductor moves Triton's cache into its own when it compiles but not when it loads, so a warm start would miss.
-        if (inductor := os.environ.get("TORCHINDUCTOR_CACHE_DIR")) and triton.knobs.cache.dir.startswith(inductor):
-            triton.knobs.cache.dir = triton.knobs.cache.get_triton_dir("cache")
+    with cached():
         compiled, constants = compile_variant(variant, arch), (*variant.constants, capability(arch))
+    # Triton builds its host code now, which a read-only cache cannot take.
+    with torch.cuda.device(device), cached() if os.access(cache_dir(), os.W_OK) else contextlib.nullcontext():
         index = torch.cuda.current_device()
         compiled[1, 1, 1]  # Indexing loads the binary.
 
@@ -77,8 +103,3 @@ def load(variant: Variant, device: torch.device) -> Launch:
 
     _loaded[variant, device] = launch
     return launch
-
-
-def aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor that starts on a 16-byte boundary."""
-    return tensor if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 else tensor.contiguous().clone()

@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from mx_kernels import formats
+from mx_kernels.backends import aligned
 from mx_kernels.backends.triton import launch, producer_kernels
 from mx_kernels.backends.triton.launch import TYPES, Launch, Variant
 from mx_kernels.formats import BLOCK, FOLDED, SEGMENT, Format, ceil_div, round_up
@@ -39,6 +40,35 @@ def geometry(producer: str, layout: str, k: int, few_rows: bool) -> tuple[int, i
     return tile, max(1, tile // (32 * per_thread))
 
 
+def variants(
+    producer: str,
+    dtype: torch.dtype,
+    k: int,
+    format: str,
+    layout: str,
+    access: str = "dense",
+    more_types: tuple[str, ...] = (),
+    more_constants: tuple[object, ...] = (),
+) -> list[Variant]:
+    """The kernels for many rows and for few."""
+    pointer = f"*{TYPES[dtype]}"
+    first = (pointer if access == "strided" else f"{pointer}:16", "i64", "i64")
+    second = () if producer == "quantize" else (f"{pointer}:16" if access == "dense" else pointer, "i64", "i64")
+    signature = ("*i32:16", f"*{TYPES[formats.scale_dtype(layout)]}:16", "i32", "i32", *first, *second, *more_types)
+    columns = round_up(k // BLOCK, formats.SCALE_PADDING.get(layout, (1, 1))[1])
+    both = []
+    for few_rows in (False, True):
+        tile, warps = geometry(producer, layout, k, few_rows)
+        constants = (k, tile // BLOCK, format, layout, columns, access, *more_constants)
+        both.append(Variant(_KERNELS[producer], signature, constants, warps, dependent_launch=True))
+    return both
+
+
+def norm_types(dtype: torch.dtype, weight_dtype: torch.dtype) -> tuple[str, ...]:
+    """A norm's further arguments: the weight, the sum and eps."""
+    return f"*{TYPES[weight_dtype]}:16", f"*{TYPES[dtype]}:16", "fp32"
+
+
 class _Plan(NamedTuple):
     launch: Launch
     programs_per_row: int
@@ -46,27 +76,12 @@ class _Plan(NamedTuple):
 
 @functools.cache
 def _plan(
-    producer: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    k: int,
-    format: str,
-    layout: str,
-    access: str,
-    more_types: tuple[str, ...],
-    more_constants: tuple[object, ...],
+    producer: str, device: torch.device, dtype: torch.dtype, k: int, format: str, layout: str, *rest: Any
 ) -> tuple[_Plan, ...]:
-    """The plans for many rows and for few."""
-    pointer = f"*{TYPES[dtype]}"
-    first = (pointer if access == "strided" else f"{pointer}:16", "i64", "i64")
-    second = () if producer == "quantize" else (f"{pointer}:16" if access == "dense" else pointer, "i64", "i64")
-    signature = ("*i32:16", f"*{TYPES[formats.scale_dtype(layout)]}:16", "i32", "i32", *first, *second, *more_types)
-    columns = round_up(k // BLOCK, formats.SCALE_PADDING.get(layout, (1, 1))[1])
+    """The plans for many rows and for few. ``rest`` goes to ``variants``."""
     plans = []
-    for few_rows in (False, True):
-        tile, warps = geometry(producer, layout, k, few_rows)
-        constants = (k, tile // BLOCK, format, layout, columns, access, *more_constants)
-        variant = Variant(_KERNELS[producer], signature, constants, warps, dependent_launch=True)
+    for few_rows, variant in zip((False, True), variants(producer, dtype, k, format, layout, *rest), strict=True):
+        tile, _ = geometry(producer, layout, k, few_rows)
         plans.append(_Plan(launch.load(variant, device), 1 if producer == "norm" else ceil_div(k, tile)))
     return tuple(plans)
 
@@ -136,10 +151,9 @@ def _norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, format: Format, rounding: str, layout: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With no residual, the kernel leaves alone what stands in for it and for the sum."""
-    weight = launch.aligned(weight)
+    weight = aligned(weight)
     inputs, total = ([x, x], weight) if residual is None else ([x, residual], x.new_empty(x.shape))
-    types = (f"*{TYPES[weight.dtype]}:16", f"*{TYPES[x.dtype]}:16", "fp32")
-    more = (weight, total, float(eps))
+    more, types = (weight, total, float(eps)), norm_types(x.dtype, weight.dtype)
     return *_produce("norm", inputs, format, rounding, layout, more, types, (residual is not None,)), total
 
 
@@ -168,5 +182,5 @@ def fold(payload: Tensor, scales: Tensor, layout: str) -> Quantized:
     units = payload.new_empty(formats.scale_shape(FOLDED, leading, k), dtype=torch.float32)
     run = _fold_plan(payload.device, k, format.name, layout)
     if units.numel():
-        run((units.numel(), 1, 1), folded, units, launch.aligned(payload), scales.contiguous())
+        run((units.numel(), 1, 1), folded, units, aligned(payload), scales.contiguous())
     return folded, units
