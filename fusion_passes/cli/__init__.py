@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fusion_passes.cli import demo, doctor, explain, tune
+from fusion_passes.cli import demo, doctor, explain, tune, warmup
 
-COMMANDS = (demo, explain, doctor, tune)
+COMMANDS = (demo, explain, doctor, warmup, tune)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

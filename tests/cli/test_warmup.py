@@ -1,0 +1,166 @@
+"""`mx-fusion warmup` builds, with no GPU, what a later start would."""
+
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from functorch.compile import make_boxed_func
+from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mx_kernels as mx
+from fusion_passes.cli import main
+from mx_kernels import dispatch, jit, machine, ops, options, warmup
+from mx_kernels.backends import cpu
+from mx_kernels.backends.triton import gemm, launch, producers
+from tests.passes.helpers import Captured
+
+CONFIG = {
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "num_hidden_layers": 1,
+    "vocab_size": 8,
+}
+
+
+class AsOnAGpu(TorchDispatchMode):
+    """Sends each producer down its GPU path as well."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "mx_kernels" and "quant" in operator.__name__:
+            with mock.patch.object(torch.Tensor, "is_cuda", True):
+                getattr(ops, f"_{operator.__name__.partition('.')[0]}")(*args)
+        return operator(*args, **kwargs or {})
+
+
+class Watched(Captured):
+    def keep(self, module):
+        def run(*inputs):
+            with AsOnAGpu():
+                return module(*inputs)
+
+        return make_boxed_func(run)
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """Receives each kernel in place of the compilers."""
+    kernels = []
+    monkeypatch.setattr(warmup.Kernels, "_build_one", lambda self, kernel: kernels.append(kernel))
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("family", "arch", "weights", "activations", "dtype"),
+    [
+        ("llama", "sm_90", "mxfp4", "mxfp8", "bfloat16"),
+        ("gemma", "sm_90", "mxfp4", "mxfp4", "float16"),
+        ("qwen3", "sm_89", "mxfp8", "mxfp8", "bfloat16"),
+    ],
+)
+def test_a_start_needs_nothing_more(built, monkeypatch, tmp_path, family, arch, weights, activations, dtype):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"model_type": family, "dtype": dtype}))
+    formats = ["--weights", weights, "--activations", activations]
+    assert main(["warmup", str(tmp_path), "--unmerged", "--arch", arch, *formats]) == 0
+    asked, backend_of = set(), dispatch.load_backend
+
+    def prepare(module, problem, *rest):
+        backend = backend_of(module)
+        backend.prepare(problem, *rest) if module == "triton" else asked.update(backend.builds(problem))
+        return cpu.prepare(problem, *rest)
+
+    monkeypatch.setattr(dispatch, "load_backend", lambda module: mock.Mock(prepare=lambda *x: prepare(module, *x)))
+    monkeypatch.setattr(machine, "device_arch", lambda device: arch)
+    monkeypatch.setattr(launch, "load", lambda variant, device: asked.add(variant) or (lambda *arguments: None))
+    monkeypatch.setattr(producers, "_plan", producers._plan.__wrapped__)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path)).eval()
+    tokens = torch.zeros(1, 5, dtype=torch.long)
+    torch._dynamo.reset()
+    with torch.no_grad():
+        with AsOnAGpu():
+            mx.quantize_model(model, weights, activations)
+            model(tokens)
+        Watched(model)(tokens, use_cache=False)
+    names = {each.kernel.__name__ for each in asked if isinstance(each, launch.Variant)}
+    assert names >= {"mx_quantize", "mx_act_mul_and_quant", "mx_rms_norm_and_quant"}
+    assert ("mx_gemm" in names) != any(isinstance(each, jit.Build) for each in asked)
+    assert asked <= set(built) and len(built) == len(set(built))
+
+
+def test_a_start_finds_the_kernels_wherever_inductor_has_pointed_triton(monkeypatch, tmp_path):
+    monkeypatch.setenv("MX_FUSION_CACHE_DIR", str(tmp_path / "ours"))
+    variants = producers.variants("quantize", torch.bfloat16, 4096, "mxfp8", "row_major")
+    kernels = warmup.Kernels("sm_90", torch.bfloat16, options.resolve(), dict.fromkeys(variants))
+    assert len(list(kernels.build(jobs=2))) == 2
+    files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(tmp_path / "vllm")):
+        _set_triton_ptxas_path.__wrapped__()
+        launch.get_ptxas_version.cache_clear()
+        launch.get_ptxas_version(90)
+        with launch.cached():
+            found = {
+                Path(launch.compile_variant(each, "sm_90").metadata_group["mx_quantize.cubin"]) for each in variants
+            }
+        assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / "vllm")
+    assert len(found) == 2 and {path: path.stat().st_mtime_ns for path in found} == files
+
+    for path in tmp_path.rglob("mx_quantize.json"):
+        path.write_text("{")
+    with pytest.raises(RuntimeError, match="delete that folder if it is damaged"):
+        list(kernels.build(jobs=2))
+
+
+@pytest.mark.full
+def test_every_hopper_kernel_builds_and_a_second_run_writes_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("MX_FUSION_CACHE_DIR", str(tmp_path))
+    states = []
+    for _ in range(2):
+        assert main(["warmup", "--shape", "256x512", "--weights", "mxfp8", "--arch", "sm_90"]) == 0
+        states.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")})
+    assert states[0] == states[1] and {path.suffix for path in states[0]} >= {".so", ".o", ".cubin"}
+
+
+def test_it_shows_progress_and_names_what_a_vendor_builds(built, capsys):
+    assert main(["warmup", "--shape", "256x512", "--arch", "SM100"]) == 0
+    out, progress = capsys.readouterr()
+    assert f"{len(built)} kernels" in out and f"{len(built)}/{len(built)}" in progress
+    assert "FlashInfer builds its own GEMMs" in out
+    assert {each.constants[3] for each in built} == {"swizzle_128x4", "row_major"}
+
+
+def test_a_forced_backend_is_the_only_one_built(built, monkeypatch):
+    monkeypatch.setenv("MX_FUSION_GEMM_BACKEND", "triton")
+    assert main(["warmup", "--shape", "256x512", "--arch", "sm_90"]) == 0
+    assert gemm.gemm_kernels.mx_gemm in {each.kernel for each in built}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--shape", "64x64"], "--arch sm_90"),
+        (["--shape", "64x64", "--arch", "cpu"], "no kernels to build"),
+        (["--arch", "sm_90"], "name a model"),
+        (["--shape", "64x48", "--arch", "sm_90"], "K=48"),
+        (["--shape", "64x64", "--arch", "sm_90"], "nvcc was not found"),
+    ],
+)
+def test_it_refuses_before_it_builds(built, monkeypatch, capsys, arguments, cause):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(machine, "nvcc", lambda: None)
+    monkeypatch.setattr(machine, "missing", machine.missing.__wrapped__)
+    assert main(["warmup", *arguments]) == 1
+    assert cause in capsys.readouterr().err and not built
+
+
+def test_a_cache_that_cannot_be_written_says_what_to_do(monkeypatch, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MX_FUSION_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert main(["warmup", "--shape", "64x64", "--arch", "gfx950"]) == 1
+    assert "point MX_FUSION_CACHE_DIR at a writable" in capsys.readouterr().err
