@@ -7,17 +7,15 @@ PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 export OMP_NUM_THREADS ?= 1
 export UV_SYSTEM_CERTS := true
-# Without a CUDA toolkit, the tests compile with NVIDIA's wheels.
-WITH_NVCC = PATH="$$PATH:$(abspath $(wildcard $(ENV)/lib/python*/site-packages/nvidia/cu13/bin))"
 
 .PHONY: demo test test-vllm test-full lint sanitize clean
 .SECONDARY:
 
 demo: $(ENV)/.installed
-	$(WITH_NVCC) $(ENV)/bin/mx-fusion demo
+	$(ENV)/bin/mx-fusion demo
 
 test: $(ENV)/.installed
-	$(WITH_NVCC) $(ENV)/bin/python $(PYTEST) --ignore tests/vllm_plugin
+	$(ENV)/bin/python $(PYTEST) --ignore tests/vllm_plugin
 
 test-vllm: $(VLLM_VERSIONS:%=test-vllm-%)
 
@@ -27,7 +25,7 @@ test-vllm-%: .venv/vllm-%/.installed
 # Whole matrices, on the newest torch and on the oldest, which vLLM 0.26 brings.
 test-full: .venv/vllm-0.26/.installed
 	$(MAKE) test test-vllm PYTEST_ARGS=--full
-	$(WITH_NVCC) .venv/vllm-0.26/bin/python $(PYTEST) --full --ignore tests/vllm_plugin
+	.venv/vllm-0.26/bin/python $(PYTEST) --full --ignore tests/vllm_plugin
 
 lint: $(ENV)/.installed
 	$(ENV)/bin/ruff check .

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import torch
@@ -35,8 +36,10 @@ def cutlass_headers() -> Path | None:
 
 
 def nvcc() -> str | None:
+    """From a CUDA toolkit, or else from NVIDIA's wheels for PyTorch's major version of CUDA."""
+    wheels = f"{sysconfig.get_path('platlib')}/nvidia/cu{(torch.version.cuda or '13').partition('.')[0]}/bin"
     homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
-    folders = [*(f"{home}/bin" for home in homes), os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
+    folders = [*(f"{home}/bin" for home in homes), os.environ.get("PATH", ""), "/usr/local/cuda/bin", wheels]
     return shutil.which("nvcc", path=os.pathsep.join(folders))
 
 
@@ -52,7 +55,9 @@ def nvcc_version(path: str) -> tuple[int, int]:
 def _missing_for_cutlass() -> str | None:
     if cutlass_headers() is None:
         return "the CUTLASS headers are missing: pip install nvidia-cutlass"
-    needed = "install CUDA toolkit {}.{} or later and set CUDA_HOME".format(*MIN_NVCC)
+    needed = "install CUDA toolkit {}.{} or later and set CUDA_HOME, or install this package's nvcc extra".format(
+        *MIN_NVCC
+    )
     if (path := nvcc()) is None:
         return f"nvcc was not found: {needed}"
     if (version := nvcc_version(path)) < MIN_NVCC:
