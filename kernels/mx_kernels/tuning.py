@@ -21,7 +21,7 @@ logger = logging.getLogger("mx_kernels")
 
 VERSION = 1
 DEFAULT_LOW_M_MAX = 32
-_SHIPPED = Path(__file__).with_name("tables") / "sm_90.json"
+_SHIPPED = str(Path(__file__).with_name("tables") / "sm_90.json")
 
 Shape = tuple[str, int, int]
 """A weight's format, N and K."""

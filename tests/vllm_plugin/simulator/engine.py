@@ -84,7 +84,9 @@ def _load(case, config, result):
 
     def load_and_watch(loader, model, model_config):
         load_weights(loader, model, model_config)
-        loaded.extend(weakref.ref(each.untyped_storage()) for each in model.parameters() if (each.itemsize, each.dim()) == (1, 2))
+        loaded.extend(
+            weakref.ref(each.untyped_storage()) for each in model.parameters() if (each.itemsize, each.dim()) == (1, 2)
+        )
 
     with set_current_vllm_config(config), mock.patch.object(DefaultModelLoader, "load_weights", load_and_watch):
         model = get_model(vllm_config=config)
