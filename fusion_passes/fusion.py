@@ -46,10 +46,14 @@ def _is_saved_for_backward(node: Node, user: Node) -> bool:
 
 def _second_user(quantize: Quantize, produced: Produced, between: Sequence[Node]) -> Node | None:
     inside = {*produced.nodes, *between, *produced.totals, *quantize.inner, quantize.node}
-    for node in (*between, *produced.nodes):
-        for user in () if node in produced.totals else node.users:
-            if user not in inside and user.target is not aten.sym_size.int and not _is_saved_for_backward(node, user):
+    pending = [node for node in (*between, *produced.nodes) if node not in produced.totals]
+    for node in pending:
+        for user in node.users:
+            if user in inside or user.target is aten.sym_size.int or _is_saved_for_backward(node, user):
+                continue
+            if not is_float_cast(user):
                 return user
+            pending.append(user)  # A match leaves out the casts that widen its operands.
     return None
 
 

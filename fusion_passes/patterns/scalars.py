@@ -10,6 +10,7 @@ from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
 _CURVES = (torch.rsqrt, torch.sigmoid, "rsqrt", "sigmoid")
+_CLAMPS = (torch.clamp, torch.clip, "clamp", "clip", "clamp_")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,8 @@ class SpecializeScalars(CustomGraphPass):
     """
 
     def __call__(self, graph: Graph) -> None:
-        steps = (step for node in graph.nodes if node.target in _CURVES for step in node.all_input_nodes)
+        steps = [step for node in graph.nodes if node.target in _CURVES for step in node.all_input_nodes]
+        steps += (node for node in graph.nodes if node.target in _CLAMPS)
         numbers = (operand.meta.get("example_value") for step in steps for operand in step.all_input_nodes)
         floats = [each for each in numbers if isinstance(each, torch.SymFloat) and not has_free_unbacked_symbols(each)]
         pending = [name for name in map(str, free_symbols(floats)) if not TensorifyState.should_specialize(name)]

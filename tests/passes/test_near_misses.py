@@ -82,6 +82,7 @@ def test_a_near_miss_is_left_alone_with_its_reason(name):
         (lambda silu, product: product, "also returned"),
         (lambda silu, product: product.sum(), "also used by aten.sum"),
         (lambda silu, product: silu, "also returned"),
+        (lambda silu, product: product.double(), "also returned"),
     ],
 )
 @pytest.mark.parametrize("training", [False, True])
