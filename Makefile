@@ -7,6 +7,8 @@ PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 export OMP_NUM_THREADS ?= 1
 export UV_SYSTEM_CERTS := true
+# uv installs no bytecode, and the tests start many interpreters.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-vllm test-full lint sanitize clean
 .SECONDARY:
@@ -20,7 +22,7 @@ test: $(ENV)/.installed
 test-vllm: $(VLLM_VERSIONS:%=test-vllm-%)
 
 test-vllm-%: .venv/vllm-%/.installed
-	.venv/vllm-$*/bin/python $(PYTEST) tests/vllm_plugin
+	.venv/vllm-$*/bin/python $(PYTEST) tests/vllm_plugin tests/test_vendor_backends.py
 
 # Whole matrices, on the newest torch and on the oldest, which vLLM 0.26 brings.
 test-full: .venv/vllm-0.26/.installed

@@ -149,3 +149,18 @@ def test_projections_of_llama_70b_at_tp_8():
 def test_tune_refuses_bad_shapes(capsys, arguments, cause):
     assert cli.main(["tune", *arguments]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_m_is_rounded_up_to_its_bucket():
+    assert [tuning.bucket(m) for m in (1, 8, 9, 24, 32, 33, 40, 64, 65, 70001)] == [
+        8,
+        8,
+        16,
+        32,
+        32,
+        64,
+        64,
+        64,
+        128,
+        70016,
+    ]

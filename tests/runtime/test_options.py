@@ -56,6 +56,7 @@ def test_an_option_beats_its_variable_and_an_empty_variable_is_unset(monkeypatch
     monkeypatch.setenv("MX_FUSION_LOW_M_MAX", "8")
     monkeypatch.setenv("MX_FUSION_STRICT", "1")
     monkeypatch.setenv("MX_FUSION_GEMM_BACKEND", "")
+    monkeypatch.setenv("MX_FUSION_CACHE_DIR", "")
     assert options.resolve(low_m_max=None, strict=False) == options.Options(low_m_max=8)
 
 
