@@ -5,14 +5,18 @@ from mx_kernels.convert import quantize_model
 from mx_kernels.dispatch import select_backend
 from mx_kernels.functional import act_mul_and_quant, dequantize, gemm, quantize
 from mx_kernels.linear import MXLinear
+from mx_kernels.moe.experts import prepare_experts
+from mx_kernels.moe.ops import fused_experts
 from mx_kernels.weights import prepare_weight
 
 __all__ = [
     "MXLinear",
     "act_mul_and_quant",
     "dequantize",
+    "fused_experts",
     "gemm",
     "load_model",
+    "prepare_experts",
     "prepare_weight",
     "quantize",
     "quantize_model",

@@ -52,7 +52,7 @@ def _describe(problem: Problem) -> str:
 
 def choose(problem: Problem, options: Options, missing: Callable[[str], str | None] = lambda module: None) -> Buckets:
     """The buckets of a problem. ``missing`` says why a backend's module cannot run; by default all can."""
-    known = support.candidates(problem.arch)
+    known = support.candidates(problem.arch, problem.weights)
     reasons = {each.name: missing(each.module) or support.refusal(each, problem) for each in known}
     usable = [each for each in known if reasons[each.name] is None]
     if (forced := options.gemm_backend) != "auto":

@@ -24,6 +24,8 @@ class Format:
 MXFP8 = Format("mxfp8", torch.float8_e4m3fn, per_byte=1, largest=448.0, max_exponent=8, mantissa_bits=3)
 MXFP4 = Format("mxfp4", torch.uint8, per_byte=2, largest=6.0, max_exponent=2, mantissa_bits=1)
 FORMATS = {format.name: format for format in (MXFP8, MXFP4)}
+EXPERT_FORMATS = ("fp8-experts", "mxfp8-experts", "mxfp4-experts")
+"""What dispatch and tuning tables call the weights of a mixture-of-experts layer."""
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 ROUNDINGS = ("rceil", "floor", "even", "ceil")

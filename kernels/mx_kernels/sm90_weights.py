@@ -65,6 +65,10 @@ def _swizzle(tiles: torch.Tensor) -> torch.Tensor:
     return tiles.unflatten(-1, (-1, 16))[..., chunk ^ (chunk // 8 % 8), :].flatten(-2)
 
 
+def tile_e4m3(elements: torch.Tensor) -> torch.Tensor:
+    return _swizzle(_to_tiles(elements.view(torch.uint8), TILE_K).flatten(2)).view(MXFP8.dtype)
+
+
 def _fp4_bit_positions(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """Where the magnitude and the sign of element ``4 * high + i`` of a word lie."""
     element = torch.arange(8, dtype=torch.int32, device=device)
@@ -111,8 +115,7 @@ def _fold_rows(elements: torch.Tensor, scales: torch.Tensor, format: Format) -> 
     """The tiles of some rows, and each row's unit as a scale byte."""
     if format == MXFP8:
         units = reference.tight_scales(elements, scales).amax(-1, keepdim=True).clamp(1, 254)
-        folded = reference.encode(_shift(elements, scales - units), MXFP8).view(torch.uint8)
-        return _swizzle(_to_tiles(folded, TILE_K).flatten(2)).view(MXFP8.dtype), units
+        return tile_e4m3(reference.encode(_shift(elements, scales - units), MXFP8)), units
     used = reference.blocks(elements).abs().amax(-1) > 0
     units = ((scales * used).amax(-1, keepdim=True) - (FP4_WINDOW - FP4_BIAS)).clamp(min=1)
     exponents = scales - units + FP4_BIAS

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mx_kernels.backends import Problem
-from mx_kernels.formats import FOLDED
+from mx_kernels.formats import EXPERT_FORMATS, FOLDED
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ _CANDIDATES = {
     "sm_121": _SM120,
     "gfx950": (Candidate("aiter", "aiter", _aiter, "row_major", ("mxfp4",)), _TRITON),
 }
+_GROUPED_TRITON = Candidate("triton", "triton", formats=EXPERT_FORMATS)
+_GROUPED = {"sm_90": (_GROUPED_TRITON, Candidate("cutlass", "cutlass_sm90", _half_output, FOLDED, EXPERT_FORMATS))}
 
 
 def canonical_arch(arch: str) -> str:
@@ -77,8 +79,10 @@ def canonical_arch(arch: str) -> str:
     return name
 
 
-def candidates(arch: str) -> tuple[Candidate, ...]:
-    """An architecture's backends, best first at low M."""
+def candidates(arch: str, weights: str | None = None) -> tuple[Candidate, ...]:
+    """An architecture's backends, best first at low M. Experts have their own."""
+    if weights in EXPERT_FORMATS:
+        return _GROUPED.get(arch, (_GROUPED_TRITON,))
     return _CANDIDATES.get(arch, (_TRITON,))
 
 

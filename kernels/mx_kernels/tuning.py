@@ -6,7 +6,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from mx_kernels import formats
-from mx_kernels.backends import Launcher, Operands, Problem
+from mx_kernels.backends import Launcher, Problem
 from mx_kernels.options import Options
 
 logger = logging.getLogger("mx_kernels")
@@ -50,7 +50,7 @@ class Tunable(Protocol):
     def default(self, m: int) -> Any: ...
     def invariant(self) -> Any: ...
     def candidates(self, m: int) -> Sequence[Any]: ...
-    def run(self, tile: Any, call: Operands) -> None: ...
+    def run(self, tile: Any, call: Any) -> None: ...
 
 
 def bucket(m: int) -> int:
@@ -69,12 +69,16 @@ def _parse(document: dict[str, Any]) -> Table:
         raise ValueError(f"it has version {document['version']!r}, and this release reads version {VERSION}")
     entries = {}
     for row in document["shapes"]:
-        shape = (formats.get_format(row["weights"], "weights").name, _whole(row["n"], "n", 1), _whole(row["k"], "k", 1))
+        grouped = row["weights"] in formats.EXPERT_FORMATS
+        weights = row["weights"] if grouped else formats.get_format(row["weights"], "weights").name
+        shape = (weights, _whole(row["n"], "n", 1), _whole(row["k"], "k", 1))
         if shape in entries:
             raise ValueError(f"it lists {shape} twice")
         entry = entries[shape] = Entry(_whole(row["low_m_max"], "low_m_max", 0))
         for tile in map(dict, row.get("tiles", ())):
-            formats.check_choice("backend", backend := tile.pop("backend"), ("cutedsl", "cutlass"))
+            formats.check_choice(
+                "backend", backend := tile.pop("backend"), ("triton" if grouped else "cutedsl", "cutlass")
+            )
             entry.tiles.setdefault(backend, {})[bucket(_whole(tile.pop("m"), "m", 1))] = tile
     return Table(str(document["arch"]), str(document["gpu"]), entries)
 
@@ -128,10 +132,12 @@ def _measured(problem: Problem, options: Options) -> tuple[Table, Entry] | None:
 
 
 def low_m_max(problem: Problem, options: Options) -> int:
-    if options.low_m_max is not None:
+    """For experts it counts tokens per expert, and is where Triton's bucket ends. Only a table gives it one."""
+    grouped = problem.weights in formats.EXPERT_FORMATS
+    if options.low_m_max is not None and not grouped:
         return options.low_m_max
     measured = _measured(problem, options)
-    return measured[1].low_m_max if measured else DEFAULT_LOW_M_MAX
+    return measured[1].low_m_max if measured else 0 if grouped else DEFAULT_LOW_M_MAX
 
 
 def fingerprint(options: Options) -> str:
@@ -153,12 +159,17 @@ def _measured_tiles(gemm: Tunable, options: Options, backend: str) -> dict[int, 
     return tiles
 
 
-def launcher(gemm: Tunable, options: Options, backend: str) -> Launcher:
-    """Launches the measured tile for each M, or else the rule's. Batch invariance needs one tile for all."""
+def tile_chooser(gemm: Tunable, options: Options, backend: str) -> Callable[[int], Any]:
+    """Gives the measured tile for each M, or else the rule's. Batch invariance needs one tile for all."""
     measured = _measured_tiles(gemm, options, backend)
 
     @functools.cache
     def tile(m: int) -> Any:
         return gemm.invariant() if options.batch_invariant else measured.get(m) or gemm.default(m)
 
-    return lambda call: gemm.run(tile(bucket(call.out.shape[0])), call)
+    return lambda m: tile(bucket(m))
+
+
+def launcher(gemm: Tunable, options: Options, backend: str) -> Launcher:
+    tile = tile_chooser(gemm, options, backend)
+    return lambda call: gemm.run(tile(call.out.shape[0]), call)

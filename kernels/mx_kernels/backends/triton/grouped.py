@@ -1,0 +1,59 @@
+"""The Triton grouped GEMM as a backend."""
+
+from dataclasses import dataclass
+
+import torch
+
+from mx_kernels import formats
+from mx_kernels.backends.triton import grouped_kernels, launch
+from mx_kernels.backends.triton.launch import TYPES, Launch, Variant
+from mx_kernels.formats import FOLDED, ceil_div
+from mx_kernels.moe.experts import ELEMENTS
+from mx_kernels.moe.layer import GroupedOperands, Layer
+from mx_kernels.options import Options
+
+
+@dataclass(frozen=True)
+class Tile:
+    tokens: int
+    rows: int
+    warps: int
+    stages: int
+
+
+_HOPPER = (Tile(16, 64, 4, 6), Tile(32, 64, 4, 4), Tile(64, 128, 8, 4), Tile(128, 128, 8, 4))
+_PORTABLE = (Tile(16, 64, 4, 2), Tile(64, 64, 4, 2))
+
+
+class Gemm:
+    """One layer on one device."""
+
+    def __init__(self, layer: Layer, options: Options, device: torch.device) -> None:
+        self.layer, self.problem, self.device = layer, layer.problem, device
+        self.tiles = _HOPPER if (self.problem.arch, self.problem.weight_layout) == ("sm_90", FOLDED) else _PORTABLE
+        self.kernels = {(tile, down): self._load(tile, down) for tile in self.tiles for down in (False, True)}
+
+    def _load(self, tile: Tile, down: bool) -> Launch:
+        layer, layout = self.layer, self.problem.weight_layout
+        operand = ("*u8:16", f"*{TYPES[formats.scale_dtype(layout)]}:16")
+        signature = (f"*{TYPES[self.problem.out_dtype]}:16", *operand, *operand, "*i32:16", "*i32", "*fp32")
+        sizes = (*layer.shape(down), layer.scale_counts[down], down, tile.tokens, tile.rows)
+        activations = formats.payload_format(ELEMENTS[self.problem.activations], layout)
+        constants = (*sizes, ELEMENTS[layer.format].name, activations.name, layout)
+        variant = Variant(grouped_kernels.mx_grouped_gemm, signature, constants, tile.warps, tile.stages, True)
+        return launch.load(variant, self.device)
+
+    def default(self, m: int) -> Tile:
+        """With room for an expert that gets twice the mean, since a second tile reads its weights again."""
+        return next((tile for tile in self.tiles if tile.tokens >= 2 * m), self.tiles[-1])
+
+    def invariant(self) -> Tile:
+        return self.default(32)
+
+    def candidates(self, m: int) -> list[Tile]:
+        return list(self.tiles)
+
+    def run(self, tile: Tile, call: GroupedOperands) -> None:
+        grid = ((len(call.groups.table) - 1) * ceil_div(call.out.shape[1], tile.rows), 1, 1)
+        operands = call.payload, call.scales, call.weight, call.weight_scales
+        self.kernels[tile, call.down](grid, call.out, *operands, *call.groups)

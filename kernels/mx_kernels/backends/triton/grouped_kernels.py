@@ -1,0 +1,139 @@
+"""The Triton grouped GEMM. As in the dense kernels, the weight takes the matrix unit's long side.
+
+Folded operands multiply as FP8, and the accumulator is emptied at each segment. Row-major ones multiply exactly, as
+bfloat16.
+"""
+
+import triton
+import triton.language as tl
+
+from mx_kernels.backends.triton.elements import FOLDED, SEGMENT, decode
+from mx_kernels.backends.triton.gemm_kernels import _block_scaled_weight
+from mx_kernels.backends.triton.producer_kernels import _start
+from mx_kernels.formats import MXFP4, MXFP8
+from mx_kernels.sm90_weights import TILE_BYTES, TILE_K
+
+_STEP = tl.constexpr(TILE_K)
+_FP8_TILE_BYTES, _FP4_TILE_BYTES = tl.constexpr(TILE_BYTES[MXFP8]), tl.constexpr(TILE_BYTES[MXFP4])
+_BAND = tl.constexpr(8)
+
+
+@triton.jit
+def _load_e4m3(pointers: tl.tensor, mask: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    if SM >= 89:
+        return tl.load(pointers.to(tl.pointer_type(tl.float8e4nv)), mask, None if mask is None else 0.0)
+    else:
+        return decode(tl.load(pointers, mask, None if mask is None else 0), "mxfp8", SM).to(tl.bfloat16)
+
+
+@triton.jit
+def _look_up(small: tl.tensor, large: tl.tensor, selectors: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [small, large, selectors], tl.int32, True, 1
+    )
+
+
+@triton.jit
+def _decode_fp4(tile: tl.tensor, r: tl.tensor) -> tl.tensor:
+    """Row ``r`` of each tile as e4m3. A byte permute looks up four codes in their block's scaled magnitudes."""
+    half, pair = (r >> 3 & 1)[:, None], ((r >> 4) * 8 + (r & 7))[:, None]
+    start = tile.to(tl.pointer_type(tl.int32))[:, None]
+    words = tl.reshape(tl.load(start + (512 * half + 16 * pair + tl.arange(0, 16))), (r.shape[0], 4, 4))
+    exponents = (tl.load(start + (1024 + pair)) >> 4 * half + 8 * tl.arange(0, 4) & 15)[:, None, :]
+    small, large, codes = exponents * 0x08080800 + 0x14100800, exponents * 0x08080808 + 0x24201C18, words & 0x77777777
+    low = _look_up(small, large, codes) | words & ~0x7F7F7F7F
+    high = _look_up(small, large, codes >> 16) | words << 4 & ~0x7F7F7F7F
+    # (row, quad, block, high) -> (row, block, high, quad), and then each word's bytes
+    ordered = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 3, 1)), (r.shape[0], 32))
+    even = tl.join(ordered.to(tl.int8), (ordered >> 16).to(tl.int8))
+    odd = tl.join((ordered >> 8).to(tl.int8), (ordered >> 24).to(tl.int8))
+    return tl.reshape(tl.join(even, odd), (r.shape[0], _STEP)).to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def _folded_product(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    row: tl.tensor,
+    real: tl.tensor,
+    weight: tl.tensor,
+    expert: tl.tensor,
+    n: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    FP4: tl.constexpr,
+    SM: tl.constexpr,
+) -> tl.tensor:
+    STEPS: tl.constexpr = triton.cdiv(K, _STEP)
+    SEGMENTS: tl.constexpr = triton.cdiv(K, SEGMENT)
+    BYTES: tl.constexpr = _FP4_TILE_BYTES if FP4 else _FP8_TILE_BYTES
+    tiles, r, k = weight + (expert * triton.cdiv(N, 64) + (n >> 6)) * (STEPS * BYTES), n & 63, tl.arange(0, _STEP)
+    swizzled = r[:, None] * _STEP + (k[None, :] ^ (r[:, None] & 7) << 4)
+    swizzled = tl.max_contiguous(tl.multiple_of(swizzled, (1, 16)), (1, 16))
+    columns = x + (row.to(tl.int64) * K)[None, :] + k[:, None]
+
+    total = tl.zeros((n.shape[0], row.shape[0]), tl.float32)
+    for segment in range(SEGMENTS):
+        product = tl.zeros_like(total)
+        for step in range(segment * (SEGMENT // _STEP), tl.minimum((segment + 1) * (SEGMENT // _STEP), STEPS)):
+            inside = real[None, :] if K == STEPS * _STEP else real[None, :] & (k[:, None] < K - step * _STEP)
+            values = _load_e4m3(columns + step * _STEP, inside, SM)
+            if FP4:
+                elements = _decode_fp4(tiles + step * BYTES, r)
+            else:
+                elements = _load_e4m3(tiles[:, None] + swizzled + step * BYTES, None, SM)
+            product = tl.dot(elements, values, product)
+        total += product * tl.load(x_scales + row * SEGMENTS + segment)[None, :]
+    return total
+
+
+@triton.jit
+def mx_grouped_gemm(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    table: tl.tensor,
+    pairs: tl.tensor,
+    factors: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SCALES: tl.constexpr,
+    DOWN: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    ACTIVATIONS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """The grid allows for the longest table. Programs that run together cover a band of its tiles, for L2's sake."""
+    ROW_TILES: tl.constexpr = triton.cdiv(N, ROWS)
+    program, _ = _start(1, SM)
+    listed = tl.load(table)
+    if program < listed * ROW_TILES:
+        band, within = program // (_BAND * ROW_TILES) * _BAND, program % (_BAND * ROW_TILES)
+        width = tl.minimum(listed - band, _BAND)
+        entry = table + 4 * (1 + band + within % width)
+        expert, first, size = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+        # Past an edge the last row is read again, and its results are not stored.
+        token, column = tl.arange(0, TOKENS), within // width * ROWS + tl.arange(0, ROWS)
+        row, n = first + tl.minimum(token, size - 1), tl.minimum(column, N - 1)
+        if LAYOUT == FOLDED:
+            total = _folded_product(x, x_scales, row, token < size, weight, expert, n, N, K, WEIGHTS == "mxfp4", SM)
+            total *= tl.load(weight_scales + expert * SCALES + n // (N // SCALES))[:, None]
+        else:
+            total = tl.zeros((ROWS, TOKENS), tl.float32)
+            for step in range(triton.cdiv(K, _STEP)):
+                left = _block_scaled_weight(
+                    weight, weight_scales, expert * N + n, step, K // 32, 4, WEIGHTS, LAYOUT, SM
+                )
+                right = _block_scaled_weight(x, x_scales, row, step, K // 32, 4, ACTIVATIONS, LAYOUT, SM)
+                values = tl.reshape(right.to(tl.bfloat16), (TOKENS, _STEP))
+                total = tl.dot(tl.reshape(left.to(tl.bfloat16), (ROWS, _STEP)), tl.trans(values), total)
+        if DOWN:
+            total *= tl.load(factors + row)[None, :]
+            row = tl.load(pairs + row)
+        offsets = (row.to(tl.int64) * N)[None, :] + column[:, None]
+        tl.store(out + offsets, total, (token < size)[None, :] & (column < N)[:, None])

@@ -1,0 +1,220 @@
+"""The kernels around a layer's grouped GEMMs. ``moe.layer`` describes pairs, rows and the table of tiles.
+
+Nothing depends on the order in which programs run: a pair's row is the number of pairs that sort before it.
+"""
+
+import triton
+import triton.language as tl
+
+from mx_kernels import formats
+from mx_kernels.backends.triton.elements import SEGMENT, pack_e4m3
+from mx_kernels.backends.triton.producer_kernels import (
+    _act_mul,
+    _columns,
+    _load,
+    _quantize_and_store,
+    _round_to,
+    _start,
+    _store_words,
+)
+
+FEW_PAIRS = tl.constexpr(512)
+"""Up to this many, each pair finds its own row, which saves the launch of ``mx_moe_sort``."""
+_CARRY_FP8 = tl.constexpr(formats.scale_carry(formats.MXFP8, "rceil"))
+_CARRY_FP4 = tl.constexpr(formats.scale_carry(formats.MXFP4, "rceil"))
+
+
+@triton.jit
+def _expert_of(
+    pair: tl.tensor,
+    pairs: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    EXPERTS: tl.constexpr,
+    MAPPED: tl.constexpr,
+) -> tl.tensor:
+    """The local expert, or ``EXPERTS`` where there is none, so that such a pair sorts last."""
+    expert = tl.load(ids + pair, pair < pairs, -1)
+    if MAPPED > 0:
+        expert = tl.load(expert_map + expert, (expert >= 0) & (expert < MAPPED), -1)
+    return tl.where((expert >= 0) & (expert < EXPERTS), expert, EXPERTS).to(tl.int32)
+
+
+@triton.jit
+def mx_moe_sort(
+    rows: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    EXPERTS: tl.constexpr,
+    MAPPED: tl.constexpr,
+    CHUNK: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """One program an expert. It counts the pairs of earlier experts, then numbers its own."""
+    expert, _ = _start(1, SM)
+    earlier = tl.zeros((CHUNK,), tl.int32)
+    for first in range(0, pairs, CHUNK):
+        earlier += (_expert_of(first + tl.arange(0, CHUNK), pairs, ids, expert_map, EXPERTS, MAPPED) < expert).to(
+            tl.int32
+        )
+    start = tl.sum(earlier)
+    end = start
+    for first in range(0, pairs, CHUNK):
+        pair = first + tl.arange(0, CHUNK)
+        own = _expert_of(pair, pairs, ids, expert_map, EXPERTS, MAPPED) == expert
+        tl.store(rows + pair, end - 1 + tl.cumsum(own.to(tl.int32), 0), own)
+        end += tl.sum(own.to(tl.int32))
+    tl.store(counts + expert, end - start)
+
+
+@triton.jit
+def _list_tiles(table: tl.tensor, sizes: tl.tensor, tokens: tl.tensor) -> None:
+    """Fills the table from each expert's number of rows."""
+    tiles = (sizes + tokens - 1) // tokens
+    entries, starts = table + 4 * (1 + tl.cumsum(tiles, 0) - tiles), tl.cumsum(sizes, 0) - sizes
+    tl.store(table, tl.sum(tiles))
+    tl.store(table + 1, tl.sum(sizes))
+    for tile in range(tl.max(tiles)):
+        tl.store(entries + 4 * tile, tl.arange(0, sizes.shape[0]), tile < tiles)
+        tl.store(entries + 4 * tile + 1, starts + tile * tokens, tile < tiles)
+        tl.store(entries + 4 * tile + 2, tl.minimum(sizes - tile * tokens, tokens), tile < tiles)
+
+
+@triton.jit
+def _quantize_row(
+    values: tl.tensor,
+    payload: tl.tensor,
+    scales: tl.tensor,
+    given_scale: tl.tensor,
+    row: tl.tensor,
+    tile: tl.tensor,
+    K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PER_TENSOR: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """An FP8 tile is a whole row. Its scale is stored for each segment, so that GEMMs read it as a folded one."""
+    if FORMAT == "fp8":
+        scale = tl.load(given_scale) if PER_TENSOR else tl.maximum(tl.max(tl.abs(values)) * (1 / 448), 2.0**-126)
+        _store_words(payload, pack_e4m3(values * tl.div_rn(1.0, scale), SM), row, tile, K)
+        SEGMENTS: tl.constexpr = triton.cdiv(K, SEGMENT)
+        for segment in tl.static_range(SEGMENTS):
+            tl.store(scales + row * SEGMENTS + segment, scale)
+    else:
+        CARRY: tl.constexpr = _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4
+        _quantize_and_store(values, payload, scales, row, tile, CARRY, K, FORMAT, LAYOUT, K // 32, SM)
+
+
+@triton.jit
+def mx_moe_group(
+    payload: tl.tensor,
+    scales: tl.tensor,
+    given_scales: tl.tensor,
+    x: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    row_pairs: tl.tensor,
+    factors: tl.tensor,
+    weights: tl.tensor,
+    tokens_per_tile: tl.tensor,
+    rows: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    K: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PER_TENSOR: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    MAPPED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WEIGHT_ON_INPUT: tl.constexpr,
+    FEW: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Quantizes each pair's token into its row, while the first program lists the tiles.
+
+    With one slot a token, the down GEMM writes ``out`` itself, so a token that gets no row is cleared here.
+    """
+    program, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
+    pair, columns = program - 1, _columns(tile, BLOCKS, 32)
+    if FEW:
+        everyone = _expert_of(tl.arange(0, FEW_PAIRS), pairs, ids, expert_map, EXPERTS, MAPPED)
+    if pair >= 0:
+        expert = _expert_of(pair, pairs, ids, expert_map, EXPERTS, MAPPED)
+        if expert < EXPERTS:
+            values = _load(x + (pair // TOP_K).to(tl.int64) * K, 1, columns, K, "dense").to(tl.float32)
+            factor = tl.load(weights + pair).to(tl.float32)
+            if FEW:
+                row = tl.sum((everyone * FEW_PAIRS + tl.arange(0, FEW_PAIRS) < expert * FEW_PAIRS + pair).to(tl.int32))
+            else:
+                row = tl.load(rows + pair)
+            if WEIGHT_ON_INPUT:
+                values = _round_to(tl.where(columns < K, values * factor, 0.0), x.dtype.element_ty, SM)
+            _quantize_row(values, payload, scales, given_scales, row, tile, K, FORMAT, LAYOUT, PER_TENSOR, SM)
+            tl.store(row_pairs + row, pair, tile == 0)
+            tl.store(factors + row, 1.0 if WEIGHT_ON_INPUT else factor, tile == 0)
+        elif TOP_K == 1:
+            tl.store(out + pair.to(tl.int64) * K + columns, 0.0, columns < K)
+    elif tile == 0:
+        BINS: tl.constexpr = max(64, triton.next_power_of_2(EXPERTS + 1))
+        real = tl.arange(0, BINS) < EXPERTS
+        sizes = tl.histogram(everyone, BINS) if FEW else tl.load(counts + tl.arange(0, BINS), real)
+        _list_tiles(table, tl.where(real, sizes, 0), tokens_per_tile)
+
+
+@triton.jit
+def mx_moe_act_mul_and_quant(
+    payload: tl.tensor,
+    scales: tl.tensor,
+    given_scales: tl.tensor,
+    gate_up: tl.tensor,
+    table: tl.tensor,
+    K: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PER_TENSOR: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    BETA: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """``mx_act_mul_and_quant``, for a number of rows that only the device knows."""
+    row, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
+    if row < tl.load(table + 1):
+        start, columns = gate_up + row.to(tl.int64) * (2 * K), _columns(tile, BLOCKS, 32)
+        gate, up = _load(start, 1, columns, K, "dense"), _load(start + K, 1, columns, K, "dense")
+        product = _act_mul(gate.to(tl.float32), up.to(tl.float32), ACTIVATION, LIMIT, ALPHA, BETA, SM)
+        values = _round_to(product, gate.dtype, SM)
+        _quantize_row(values, payload, scales, given_scales + 1, row, tile, K, FORMAT, LAYOUT, PER_TENSOR, SM)
+
+
+@triton.jit
+def mx_moe_add_parts(
+    out: tl.tensor,
+    parts: tl.tensor,
+    pairs: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    K: tl.constexpr,
+    TILE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    MAPPED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Adds a token's weighted results in the order of its slots."""
+    token, tile = _start(triton.cdiv(K, TILE), SM)
+    column, total = tile * TILE + tl.arange(0, TILE), tl.zeros((TILE,), tl.float32)
+    for slot in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
+        pair = token * TOP_K + slot
+        written = _expert_of(pair, pairs, ids, expert_map, EXPERTS, MAPPED) < EXPERTS
+        total += tl.load(parts + pair.to(tl.int64) * K + column, written & (column < K), 0.0).to(tl.float32)
+    tl.store(out + token.to(tl.int64) * K + column, total, column < K)

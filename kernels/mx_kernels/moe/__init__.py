@@ -1,0 +1,1 @@
+"""Mixture-of-experts layers: prepared experts, the fused operator, and its reference."""

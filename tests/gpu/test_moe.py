@@ -1,0 +1,87 @@
+"""The fused experts on both grouped GEMMs. `make sanitize` runs the tests with "small" in their names."""
+
+import pytest
+import torch
+
+import mx_kernels as mx
+from benchmarks.moe_layers import Checkpoint, Shape, random_tokens
+from mx_kernels import jit
+from mx_kernels.backends.triton import launch
+from tests.moe.cases import (  # noqa: F401
+    RECIPES,
+    SMALL,
+    TestExactPath,
+    TestKernels,
+    assert_matches,
+    check_each_gemm,
+    recipes,
+)
+
+pytestmark = pytest.mark.gpu
+
+MANY = Shape(experts=128, top_k=8, hidden=2048, intermediate=384)
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture(params=["triton"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def token_counts():
+    return 150, 1, 256, 257, 2500
+
+
+@pytest.fixture
+def tiles_of():
+    return lambda gemm: gemm.candidates(1)
+
+
+@pytest.fixture
+def long_shape():
+    return Shape(experts=3, top_k=1, hidden=4096 + 160, intermediate=4096 + 32)
+
+
+@recipes("w8a8", "w4a8")
+def test_many_experts_in_graphs_that_replay_with_new_routing(monkeypatch, device, backend, recipe):
+    """The chain of overlapping launches has no race, builds nothing after its first call, and never synchronises."""
+    checkpoint = Checkpoint.random(MANY, recipe, device)
+    experts = checkpoint.prepare(gemm_backend=backend)
+
+    def layer(x, ids, weights):
+        return mx.fused_experts(x, experts, ids, weights)
+
+    layer(*random_tokens(100, MANY, device))
+    monkeypatch.setattr(jit, "ensure", None)
+    monkeypatch.setattr(launch, "compile_variant", None)
+    for tokens in (1, 64, 600, 8000):
+        batches, graph = [random_tokens(tokens, MANY, device) for _ in range(2)], torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = [layer(*batches[index % 2]) for index in range(20)]
+        for held, new in zip(batches[0], random_tokens(tokens, MANY, device), strict=True):
+            held.copy_(new)
+        graph.replay()
+        eager = [layer(*batch) for batch in batches]
+        assert all(torch.equal(out, eager[index % 2]) for index, out in enumerate(outputs)), tokens
+        assert_matches(eager[0][-8:], checkpoint.expected(*(each[-8:] for each in batches[0])), recipe)
+
+
+def test_a_batch_invariant_token_has_the_same_bits_in_every_batch(device, backend):
+    experts = Checkpoint.random(SMALL, RECIPES["w8a8"], device).prepare(gemm_backend=backend, batch_invariant=True)
+    x, ids, weights = random_tokens(2000, SMALL, device)
+    whole = mx.fused_experts(x, experts, ids, weights)
+    for tokens in (1, 30, 300):
+        assert torch.equal(mx.fused_experts(x[-tokens:], experts, ids[-tokens:], weights[-tokens:]), whole[-tokens:])
+
+
+def test_offsets_past_two_to_the_31(device, backend):
+    checkpoint = Checkpoint.random(MANY, RECIPES["w8a8"], device)
+    x, ids, weights = random_tokens(135_000, MANY, device)
+    ids[-4:, 0] = MANY.experts - 1
+    out = mx.fused_experts(x, checkpoint.prepare(gemm_backend=backend), ids, weights)
+    assert_matches(out[-4:], checkpoint.expected(x[-4:], ids[-4:], weights[-4:]), checkpoint.recipe)

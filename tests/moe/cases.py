@@ -1,0 +1,149 @@
+"""Tests of the expert kernels against the reference. Each runs interpreted and on a GPU, by its fixtures."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import mx_kernels as mx
+from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
+from mx_kernels import options
+from mx_kernels.formats import FOLDED
+from mx_kernels.moe import ops, pipeline, reference
+from mx_kernels.moe.layer import GroupedOperands, Routing
+from mx_kernels.reference import act_mul
+from tests.runtime.data import row_error
+
+RECIPES = {
+    "fp8-tensor-tensor": Recipe("fp8", per_token=False, per_channel=False),
+    "fp8-tensor-channel": Recipe("fp8", per_token=False),
+    "fp8-token-tensor": Recipe("fp8", per_channel=False),
+    "fp8-token-channel": Recipe("fp8"),
+    "w8a8": Recipe("mxfp8"),
+    "w4a8": Recipe("mxfp4"),
+    "w4a4": Recipe("mxfp4", activations="mxfp4"),
+}
+SMALL = Shape(experts=5, top_k=2, hidden=160, intermediate=96)
+GEMM_BOUND = 5e-3
+LAYER_BOUND = 3e-2
+"""A last bit of gate_up's result can move an element of the second quantization by a step. MXFP4's steps are wider."""
+
+
+def recipes(*names):
+    return pytest.mark.parametrize("recipe", [RECIPES[name] for name in names or RECIPES], ids=names or list(RECIPES))
+
+
+def assert_matches(out, expected, recipe):
+    used = expected.any(-1)
+    assert not out[~used].any()
+    if recipe.activations == "mxfp4":
+        assert row_error(out.flatten(), expected.flatten()) < 2 * LAYER_BOUND
+    elif used.any():
+        assert row_error(out[used], expected[used]) < LAYER_BOUND
+
+
+def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):
+    """Runs a layer's steps with each tile, and holds each GEMM to the float64 product of its own input."""
+    shape, routing, device = checkpoint.shape, Routing(ids, weights, None), x.device
+    layer = ops.layer_of(x, routing, experts, False, reference.SILU)
+    built = pipeline.pipeline(layer, options.from_json(experts.options), device)
+    steps, gemm, given = built.steps, built.gemms[backend], experts.activation_scales
+    owners, order = ids.flatten().sort(stable=True)
+
+    def product(rows, down):
+        rows = reference.rounded(rows, checkpoint.activations, None if given is None else given[int(down)])
+        parts = [rows[owners == each] @ checkpoint.values(each)[down].T for each in owners.unique().tolist()]
+        return torch.cat(parts)
+
+    def run(tile, down, quantized, groups):
+        guarded = x.new_full((len(order) + 16, layer.shape(down)[0]), torch.nan)
+        weight = (experts.down, experts.down_scales) if down else (experts.gate_up, experts.gate_up_scales)
+        gemm.run(tile, GroupedOperands(down, *quantized, *weight, groups, guarded[8:-8]))
+        assert guarded[:8].isnan().all() and guarded[-8:].isnan().all(), (tile, down)
+        return guarded[8:-8]
+
+    first = product(x[order // shape.top_k], down=False)
+    # silu(32) is exactly 32, so the second GEMM's input is known to the bit.
+    gate_up = torch.cat([torch.full_like(first[:, : shape.intermediate], 32), first[:, : shape.intermediate] / 32], -1)
+    second = product(act_mul(*gate_up.to(x.dtype).chunk(2, -1)), down=True) * weights.flatten()[order, None]
+    for tile in tiles_of(gemm):
+        quantized, groups = steps.group(x, routing, given, tile.tokens, torch.empty_like(x))
+        assert torch.equal(groups.pairs, order.int()), tile
+        assert row_error(run(tile, False, quantized, groups), first) < GEMM_BOUND, tile
+        quantized = steps.act_mul_and_quant(gate_up.to(x.dtype), groups, given)
+        assert row_error(run(tile, True, quantized, groups)[order], second) < GEMM_BOUND, tile
+
+
+class TestKernels:
+    @recipes()
+    def test_a_small_layer_matches_the_reference(self, device, backend, token_counts, recipe):
+        checkpoint = Checkpoint.random(SMALL, recipe, device)
+        experts = checkpoint.prepare(gemm_backend=backend)
+        assert experts.layout == FOLDED
+        for tokens in token_counts:
+            x, ids, weights = random_tokens(tokens, SMALL, device)
+            assert_matches(mx.fused_experts(x, experts, ids, weights), checkpoint.expected(x, ids, weights), recipe)
+
+    @recipes("fp8-tensor-tensor", "w4a8")
+    def test_small_gemms_with_an_empty_expert_and_a_crowded_one(self, device, backend, token_counts, tiles_of, recipe):
+        checkpoint = Checkpoint.random(SMALL, recipe, device)
+        x, ids, weights = random_tokens(max(token_counts), SMALL, device)
+        ids[ids < 3] = 1
+        check_each_gemm(checkpoint, checkpoint.prepare(gemm_backend=backend), backend, x, ids, weights, tiles_of)
+
+    @recipes("fp8-token-channel", "w4a8")
+    def test_small_gemms_over_several_segments(self, device, backend, token_counts, tiles_of, long_shape, recipe):
+        checkpoint = Checkpoint.random(long_shape, recipe, device)
+        x, ids, weights = random_tokens(token_counts[0], long_shape, device, torch.float16)
+        x[:, 4096:] *= 4
+        check_each_gemm(checkpoint, checkpoint.prepare(gemm_backend=backend), backend, x, ids, weights, tiles_of)
+
+    @pytest.mark.parametrize(("top_k", "weight_on_input"), [(1, False), (3, True)])
+    def test_a_small_expert_map_and_ids_out_of_range(self, device, backend, token_counts, top_k, weight_on_input):
+        checkpoint = Checkpoint.random(SMALL, RECIPES["w8a8"], device)
+        experts, expert_map = (
+            checkpoint.prepare(gemm_backend=backend),
+            torch.tensor([4, -1, 0, 2, -1, 1, 3, 5], device=device),
+        )
+        for tokens in token_counts:
+            x, ids, weights = random_tokens(tokens, dataclasses.replace(SMALL, experts=8, top_k=top_k), device)
+            ids, weights = ids.long(), (weights - 0.5).bfloat16()
+            ids[1::5], ids[2::7, 0] = -1, (1 << 32) + 2
+            more = {"expert_map": expert_map.int(), "weight_on_input": weight_on_input}
+            out = mx.fused_experts(x, experts, ids, weights, **more)
+            assert_matches(out, checkpoint.expected(x, ids, weights, **more), checkpoint.recipe)
+        assert not mx.fused_experts(x[:2], experts, torch.ones_like(ids[:2]), weights[:2], **more).any()
+
+    @recipes("fp8-token-channel", "w8a8")
+    def test_small_extreme_tokens_keep_to_themselves(self, device, backend, recipe):
+        """A token 2^-20 of the others would vanish under one scale for all."""
+        checkpoint = Checkpoint.random(SMALL, recipe, device)
+        x, ids, weights = random_tokens(5, SMALL, device)
+        ids[:], x[0, 7], x[1, -1], x[2] = ids[0].clone(), torch.nan, torch.inf, 0
+        x[3] *= 2.0**-20
+        experts = checkpoint.prepare(gemm_backend=backend)
+        out = mx.fused_experts(x, experts, ids, weights)
+        assert out[:2].isnan().all() and out[3].any()
+        assert_matches(out[2:], checkpoint.expected(x[2:], ids[2:], weights[2:]), recipe)
+        assert mx.fused_experts(x[:0], experts, ids[:0], weights[:0]).shape == (0, SMALL.hidden)
+
+    def test_small_channels_keep_their_own_scales(self, device, backend):
+        """Two output channels are 2^-20 of the rest, which one scale for an expert could not hold."""
+        checkpoint = Checkpoint.random(SMALL, RECIPES["fp8-token-channel"], device)
+        checkpoint.down_scales[:, 10:12] *= 2.0**-20
+        x, ids, weights = random_tokens(3, SMALL, device)
+        out = mx.fused_experts(x, checkpoint.prepare(gemm_backend=backend), ids, weights)
+        expected = checkpoint.expected(x, ids, weights)
+        assert row_error(out[:, 10:12].flatten(), expected[:, 10:12].flatten()) < LAYER_BOUND
+
+
+class TestExactPath:
+    @recipes("w8a8", "w4a4")
+    def test_a_small_layer_that_cannot_be_folded(self, device, token_counts, recipe, caplog):
+        checkpoint = Checkpoint.random(SMALL, recipe, device)
+        checkpoint.gate_up_scales[:, :, 0] -= 20
+        x, ids, weights = random_tokens(token_counts[0], SMALL, device)
+        x[:, :32] *= 2.0**20
+        experts = checkpoint.prepare()
+        assert experts.layout == "row_major" and "folding gate_up of expert 0" in caplog.text
+        check_each_gemm(checkpoint, experts, "triton", x, ids, weights, lambda gemm: gemm.candidates(1))

@@ -1,0 +1,46 @@
+"""The expert kernels compile for each kind of GPU, with none present."""
+
+import pytest
+import torch
+
+from mx_kernels.backends.triton import grouped, launch, moe
+from mx_kernels.formats import FOLDED
+from mx_kernels.moe.experts import problem_of
+from mx_kernels.moe.layer import Layer
+from mx_kernels.moe.reference import SILU
+from mx_kernels.options import Options
+from tests.runtime.test_triton_compiles import compiled  # noqa: F401
+
+CPU = torch.device("cpu")
+
+
+def layer_of(arch, format, layout, mapped=0, top_k=1):
+    problem = problem_of(arch, format, layout, 4096 + 160, 96, torch.bfloat16, Options())
+    dtypes = (torch.int64 if mapped else torch.int32, torch.float32, torch.int32)
+    return Layer(problem, 128, mapped, top_k, (192, 4096 + 160), False, bool(mapped), SILU, dtypes)
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "layout"),
+    [
+        ("sm_90", "fp8", FOLDED),
+        ("sm_90", "mxfp4", FOLDED),
+        ("sm_100", "mxfp4", "row_major"),
+        ("gfx950", "fp8", FOLDED),
+        *(
+            pytest.param(arch, format, layout, marks=pytest.mark.full)
+            for arch in ("sm_80", "sm_90", "sm_100", "sm_120", "gfx950")
+            for format, layout in (("fp8", FOLDED), ("mxfp8", "row_major"), ("mxfp4", "row_major"))
+        ),
+    ],
+)
+def test_triton(arch, compiled, format, layout):  # noqa: F811
+    layer = layer_of(arch, format, layout, *(() if format == "fp8" else (512, 3)))
+    moe.Steps(layer, CPU)
+    grouped.Gemm(layer, Options(), CPU)
+    assert len({each.name for each in compiled}) == 4 + (layer.top_k > 1)
+    for each in compiled:
+        ptx = each.asm.get("ptx", "")
+        assert ("griddepcontrol.wait" in ptx) == (launch.capability(arch) >= 90)
+        if (each.name, arch, layout) == ("mx_grouped_gemm", "sm_90", FOLDED):
+            assert "f32.e4m3.e4m3" in ptx
