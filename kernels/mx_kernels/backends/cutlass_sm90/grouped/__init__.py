@@ -1,0 +1,94 @@
+"""Builds, loads and launches the grouped GEMM of ``csrc``, which includes the dense kernel's headers."""
+
+import ctypes
+import dataclasses
+import functools
+from pathlib import Path
+
+import torch
+
+from mx_kernels import jit
+from mx_kernels.backends import DTYPE_CODES, cutlass_sm90
+from mx_kernels.backends.cutlass_sm90.tiles import ROWS
+from mx_kernels.formats import ceil_div
+from mx_kernels.moe.experts import ELEMENTS
+from mx_kernels.moe.layer import GroupedOperands, Layer
+from mx_kernels.options import Options
+
+_SOURCES = Path(__file__).with_name("csrc")
+_POINTERS = ("x", "x_scales", "weight", "weight_scales", "table", "pairs", "factors", "out")
+_NUMBERS = ("out_dtype", "rows", "n", "k", "experts", "scales", "down", "streaming", "blocks")
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (*((name, ctypes.c_void_p) for name in _POINTERS), *((name, ctypes.c_int) for name in _NUMBERS))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    tokens: int
+
+
+TILES = tuple(map(Tile, (32, 64, 128, 192, 256)))
+
+
+def _build(weights: str, tokens: int) -> jit.Build:
+    dense = cutlass_sm90._build(weights, tokens)
+    flags = [each for each in dense.command[:-1] if not each.endswith(".cu")]
+    return dataclasses.replace(
+        dense,
+        name=f"cutlass-grouped-{weights}-{tokens}",
+        command=(*flags, f"-I{cutlass_sm90._SOURCES}", str(_SOURCES / "grouped_gemm.cu"), "-o"),
+        sources=(*dense.sources, *sorted(_SOURCES.iterdir())),
+    )
+
+
+def builds(format: str) -> list[jit.Build]:
+    """FP8 and MXFP8 experts have the same kernels."""
+    return [_build(ELEMENTS[format].name, tile.tokens) for tile in TILES]
+
+
+@functools.cache
+def _load(path: Path, device: torch.device) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    library.mx_load.restype = library.mx_grouped_gemm.restype = ctypes.c_char_p
+    library.mx_grouped_gemm.argtypes = (ctypes.POINTER(_Arguments), ctypes.c_void_p)
+    with torch.cuda.device(device):
+        cutlass_sm90._check(library.mx_load())
+    return library
+
+
+@functools.cache
+def _kernels(format: str, options: Options, device: torch.device) -> dict[Tile, ctypes.CDLL]:
+    return {tile: _load(path, device) for tile, path in zip(TILES, jit.ensure(builds(format), options), strict=True)}
+
+
+class Gemm:
+    """One layer on one device."""
+
+    def __init__(self, layer: Layer, options: Options, device: torch.device) -> None:
+        self.layer, self.problem, self.device = layer, layer.problem, device
+        self.kernels = _kernels(layer.format, options, device)
+        self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+
+    def default(self, m: int) -> Tile:
+        """One tile for an expert with a quarter more than the mean, or else a width that leaves little unused."""
+        return next((tile for tile in TILES if 4 * tile.tokens >= 5 * m), Tile(192 if m <= 320 else 256))
+
+    def invariant(self) -> Tile:
+        return Tile(128)
+
+    def candidates(self, m: int) -> list[Tile]:
+        return list(TILES)
+
+    def run(self, tile: Tile, call: GroupedOperands) -> None:
+        layer, (n, k), rows = self.layer, self.layer.shape(call.down), len(call.payload)
+        tensors = call.payload, call.scales, call.weight, call.weight_scales, *call.groups, call.out
+        arguments = _Arguments(
+            *(each.data_ptr() for each in tensors),
+            *(DTYPE_CODES[call.out.dtype], rows, n, k, layer.experts, layer.scale_counts[call.down], call.down),
+            rows <= tile.tokens * (layer.mapped or layer.experts),
+            min(self.multiprocessors, (len(call.groups.table) - 1) * ceil_div(n, ROWS)),
+        )
+        stream = torch.cuda.current_stream(self.device).cuda_stream
+        cutlass_sm90._check(self.kernels[tile].mx_grouped_gemm(arguments, stream))
