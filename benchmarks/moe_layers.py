@@ -1,6 +1,6 @@
 """Random mixture-of-experts layers as a checkpoint holds them, and their results by the plain reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -73,6 +73,9 @@ class Checkpoint:
         down = _random_matrices(shape.experts, shape.hidden, shape.intermediate, recipe, device)
         fixed = recipe.format == "fp8" and not recipe.per_token
         return cls(shape, recipe, *gate_up, *down, torch.tensor([0.03, 0.7], device=device) if fixed else None)
+
+    def clone(self) -> "Checkpoint":
+        return replace(self, gate_up=self.gate_up.clone(), down=self.down.clone())
 
     def prepare(self, **options: object) -> Experts:
         tensors = self.gate_up, self.gate_up_scales, self.down, self.down_scales

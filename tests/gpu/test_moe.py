@@ -27,7 +27,7 @@ def device():
     return torch.device("cuda", 0)
 
 
-@pytest.fixture(params=["triton"])
+@pytest.fixture(params=["triton", "cutlass"])
 def backend(request):
     return request.param
 

@@ -25,8 +25,6 @@ RECIPES = {
 }
 SMALL = Shape(experts=5, top_k=2, hidden=160, intermediate=96)
 GEMM_BOUND = 5e-3
-LAYER_BOUND = 3e-2
-"""A last bit of gate_up's result can move an element of the second quantization by a step. MXFP4's steps are wider."""
 
 
 def recipes(*names):
@@ -34,12 +32,15 @@ def recipes(*names):
 
 
 def assert_matches(out, expected, recipe):
+    """A last bit of gate_up's result can move an element of the second quantization by a step.
+
+    So the mean token is held to the bound between a fused graph and an eager one, and the worst to about a step.
+    """
     used = expected.any(-1)
     assert not out[~used].any()
-    if recipe.activations == "mxfp4":
-        assert row_error(out.flatten(), expected.flatten()) < 2 * LAYER_BOUND
-    elif used.any():
-        assert row_error(out[used], expected[used]) < LAYER_BOUND
+    errors = (out[used].double() - expected[used]).norm(dim=-1) / expected[used].double().norm(dim=-1)
+    mean, worst = (6e-2, 0.6) if recipe.activations == "mxfp4" else (3e-2, 0.15)
+    assert errors.sum() <= mean * len(errors) and (errors < worst).all()
 
 
 def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):
@@ -128,13 +129,13 @@ class TestKernels:
         assert mx.fused_experts(x[:0], experts, ids[:0], weights[:0]).shape == (0, SMALL.hidden)
 
     def test_small_channels_keep_their_own_scales(self, device, backend):
-        """Two output channels are 2^-20 of the rest, which one scale for an expert could not hold."""
+        """Some output channels are 2^-20 of the rest, which one scale for an expert could not hold."""
         checkpoint = Checkpoint.random(SMALL, RECIPES["fp8-token-channel"], device)
-        checkpoint.down_scales[:, 10:12] *= 2.0**-20
+        checkpoint.down_scales[:, 10:50] *= 2.0**-20
         x, ids, weights = random_tokens(3, SMALL, device)
         out = mx.fused_experts(x, checkpoint.prepare(gemm_backend=backend), ids, weights)
         expected = checkpoint.expected(x, ids, weights)
-        assert row_error(out[:, 10:12].flatten(), expected[:, 10:12].flatten()) < LAYER_BOUND
+        assert_matches(out[:, 10:50], expected[:, 10:50], checkpoint.recipe)
 
 
 class TestExactPath:

@@ -1,8 +1,12 @@
 """The expert kernels compile for each kind of GPU, with none present."""
 
+import ctypes
+
 import pytest
 import torch
 
+from mx_kernels import jit, machine, options
+from mx_kernels.backends.cutlass_sm90 import grouped as cutlass_grouped
 from mx_kernels.backends.triton import grouped, launch, moe
 from mx_kernels.formats import FOLDED
 from mx_kernels.moe.experts import problem_of
@@ -44,3 +48,17 @@ def test_triton(arch, compiled, format, layout):  # noqa: F811
         assert ("griddepcontrol.wait" in ptx) == (launch.capability(arch) >= 90)
         if (each.name, arch, layout) == ("mx_grouped_gemm", "sm_90", FOLDED):
             assert "f32.e4m3.e4m3" in ptx
+
+
+@pytest.mark.skipif(machine.cutlass_headers() is None, reason="the Hopper compilers install on Linux only")
+@pytest.mark.parametrize(
+    ("format", "which"),
+    [
+        ("mxfp4", slice(-1, None)),
+        *(pytest.param(each, slice(None), marks=pytest.mark.full) for each in ("fp8", "mxfp4")),
+    ],
+)
+def test_cutlass(format, which):
+    for path in jit.ensure(cutlass_grouped.builds(format)[which], options.resolve()):
+        assert b"sm_90a" in path.read_bytes() and b"GroupedGemm" in path.read_bytes()
+        assert ctypes.CDLL(str(path)).mx_grouped_gemm
