@@ -4,6 +4,7 @@ Run it from the repository's root: python -m benchmarks.mlp
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import json
@@ -45,7 +46,7 @@ class Bench:
             torch.ones(case.hidden, device=device, dtype=torch.bfloat16),
         )
         self.inputs = torch.randn(2, max(ms), case.width, device=device, dtype=torch.bfloat16)
-        self.exact = blocks.exact(case, weights, gain, *self.inputs)
+        self.compute_exact = functools.partial(blocks.exact, case, weights, gain, *self.inputs)
         size = sum(payload.numel() for payload, _ in weights.values())
         copies = min(64, formats.ceil_div(timing.COLD_BYTES, size)) if cold else 1
         self.runs: dict[str, list[blocks.Run]] = {}
@@ -55,6 +56,10 @@ class Bench:
                 self.runs[name] = blocks.build(name, weights, gain, copies)
             except Exception as failure:
                 self.skipped[name] = f"{failure!r:.200}"
+
+    @functools.cached_property
+    def exact(self) -> Tensor:
+        return self.compute_exact()
 
     def operands(self, m: int) -> list[Tensor]:
         """M is symbolic, as in a server."""
@@ -103,8 +108,9 @@ def compile_ahead(case: Case, name: str, ms: Sequence[int]) -> None:
     """Fills the contender's compile caches on disk."""
     configure()
     bench = Bench(case, [name], ms, cold=False)
-    for m in ms:
-        bench.check(m)
+    for m, run in itertools.product(ms, bench.runs.get(name, ())):
+        with contextlib.suppress(Exception):  # `check` meets it again, and reports it
+            run(*bench.operands(m))
     del bench
     torch.cuda.empty_cache()
 

@@ -11,13 +11,14 @@ import torch
 
 from mx_kernels import machine, ops, reference, sm90_weights, timing, tuning
 from mx_kernels.backends import Operands, Problem, cutedsl_sm90, cutlass_sm90
-from mx_kernels.formats import FOLDED, ceil_div
+from mx_kernels.formats import FOLDED, ceil_div, round_up
 from mx_kernels.options import Options
 
 DEFAULT_MS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 MARGIN = 1.03
 """How much faster than the rule's choice another must be to enter a table. Less would record noise."""
 _MAX_ERROR = 5e-3
+_OVERLAP_M_MAX = 128
 
 
 @dataclass(frozen=True)
@@ -55,20 +56,22 @@ class Tuner:
         return out
 
     def _time(self, gemm: tuning.Tunable, tiles: Sequence[Any], x: torch.Tensor) -> list[float]:
+        """``tiles`` begins with the rule's. At low M neighbouring kernels overlap, so each alternates with that one."""
         rows = slice(None, None, ceil_div(len(x), 16))
         exact = (
             reference.dequantize(*ops.quantize(x[rows], "mxfp8", "rceil", FOLDED), FOLDED, torch.float32)
             @ self.values.T
         )
-        count = max(len(self.copies), 8) if len(x) <= 256 else 3
+        count, alternate = round_up(max(len(self.copies), 12), 2) if len(x) <= 256 else 4, len(x) <= _OVERLAP_M_MAX
         graphs = []
         for tile in tiles:
             error = ((self._call(gemm, tile, x, self.copies[0])[rows] - exact).norm() / exact.norm()).item()
             if not error < _MAX_ERROR:
                 raise RuntimeError(f"{tile} is wrong at M={len(x)}, N={self.n}, K={self.k}: relative error {error:.2g}")
-            copies = itertools.islice(itertools.cycle(self.copies), count)
-            graphs.append(timing.capture([functools.partial(self._call, gemm, tile, x, copy) for copy in copies]))
-        return [time / count for time in timing.replay_times(graphs, repeats=5)]
+            turns = zip([tile, tiles[0] if alternate else tile] * (count // 2), itertools.cycle(self.copies))
+            graphs.append(timing.capture([functools.partial(self._call, gemm, each, x, copy) for each, copy in turns]))
+        times = [time / count for time in timing.replay_times(graphs, repeats=5)]
+        return [2 * time - times[0] for time in times] if alternate else times
 
     def measure(self, m: int) -> dict[str, Timing]:
         x, results = self._random(m), {}

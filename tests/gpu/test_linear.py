@@ -42,6 +42,7 @@ def test_the_gpu_agrees_with_the_cpu(weights, activations):
 def test_a_backend_forced_after_loading_reads_the_folded_weight(monkeypatch):
     on_host = mx.MXLinear.from_linear(nn.Linear(576, 960, dtype=torch.bfloat16), "mxfp4")
     layer, x = copy.deepcopy(on_host).cuda(), torch.randn(5, 576, dtype=torch.bfloat16)
+    expected = on_host(x)
     monkeypatch.setenv("MX_FUSION_GEMM_BACKEND", "triton")
     assert layer.layout == FOLDED
-    assert row_error(layer(x.cuda()), on_host(x)) < 5e-3
+    assert row_error(layer(x.cuda()), expected) < 5e-3

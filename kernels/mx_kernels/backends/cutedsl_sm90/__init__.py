@@ -19,12 +19,12 @@ from mx_kernels.options import Options
 _SOURCE = Path(__file__).with_name("kernel.py")
 
 
-def _build(problem: Problem, tokens: int, groups: int) -> jit.Build:
+def _build(problem: Problem, tokens: int) -> jit.Build:
     half = problem.out_dtype == torch.float16
-    variant = json.dumps({"fp4": problem.weights == "mxfp4", "tokens": tokens, "groups": groups, "half": half})
+    variant = json.dumps({"fp4": problem.weights == "mxfp4", "tokens": tokens, "half": half})
     versions = map(importlib.metadata.version, ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
     return jit.Build(
-        name=f"cutedsl-{problem.weights}-{tokens}x{groups}-{'fp16' if half else 'bf16'}",
+        name=f"cutedsl-{problem.weights}-{tokens}-{'fp16' if half else 'bf16'}",
         suffix=".o",
         command=(sys.executable, "-P", str(_SOURCE), variant),
         sources=(_SOURCE,),
@@ -34,7 +34,7 @@ def _build(problem: Problem, tokens: int, groups: int) -> jit.Build:
 
 
 def builds(problem: Problem) -> list[jit.Build]:
-    return [_build(problem, *variant) for variant in tiles.VARIANTS]
+    return [_build(problem, tokens) for tokens in tiles.TOKENS]
 
 
 @functools.cache
@@ -50,7 +50,7 @@ class Gemm:
     def __init__(self, problem: Problem, options: Options, device: torch.device) -> None:
         self.problem, self.device = problem, device
         self.sms = torch.cuda.get_device_properties(device).multi_processor_count
-        self.kernels = dict(zip(tiles.VARIANTS, map(_load, jit.ensure(builds(problem), options)), strict=True))
+        self.kernels = dict(zip(tiles.TOKENS, map(_load, jit.ensure(builds(problem), options)), strict=True))
 
     def default(self, m: int) -> Tile:
         return tiles.default(self.problem, m, self.sms)
@@ -63,7 +63,7 @@ class Gemm:
 
     def run(self, tile: Tile, call: Operands) -> None:
         bias, (m, n) = call.bias, call.out.shape
-        self.kernels[tile.tokens, tile.groups](
+        self.kernels[tile.tokens](
             call.payload.data_ptr(),
             call.scales.data_ptr(),
             call.weight.data_ptr(),

@@ -2,7 +2,9 @@
 
 At low M the time is that of reading the weight, so the kernel is built around keeping that stream full:
 
-- The operands are swapped. Each consumer warpgroup puts a 64-row weight tile on wgmma's M side and the tokens on N.
+- The operands are swapped. The consumer warpgroup puts a 64-row weight tile on wgmma's M side and the tokens on N.
+- Blocks are small, so that several share a multiprocessor: they hide each other's latency, and leave room for the
+  next kernels to start.
 - A producer warp fills the whole pipeline with weights before it waits for the preceding kernel, which is still
   quantizing the activation. Only then does it fetch the tokens.
 - A narrow weight is split along K over a cluster, whose blocks add their sums in a fixed order through shared memory.
@@ -23,6 +25,11 @@ from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 
 E4M3 = cutlass.Float8E4M3FN
 TILE_N, TILE_K, SEGMENT = 64, 128, 4096
+DEPTH = 2
+"""The K tiles in a pipeline stage."""
+STAGE_K = DEPTH * TILE_K
+WARPS = 4
+"""The consumers. One more warp is the producer."""
 HEADER_BYTES = 1024
 """The barriers' share of shared memory. It keeps what follows aligned for the 128-byte swizzle."""
 EVICT_FIRST = 0x12F0000000000000
@@ -30,6 +37,11 @@ EVICT_FIRST = 0x12F0000000000000
 
 def ptx(code: str, constraints: str, *operands: Any) -> None:
     llvm.inline_asm(None, [operand.ir_value() for operand in operands], code, constraints, has_side_effects=True)
+
+
+def copy_bulk(target: Int32, source: Int64, size: int, barrier: cute.Pointer) -> None:
+    code = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], $4;"
+    ptx(code, "r,l,r,r,l", target, source, Int32(size), Int32(barrier.toint()), Int64(EVICT_FIRST))
 
 
 def permute(low: Int32, high: Int32, selector: Int32) -> Int32:
@@ -68,12 +80,13 @@ def decode_fp4(tile: Int32, thread: Int32, fragment: cute.Tensor) -> None:
 class LowMGemm:
     """One variant. The split, the pipeline depth and the grid are chosen at launch."""
 
-    def __init__(self, fp4: bool, tokens: int, groups: int, half: bool) -> None:
-        self.fp4, self.tokens, self.groups = fp4, tokens, groups
+    def __init__(self, fp4: bool, tokens: int, half: bool) -> None:
+        self.fp4, self.tokens = fp4, tokens
         self.out_dtype = cutlass.Float16 if half else cutlass.BFloat16
-        self.tile_bytes, self.depth = (4224, 2) if fp4 else (8192, 1)  # depth: the K tiles in a stage
-        self.stage_k = self.depth * TILE_K
-        self.slot_bytes = self.depth * self.tile_bytes  # one warpgroup's weights in one stage
+        self.tile_bytes = 4224 if fp4 else 8192
+        # Caps the registers, at the most blocks to a multiprocessor that need no spill.
+        self.resident = ({8: 4, 16: 4, 32: 3, 64: 2} if fp4 else {8: 6, 16: 6, 32: 5, 64: 3})[tokens]
+        self.slot_bytes = DEPTH * self.tile_bytes  # the weights in a stage
 
     def swizzled(self, rows: int, columns: int, slots: int) -> cute.ComposedLayout:
         atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, E4M3)
@@ -109,8 +122,8 @@ class LowMGemm:
         x_atom, x_coordinates = cpasync.make_tiled_tma_atom(
             cpasync.CopyBulkTensorTileG2SOp(),
             activation,
-            self.swizzled(self.tokens, self.stage_k, 1),
-            (self.tokens, self.stage_k),
+            self.swizzled(self.tokens, STAGE_K, 1),
+            (self.tokens, STAGE_K),
         )
         source = warpgroup.OperandSource.RMEM if self.fp4 else warpgroup.OperandSource.SMEM
         major = OperandMajorMode.K
@@ -135,11 +148,11 @@ class LowMGemm:
             prefetch,
         ).launch(
             grid=(cute.ceil_div(m, self.tokens) * split, row_blocks, 1),
-            block=(128 * self.groups + 32, 1, 1),
+            block=(32 * (WARPS + 1), 1, 1),
             cluster=(split, 1, 1),
             smem=shared_bytes,
             stream=stream,
-            min_blocks_per_mp=2 if self.tokens * self.groups <= 64 and self.groups <= 2 else 1,
+            min_blocks_per_mp=self.resident,
             preferred_smem_carveout=100,
             use_pdl=True,
         )
@@ -166,22 +179,22 @@ class LowMGemm:
         thread = cute.arch.thread_idx()[0]
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         part, token_tile = cute.arch.block_idx_in_cluster(), cute.arch.cluster_idx()[0]
-        steps = cute.ceil_div(k, self.stage_k)
+        steps = cute.ceil_div(k, STAGE_K)
         span = (steps * part // split, steps * (part + 1) // split)
 
         barriers = cute.arch.get_dyn_smem(Int64, alignment=1024)
         summed, full, empty = barriers, barriers + 1, barriers + 1 + stages
         x_shared = Int32(barriers.toint()) + HEADER_BYTES
-        weight_shared = x_shared + stages * (self.tokens * self.stage_k)
-        exchange = weight_shared + stages * (self.groups * self.slot_bytes)
-        x_tiles = self.staged(x_shared, self.tokens, self.stage_k)
+        weight_shared = x_shared + stages * (self.tokens * STAGE_K)
+        exchange = weight_shared + stages * self.slot_bytes
+        x_tiles = self.staged(x_shared, self.tokens, STAGE_K)
 
         if thread < stages:
             cute.arch.mbarrier_init(full + thread, 1)
-            cute.arch.mbarrier_init(empty + thread, 4 * self.groups)
+            cute.arch.mbarrier_init(empty + thread, WARPS)
         if thread == 0:
             cute.arch.mbarrier_init(summed, 1)
-            owned_warps = (4 * self.groups - part + split - 1) // split
+            owned_warps = (WARPS - part + split - 1) // split
             cute.arch.mbarrier_arrive_and_expect_tx(summed, owned_warps * split * (64 * self.tokens))
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
@@ -189,9 +202,9 @@ class LowMGemm:
             cute.arch.cluster_arrive_relaxed()
         cute.arch.griddepcontrol_launch_dependents()
 
-        if warp == 4 * self.groups:
+        if warp == WARPS:
             cpasync.prefetch_descriptor(x_atom)
-            x_global = cute.local_tile(x_coordinates, (self.tokens, self.stage_k), (token_tile, None))
+            x_global = cute.local_tile(x_coordinates, (self.tokens, STAGE_K), (token_tile, None))
             x_to, x_from = cpasync.tma_partition(
                 x_atom, 0, cute.make_layout(1), cute.group_modes(x_tiles, 0, 2), cute.group_modes(x_global, 0, 2)
             )
@@ -207,58 +220,35 @@ class LowMGemm:
             result = global_tensor(self.out_dtype, out, cute.make_layout((m, n), stride=(Int64(n), 1)))
             token = token_tile * self.tokens + thread % 4 * 2
             stage, phase = Int32(0), Int32(0)
-            for block in range(
-                cute.arch.block_idx()[1], cute.ceil_div(n, TILE_N * self.groups), cute.arch.grid_dim()[1], unroll=1
-            ):
-                row = block * (TILE_N * self.groups) + warp * 16 + thread % 32 // 4
+            for block in range(cute.arch.block_idx()[1], cute.ceil_div(n, TILE_N), cute.arch.grid_dim()[1], unroll=1):
+                row = block * TILE_N + warp * 16 + thread % 32 // 4
                 rows = [cutlass.min(row + 8 * half, n - 1) for half in range(2)]
                 factors = [global_tensor(Float32, row_scales, cute.make_layout(n))[each] for each in rows]
                 offsets = [self.load_bias(bias, bias_kind, each) for each in rows]
                 total = cute.make_rmem_tensor(self.tokens // 2, Float32)
                 stage, phase = self.multiply(
-                    mma,
-                    total,
-                    x_tiles,
-                    weight_shared,
-                    scales,
-                    token,
-                    warp // 4,
-                    full,
-                    empty,
-                    span,
-                    stages,
-                    stage,
-                    phase,
+                    mma, total, x_tiles, weight_shared, scales, token, full, empty, span, stages, stage, phase
                 )
                 if split > 1:
                     self.add_parts(total, exchange, summed, warp, part, split)
                 if warp % split == part:
                     self.store(total, factors, offsets, result, token, row)
 
-    def weight_address(self, weight: Int64, n: Int32, k: Int32, block: Int32, group: int, step: Int32) -> Int64:
-        """A warpgroup past the last row tile reads that one again, and stores nothing."""
-        row_tile = cutlass.min(block * self.groups + group, cute.ceil_div(n, TILE_N) - 1)
-        return weight + (Int64(row_tile) * cute.ceil_div(k, TILE_K) + step * self.depth) * self.tile_bytes
+    def weight_address(self, weight: Int64, k: Int32, block: Int32, step: Int32) -> Int64:
+        return weight + (Int64(block) * cute.ceil_div(k, TILE_K) + step * DEPTH) * self.tile_bytes
 
     @cute.jit
     def load_weights(
-        self, weight: Int64, target: Int32, barrier: cute.Pointer, n: Int32, k: Int32, block: Int32, step: Int32
+        self, weight: Int64, target: Int32, barrier: cute.Pointer, k: Int32, block: Int32, step: Int32
     ) -> None:
-        # A last MXFP4 stage may hold one tile. The stale bytes after it decode to finite values, and meet zeros.
-        size = cutlass.min(cute.ceil_div(k, TILE_K) - step * self.depth, self.depth) * self.tile_bytes
+        source = self.weight_address(weight, k, block, step)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(barrier, size * self.groups + self.tokens * self.stage_k)
-            for group in cutlass.range_constexpr(self.groups):
-                ptx(
-                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                    "[$0], [$1], $2, [$3], $4;",
-                    "r,l,r,r,l",
-                    target + group * self.slot_bytes,
-                    self.weight_address(weight, n, k, block, group, step),
-                    size,
-                    Int32(barrier.toint()),
-                    Int64(EVICT_FIRST),
-                )
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, self.slot_bytes + self.tokens * STAGE_K)
+            if k - step * STAGE_K > TILE_K:
+                copy_bulk(target, source, self.slot_bytes, barrier)
+            else:  # A lone last tile fills both halves. The second meets zeros, but stale bytes there could be NaN.
+                for tile in cutlass.range_constexpr(DEPTH):
+                    copy_bulk(target + tile * self.tile_bytes, source, self.tile_bytes, barrier)
 
     @cute.jit
     def produce(
@@ -277,26 +267,25 @@ class LowMGemm:
         prefetch: Int32,
     ) -> None:
         begin, end = span
-        first_block, stage_bytes = cute.arch.block_idx()[1], self.groups * self.slot_bytes
+        first_block = cute.arch.block_idx()[1]
         early = cutlass.min(stages, end - begin)
         for index in range(early, unroll=1):
             self.load_weights(
-                weight, weight_shared + index * stage_bytes, full + index, n, k, first_block, begin + index
+                weight, weight_shared + index * self.slot_bytes, full + index, k, first_block, begin + index
             )
         # What shared memory cannot hold yet goes to L2, so that memory stays busy for as long as the wait lasts.
         for step in range(begin + early, cutlass.min(begin + early + prefetch, end - 1), unroll=1):
             with cute.arch.elect_one():
-                for group in cutlass.range_constexpr(self.groups):
-                    address = self.weight_address(weight, n, k, first_block, group, step)
-                    ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r", address, Int32(self.slot_bytes))
+                address = self.weight_address(weight, k, first_block, step)
+                ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r", address, Int32(self.slot_bytes))
         cute.arch.griddepcontrol_wait()
 
         stage, phase = Int32(0), Int32(1)
-        for block in range(first_block, cute.ceil_div(n, TILE_N * self.groups), cute.arch.grid_dim()[1], unroll=1):
+        for block in range(first_block, cute.ceil_div(n, TILE_N), cute.arch.grid_dim()[1], unroll=1):
             for step in range(begin, end, unroll=1):
                 if early <= 0:
                     cute.arch.mbarrier_wait(empty + stage, phase)
-                    self.load_weights(weight, weight_shared + stage * stage_bytes, full + stage, n, k, block, step)
+                    self.load_weights(weight, weight_shared + stage * self.slot_bytes, full + stage, k, block, step)
                 cute.copy(x_atom, x_from[None, step], x_to[None, stage], tma_bar_ptr=full + stage)
                 early -= 1
                 stage, phase = self.advance(stage, phase, stages)
@@ -309,19 +298,19 @@ class LowMGemm:
         return stage, phase
 
     def multiply_stage(
-        self, mma: cute.TiledMma, product: cute.Tensor, x_tiles: cute.Tensor, weights: Int32, stage: Int32, slot: Int32
+        self, mma: cute.TiledMma, product: cute.Tensor, x_tiles: cute.Tensor, weights: Int32, stage: Int32
     ) -> None:
         whole = mma.get_slice(0)
         x_fragments = mma.make_fragment_B(whole.partition_B(x_tiles))
         atom = cute.make_mma_atom(mma.op)
-        for tile in range(self.depth):
+        for tile in range(DEPTH):
             if self.fp4:
                 fragments = mma.make_fragment_A(mma.partition_shape_A((TILE_N, TILE_K)))
-                address = weights + slot * self.slot_bytes + tile * self.tile_bytes
-                decode_fp4(address, cute.arch.thread_idx()[0] % 128, fragments)
+                address = weights + stage * self.slot_bytes + tile * self.tile_bytes
+                decode_fp4(address, cute.arch.thread_idx()[0], fragments)
             else:
                 tiles = whole.partition_A(self.staged(weights, TILE_N, TILE_K))
-                fragments = mma.make_fragment_A(tiles)[None, None, None, slot]
+                fragments = mma.make_fragment_A(tiles)[None, None, None, stage * DEPTH + tile]
             warpgroup.fence()
             for block in range(4):
                 atom.set(warpgroup.Field.ACCUMULATE, tile + block > 0)
@@ -339,7 +328,6 @@ class LowMGemm:
         weight_shared: Int32,
         scales: cute.Tensor,
         token: Int32,
-        group: Int32,
         full: cute.Pointer,
         empty: cute.Pointer,
         span: tuple[Int32, Int32],
@@ -349,7 +337,7 @@ class LowMGemm:
     ) -> tuple[Int32, Int32]:
         """Sums this block's part of K. Element ``4 * j + 2 * half + i`` is row ``8 * half``, token ``8 * j + i``."""
         begin, end = span
-        per_segment = SEGMENT // self.stage_k
+        per_segment = SEGMENT // STAGE_K
         product = cute.make_rmem_tensor(mma.partition_shape_C((TILE_N, self.tokens)), Float32)
         total.fill(0.0)
         for segment in range(begin // per_segment, cute.ceil_div(end, per_segment), unroll=1):
@@ -360,7 +348,7 @@ class LowMGemm:
             first, last = cutlass.max(begin, segment * per_segment), cutlass.min(end, (segment + 1) * per_segment)
             for _ in range(first, last, unroll=1):
                 cute.arch.mbarrier_wait(full + stage, phase)
-                self.multiply_stage(mma, product, x_tiles, weight_shared, stage, stage * self.groups + group)
+                self.multiply_stage(mma, product, x_tiles, weight_shared, stage)
                 with cute.arch.elect_one():
                     cute.arch.mbarrier_arrive(empty + stage)
                 for index in cutlass.range_constexpr(self.tokens // 2):

@@ -31,7 +31,9 @@ class _Arguments(ctypes.Structure):
 def _build(weights: str, tokens: int) -> jit.Build:
     nvcc, headers = str(machine.nvcc()), Path(str(machine.cutlass_headers()))
     flags = (*_FLAGS, f"-DMX_FP4={int(weights == 'mxfp4')}", f"-DMX_TOKENS={tokens}")
-    libraries = Path(nvcc).parent.parent / "lib"  # where NVIDIA's wheels keep the run-time library, and nvcc does not look
+    libraries = (
+        Path(nvcc).parent.parent / "lib"
+    )  # where NVIDIA's wheels keep the run-time library, and nvcc does not look
     return jit.Build(
         name=f"cutlass-{weights}-{tokens}",
         suffix=".so",

@@ -39,11 +39,22 @@ def candidates(problem: Problem, m: int, capacities: Sequence[int]) -> list[Tile
 
 
 def _cost(tile: Tile, problem: Problem, m: int, capacities: Sequence[int]) -> float:
-    rounds = ceil_div(tile.count(problem, m), capacities[tile.pair * tile.split - 1])
-    weight_bytes = 8448 if problem.weights == "mxfp4" else 16384
-    step = max(4 * tile.tokens + 40, (weight_bytes + 128 * tile.tokens / tile.pair) / 40)
-    steps = ceil_div(ceil_div(problem.k, TILE_K), tile.split)
-    return rounds * (steps * step + 6 * tile.tokens) + (tile.split > 1) * 2000 + tile.pair * 100
+    """Microseconds, fitted on an H100 so that the cheapest candidate is on average within 1% of the fastest."""
+    fp4, size = problem.weights == "mxfp4", tile.pair * tile.split
+    count, capacity = tile.count(problem, m), capacities[size - 1]
+    weight_bytes, k_tiles = 8448 if fp4 else 16384, ceil_div(problem.k, TILE_K)
+    multiply = max(0.16 + 0.0016 * tile.tokens, 0.0023 * tile.tokens) if fp4 else 0.046 + 0.0023 * tile.tokens
+    from_l2 = (weight_bytes + TILE_K * tile.tokens / tile.pair) * min(count, capacity) * size / 12e6
+    from_memory = problem.n / ROWS * k_tiles * weight_bytes / 3e6
+    rounds = ceil_div(count, capacity)
+    loop = rounds * ceil_div(k_tiles, tile.split) * _slower(multiply, from_l2)
+    clusters = (tile.split > 1) + 0.21 * tile.split + 0.59 * tile.pair
+    return _slower(loop, from_memory) + rounds * 0.0091 * tile.tokens + clusters
+
+
+def _slower(first: float, second: float) -> float:
+    """The time of two activities that overlap, though not perfectly."""
+    return (first**4 + second**4) ** 0.25
 
 
 def default(problem: Problem, m: int, capacities: Sequence[int]) -> Tile:

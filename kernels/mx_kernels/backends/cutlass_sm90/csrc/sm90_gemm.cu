@@ -22,7 +22,7 @@ struct HighMGemm {
   static_assert(sizeof(Storage) <= 227 * 1024);
 
   CUTLASS_DEVICE void operator()(const Params& p, char* shared) const {
-    Storage& s = *reinterpret_cast<Storage*>(shared);
+    Storage& s = storage_at<Storage>(shared);
     const int warp = cutlass::canonical_warp_idx_sync();
     if (warp == kConsumerWarps && cute::elect_one_sync()) initialize(p, s);
     __syncthreads();

@@ -15,6 +15,26 @@ CUTLASS_DEVICE void decode_fp4(uint32_t word, uint32_t exponent, uint32_t& low, 
   high |= word << 4 & 0x80808080u;
 }
 
+// A thread's codes and exponents: four blocks of each of its two rows.
+struct Packed {
+  uint4 words[2];
+  uint32_t exponents;
+};
+
+template <class Fragment>
+CUTLASS_DEVICE void decode(const Packed& packed, Fragment& fragment, int first, int last) {
+  auto registers = cute::recast<uint32_t>(fragment);
+#pragma unroll
+  for (int block = first; block < last; ++block) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t exponent = __byte_perm(packed.exponents >> 4 * half & 0x0F0F0F0Fu, 0, 0x4440 + block);
+      decode_fp4((&packed.words[half].x)[block], exponent, registers(4 * block + half),
+                 registers(4 * block + half + 2));
+    }
+  }
+}
+
 template <class T>
 struct Mainloop {
   using Shape = cute::Shape<cute::Int<kTileN>, cute::Int<T::kTokens>, cute::Int<kTileK>>;
@@ -38,6 +58,14 @@ struct Mainloop {
         tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, cute::Shape<Int<Rows>, Int<kTileK>, Int<Slots>>{}));
   }
 
+  // Waits for a stage, and reads this thread's share of its MXFP4 tile.
+  CUTLASS_DEVICE Packed fetch(const typename T::State& at) const {
+    s.full[at.index()].wait(at.phase());
+    const uint8_t* tile = s.weight[at.index()][group];
+    return {{reinterpret_cast<const uint4*>(tile)[thread], reinterpret_cast<const uint4*>(tile + 2048)[thread]},
+            reinterpret_cast<const uint32_t*>(tile + 4096)[thread / 4]};
+  }
+
   // Sets `acc` to the product over the next `k_tiles` stages. One group of wgmmas is always in flight.
   template <class Accumulator>
   CUTLASS_DEVICE void multiply(Accumulator& acc, int k_tiles) {
@@ -59,31 +87,31 @@ struct Mainloop {
     mma.accumulate_ = GMMA::ScaleOut::Zero;
     int previous = -1;
     warpgroup_fence_operand(acc);
+    if constexpr (!T::kFp4) {
+      const auto tiles = whole.make_fragment_A(whole.partition_A(swizzled<kTileN, T::kStages * kGroups>(s.weight)));
 #pragma unroll 1
-    for (; k_tiles > 0; --k_tiles, previous = state.index(), ++state) {
-      s.full[state.index()].wait(state.phase());
-      if constexpr (T::kFp4) {
-        const uint8_t* tile = s.weight[state.index()][group];
-        const uint32_t exponents = reinterpret_cast<const uint32_t*>(tile + 4096)[thread / 4];
-        const uint4 words[2] = {reinterpret_cast<const uint4*>(tile)[thread],
-                                reinterpret_cast<const uint4*>(tile + 2048)[thread]};
-        auto weight = make_tensor<Element>(partition_shape_A(mma, select<0, 2>(Shape{})));
-        auto registers = recast<uint32_t>(weight);
-#pragma unroll
-        for (int block = 0; block < 4; ++block) {
-#pragma unroll
-          for (int half = 0; half < 2; ++half) {
-            const uint32_t exponent = __byte_perm(exponents >> 4 * half & 0x0F0F0F0Fu, 0, 0x4440 + block);
-            decode_fp4((&words[half].x)[block], exponent, registers(4 * block + half), registers(4 * block + half + 2));
-          }
-          if (block % 2) issue(weight, block - 1, block + 1);
-          if (block == 1) release(previous);
-        }
-      } else {
-        const auto tiles = whole.make_fragment_A(whole.partition_A(swizzled<kTileN, T::kStages * kGroups>(s.weight)));
+      for (; k_tiles > 0; --k_tiles, previous = state.index(), ++state) {
+        s.full[state.index()].wait(state.phase());
         issue(tiles(_, _, _, state.index() * kGroups + group), 0, 4);
         release(previous);
       }
+    } else {
+      // Each half of a tile is decoded while the other is multiplied, and the next tile is fetched a half ahead.
+      Packed packed = fetch(state);
+#pragma unroll 1
+      do {
+        auto weight = make_tensor<Element>(partition_shape_A(mma, select<0, 2>(Shape{})));
+        decode(packed, weight, 0, 2);
+        issue(weight, 0, 2);
+        release(previous);
+        decode(packed, weight, 2, 4);
+        auto next = state;
+        ++next;
+        if (--k_tiles > 0) packed = fetch(next);
+        issue(weight, 2, 4);
+        previous = state.index();
+        state = next;
+      } while (k_tiles > 0);
     }
     warpgroup_wait<0>();
     warpgroup_fence_operand(acc);

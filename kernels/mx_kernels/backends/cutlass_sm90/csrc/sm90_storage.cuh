@@ -91,6 +91,12 @@ struct Place {
   CUTLASS_DEVICE int segment_end(int k_tile) const { return min(end, (k_tile | (kSegment / kTileK - 1)) + 1); }
 };
 
+// The shuffle keeps the address in a register. Otherwise ptxas reads a slow special register inside the main loop.
+template <class Storage>
+CUTLASS_DEVICE Storage& storage_at(char* shared) {
+  return *static_cast<Storage*>(__cvta_shared_to_generic(__shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared), 0)));
+}
+
 template <class Barrier>
 CUTLASS_DEVICE uint64_t* raw(Barrier& barrier) {
   return reinterpret_cast<uint64_t*>(&barrier);

@@ -1,0 +1,41 @@
+"""Every tile that a rule or the tuner can pick must be one that the kernel can launch."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mx_kernels.backends import Problem
+from mx_kernels.backends.cutedsl_sm90 import tiles as low
+from mx_kernels.backends.cutlass_sm90 import tiles as high
+from mx_kernels.formats import FOLDED, ceil_div
+
+H100 = (132, 66, 39, 30, 22, 17, 15, 15)
+SMALL_SLICE = (16, 8, 5, 4, 3, 2, 2, 0)
+seeded = settings(derandomize=True, deadline=None, max_examples=300)
+rows = st.integers(1, 130) | st.integers(1, 100_000)
+problems = st.builds(
+    lambda weights, n, blocks: Problem("sm_90", weights, "mxfp8", n, 32 * blocks, FOLDED),
+    st.sampled_from(["mxfp8", "mxfp4"]),
+    st.integers(1, 300) | st.integers(1, 300_000),
+    st.integers(1, 20) | st.integers(1, 4096),
+)
+
+
+@seeded
+@given(problems, rows, st.sampled_from([16, 78, 114, 132]))
+def test_low_m_tiles(problem, m, sms):
+    row_tiles = ceil_div(problem.n, 64)
+    for tile in low.candidates(problem, m, sms):
+        assert tile.shared_bytes(problem) <= 227 * 1024
+        assert 2 <= tile.stages <= 63, "the header has room for 127 barriers"
+        assert 1 <= tile.split <= min(8, ceil_div(problem.k, 256))
+        assert tile.row_blocks == row_tiles if tile.split > 1 else 1 <= tile.row_blocks <= min(row_tiles, 65535)
+
+
+@seeded
+@given(problems, rows, st.sampled_from([H100, SMALL_SLICE]))
+def test_high_m_tiles(problem, m, capacities):
+    candidates = high.candidates(problem, m, capacities)
+    assert high.default(problem, m, capacities) in candidates
+    for tile in candidates:
+        assert tile.split <= ceil_div(problem.k, 128)
+        assert 1 <= tile.clusters(problem, m, capacities) <= capacities[tile.pair * tile.split - 1]
