@@ -74,6 +74,7 @@ def contenders(aiter: Path | None) -> dict[str, tuple[Quantizer, str]]:
 def measure(quantizers: dict[str, tuple[Quantizer, str]], m: int, k: int) -> dict[str, dict[str, float]]:
     """A small input is in L2, as after the GEMM that wrote it; a large one overflows L2 by itself."""
     x = torch.randn(m, 2 * k, device="cuda", dtype=torch.bfloat16)
+    x[:, k:] *= 1024  # On NVIDIA, AITER's kernel stores a negative scale exponent as 0.
     exact = reference.act_mul(*x[-64:].chunk(2, -1)).float()
     calls: dict[str, Callable[[], Any]] = {"copy": functools.partial(torch.empty_like(x).copy_, x)}
     moved = {"copy": 2 * x.nbytes}

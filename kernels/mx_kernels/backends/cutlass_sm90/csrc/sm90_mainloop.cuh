@@ -119,6 +119,7 @@ struct Mainloop {
   }
 
   CUTLASS_DEVICE void release(int stage) const {
+    if constexpr (T::kFp4) __syncwarp();  // one lane releases what all have read
     if (stage >= 0 && partner >= 0) s.empty[stage].arrive(partner, true);
   }
 };
