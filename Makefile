@@ -34,11 +34,11 @@ lint: $(ENV)/.installed
 	$(ENV)/bin/ruff format --check .
 	$(ENV)/bin/mypy
 
-# Needs a Hopper GPU. TOOL may also be racecheck.
+# Needs a Hopper GPU. TOOL may also be racecheck. API errors are off, since cuda-python probes the driver by failing.
 TOOL ?= memcheck
 sanitize: $(ENV)/.installed
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
-		--kernel-name kns=mx_ --kernel-name kns=HighMGemm $(ENV)/bin/python -m pytest tests/gpu -k small
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 --report-api-errors no \
+		--kernel-name kns=mx_ --kernel-name kns=Gemm $(ENV)/bin/python -m pytest tests/gpu -k small
 
 clean:
 	rm -rf .venv build *.egg-info

@@ -41,6 +41,14 @@ def test_many_rows_of_a_real_width(format, layout):
     assert_nearly_same(mx.act_mul_and_quant(x, format, layout=layout), expected, layout)
 
 
+@pytest.mark.parametrize("layout", ["swizzle_128x4", FOLDED])
+def test_a_small_chain_gives_a_row_the_same_bytes_at_few_and_many_rows(layout):
+    x, weight = varied(70, 4096 + 160, spread=1).cuda(), triton_weight(16, 4096 + 160, batch_invariant=True)
+    many, few = (chain(each, x[0].abs(), weight, layout) for each in (x, x[:3]))
+    rows = [0, 2, 3, 5, 7]  # the outputs that are not scales
+    assert_same_bytes([many[index][:3] for index in rows], [few[index] for index in rows])
+
+
 def test_more_rows_than_a_grids_second_axis_holds():
     x, weight = varied(70_000, 160, spread=1).cuda(), triton_weight(16, 160)
     gain = x[0].abs()

@@ -17,7 +17,6 @@ import pytest
 import safetensors.torch
 import torch
 
-import mx_kernels
 from benchmarks import accuracy
 from benchmarks.checkpoints import write_checkpoint
 from benchmarks.servers import Server
@@ -187,10 +186,9 @@ def test_a_reply_does_not_depend_on_its_batch(fleet, name):
     assert together == [alone, alone]
 
 
-def built_kernels(fleet):
-    source = "".join(path.read_text() for path in Path(mx_kernels.__file__).parent.rglob("*.py"))
-    triton = [path for path in fleet.folder.rglob("*.cubin") if f"def {path.stem}(" in source]
-    return {path: path.stat().st_mtime_ns for path in (*triton, *jit.cache_dir(options.resolve()).glob("*"))}
+def built_kernels():
+    files = jit.cache_dir(options.resolve()).rglob("*")
+    return {path: path.stat().st_mtime_ns for path in files if path.suffix in (".cubin", ".o", ".so")}
 
 
 @pytest.mark.parametrize("name", ["mxfp8"])
@@ -199,11 +197,11 @@ def test_a_warm_restart_compiles_no_kernel_of_ours(fleet, name):
     answer = ask(cold)
     for server in fleet.servers.values():
         server.stop()
-    before = built_kernels(fleet)
+    before = built_kernels()
     warm = fleet.start(name, f"{name}-warm")
     warm.wait(TIMEOUT)
     assert ask(warm) == answer
-    changed = [path.name for path, written in built_kernels(fleet).items() if before.get(path) != written]
+    changed = [path.name for path, written in built_kernels().items() if before.get(path) != written]
     fleet.record(name, kernel_files=len(before), built_on_warm_start=changed, warm_log=fusion_line(warm))
     assert before and not changed
     assert "] building " not in warm.log.read_text()
