@@ -9,6 +9,7 @@ import torch
 from tests.matrix import matrix
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.cases import OPS_OFF, OPS_ON, TOGGLE, Case
+from tests.vllm_plugin.moe_checks import TestExperts  # noqa: F401
 from tests.vllm_plugin.results import BOUNDS, EVERY_SITE, GEMMS, error, transformers_output
 from tests.vllm_plugin.simulator import Machine
 

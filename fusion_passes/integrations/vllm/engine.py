@@ -85,9 +85,11 @@ def _why_not_compiled(config: Any, model: nn.Module) -> str | None:
 
 
 def _load_model(original: Callable[..., nn.Module], loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-    from fusion_passes.integrations.vllm import linear, manual, summary
+    from fusion_passes.integrations.vllm import experts, linear, manual, summary
     from fusion_passes.integrations.vllm.graph_pass import installed
 
+    if installed(vllm_config) is not None:
+        experts.register()
     model = original(loader, vllm_config, *args, **kwargs)
     if (fusion := installed(vllm_config)) is None:
         return model
@@ -95,6 +97,7 @@ def _load_model(original: Callable[..., nn.Module], loader: Any, vllm_config: An
     fusion.layouts.append(linear.layouts(model))
     if is_draft:
         return model
+    experts.report(model, fusion)
     fusion.obstacle = linear.obstacle(model, vllm_config)
     if not linear.mx_layers(model):
         summary.nothing_fused(fusion)

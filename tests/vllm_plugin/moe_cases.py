@@ -1,0 +1,98 @@
+"""A two-layer Qwen mixture-of-experts checkpoint with a shared expert, and its output with no vLLM involved."""
+
+import json
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+
+import mx_kernels as mx
+from benchmarks.checkpoints import quantize_projections
+from tests.vllm_plugin import cases
+
+EXPERTS, TOP_K = 4, 2
+NOT_QUANTIZED = ["lm_head", "re:.*mlp.gate$", "re:.*shared_expert_gate$"]
+
+
+@dataclass(frozen=True)
+class MoeCase(cases.Case):
+    model: str = "Qwen2Moe"
+    intermediate: int = 256
+    rows: tuple = (1, 33)
+
+
+def float_config(case):
+    sizes = {"moe_intermediate_size": case.intermediate, "shared_expert_intermediate_size": case.intermediate}
+    routing = {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "norm_topk_prob": True}
+    return cases.float_config(case) | sizes | routing | {"model_type": "qwen2_moe", "qkv_bias": True}
+
+
+def float_weights(case):
+    """Each expert is the dense case's MLP with its rows rolled."""
+    generator, tensors = torch.Generator().manual_seed(2), {}
+    for name, tensor in cases.float_weights(case).items():
+        start, is_mlp, end = name.partition("mlp.")
+        if is_mlp:
+            tensors |= {f"{start}mlp.experts.{each}.{end}": tensor.roll(each + 1, 0) for each in range(EXPERTS)}
+            tensors[f"{start}mlp.shared_expert.{end}"] = tensor
+            for router, rows in (("gate", EXPERTS), ("shared_expert_gate", 1)):
+                weight = torch.randn(rows, cases.HIDDEN, generator=generator) / 8
+                tensors[f"{start}mlp.{router}.weight"] = weight.bfloat16()
+        else:
+            tensors[name] = tensor
+            if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+                tensors[name.replace("weight", "bias")] = torch.zeros_like(tensor[:, 0])
+    return tensors
+
+
+def write(case, folder):
+    config, tensors = float_config(case), float_weights(case)
+    if case.source == "experts-only":
+        dense = [name.removesuffix(".weight") for name in tensors if ".experts." not in name]
+        scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "store_dtype": case.format}
+        config["quantization_config"] = scheme | {"ignored_layers": dense}
+        tensors |= quantize_projections(
+            {name: tensors[name] for name in tensors if ".experts." in name}, case.format, False
+        )
+    elif case.format and case.source != "online":
+        quantization = config["quantization_config"] = cases.QUANTIZATION[case.source](case.format)
+        quantization["exclude" if case.source == "quark" else "ignore"] = NOT_QUANTIZED
+        tensors = quantize_projections(tensors, case.format, packed=case.format == "mxfp4" and case.source != "quark")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+
+def transformers_model(case, quantized=True):
+    """With ``quantized``, its weights and each projection's input are rounded."""
+    import transformers
+
+    weights = float_weights(case)
+
+    def projection(name):
+        def rounded(x, format):
+            if quantized and (case.source != "experts-only" or ".experts." in name):
+                return mx.dequantize(*mx.quantize(x, format), format, dtype=x.dtype)
+            return x
+
+        weight = rounded(weights[f"{name}.weight"], case.format)
+        return lambda x: rounded(x, "mxfp8") @ weight.T
+
+    def experts(name):
+        def run(x, ids, shares):
+            total = torch.zeros_like(x)
+            for each in range(EXPERTS):
+                gate, up, down = (projection(f"{name}.{each}.{part}_proj") for part in ("gate", "up", "down"))
+                total += down(F.silu(gate(x)) * up(x)) * (shares * (ids == each)).sum(-1, keepdim=True)
+            return total
+
+        return run
+
+    config = transformers.AutoConfig.for_model(**float_config(case))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+    model.load_state_dict(weights, strict=False)
+    for name, layer in model.named_modules():
+        if name.endswith(("_proj", ".experts")):
+            layer.forward = projection(name) if name.endswith("_proj") else experts(name)
+    return model

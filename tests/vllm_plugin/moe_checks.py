@@ -1,0 +1,81 @@
+"""A mixture-of-experts model on a simulated sm_90. ``test_hopper`` runs these, on its own machine."""
+
+from dataclasses import replace
+from importlib.metadata import version
+
+import pytest
+
+from tests.vllm_plugin import cases, moe_cases
+from tests.vllm_plugin.moe_cases import MoeCase
+from tests.vllm_plugin.results import BOUNDS
+from tests.vllm_plugin.simulator import Machine
+
+EAGER = MoeCase(engine={"enforce_eager": True})
+OURS = f"mx-fusion: {cases.LAYERS} MoE layers run fused_experts on cutlass"
+OLD = version("vllm").startswith("0.26.")
+
+
+def run(machine, case):
+    return machine.call("moe:run", case, machine.folder)
+
+
+def assert_right(result, case):
+    """A token near a tie may reach another expert, so the median token is judged."""
+    m = case.rows[-1]
+    expected = moe_cases.transformers_model(case).model(cases.tokens(m)[None]).last_hidden_state[0].float()
+    assert ((result.outputs[m] - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < BOUNDS["mxfp8"]
+    assert OURS in result.lines("INFO") and not result.lines("WARNING")
+    assert all(result.count(m)["fused_experts"] == cases.LAYERS for m in case.rows)
+
+
+class TestExperts:
+    @pytest.mark.parametrize(
+        ("source", "format"),
+        [
+            ("compressed-tensors", "mxfp8"),
+            ("compressed-tensors", "mxfp4"),
+            ("experts-only", "mxfp4"),
+            pytest.param("modelopt", "mxfp8", marks=pytest.mark.full),
+            pytest.param("online", "mxfp8", marks=pytest.mark.full),
+            pytest.param(
+                "quark", "mxfp4", marks=[pytest.mark.full, pytest.mark.skipif(OLD, reason="its dense layers")]
+            ),
+        ],
+    )
+    def test_each_source_runs_on_one_copy_of_its_experts(self, gpu, source, format):
+        result = run(gpu, case := replace(EAGER, source=source, format=format, environment={"MX_FUSION_STRICT": "1"}))
+        assert_right(result, case)
+        rows = cases.LAYERS * moe_cases.EXPERTS * 3 * case.intermediate
+        assert result.weight_bytes <= rows * (cases.HIDDEN * (int(format[-1]) / 8 + 1 / 32) + 4)
+
+    @pytest.mark.full
+    def test_a_compiled_model_fuses_its_dense_sites_too(self, gpu):
+        result = run(gpu, case := MoeCase())
+        assert_right(result, case)
+        assert result.summary.startswith("fused 0 activation and 2 norm sites")
+
+    @pytest.mark.full
+    @pytest.mark.parametrize("expert_parallel", [False, True])
+    def test_two_ranks(self, tmp_path, expert_parallel):
+        case = replace(EAGER, format="mxfp4", engine={**EAGER.engine, "enable_expert_parallel": expert_parallel})
+        with Machine("sm_90", tmp_path, ranks=2) as pair:
+            assert_right(run(pair, case), case)
+
+    @pytest.mark.parametrize(
+        ("changes", "reason"),
+        [
+            ({"format": None}, "UnquantizedFusedMoEMethod is not a source of MXFP8 or MXFP4 experts"),
+            ({"environment": {"MX_FUSION_DISABLE": "moe"}}, "MX_FUSION_DISABLE names moe"),
+            ({"source": "weight-only", "format": "mxfp4"}, "the checkpoint is weight-only"),
+            ({"engine": {**EAGER.engine, "moe_backend": "marlin"}}, "--moe-backend is marlin"),
+        ],
+    )
+    def test_other_layers_keep_vllms_kernel_and_the_log_says_why(self, gpu, changes, reason):
+        lines = run(gpu, replace(EAGER, rows=(), **changes)).lines("INFO")
+        assert any(f"{cases.LAYERS} MoE layers keep vLLM's kernel, since {reason}" in line for line in lines)
+
+    def test_without_the_toggle_nothing_changes(self, gpu):
+        run(gpu, replace(EAGER, rows=()))
+        result = run(gpu, replace(EAGER, rows=(), custom_ops=()))
+        elements = cases.LAYERS * moe_cases.EXPERTS * 3 * EAGER.intermediate * cases.HIDDEN
+        assert not result.lines("INFO") and result.weight_bytes == elements + elements // 32
