@@ -11,6 +11,7 @@ from mx_kernels import formats
 from mx_kernels import reference as dense
 from mx_kernels.moe import reference
 from mx_kernels.moe.experts import Experts
+from mx_kernels.options import encode
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,12 @@ class Checkpoint:
     def clone(self) -> "Checkpoint":
         return replace(self, gate_up=self.gate_up.clone(), down=self.down.clone())
 
-    def prepare(self, **options: object) -> Experts:
+    def prepare(self, backend: str | None = None, **options: object) -> Experts:
+        """``backend`` is forced afterwards, so that Triton reads the same folded weights as CUTLASS."""
         tensors = self.gate_up, self.gate_up_scales, self.down, self.down_scales
-        options = {"activation_scales": self.activation_scales, "activations": self.recipe.activations, **options}
-        return mx.prepare_experts(*tensors, self.recipe.format, **options)
+        options = {"activations": self.recipe.activations, **options}
+        experts = mx.prepare_experts(*tensors, self.recipe.format, activation_scales=self.activation_scales, **options)
+        return replace(experts, options=encode(gemm_backend=backend, **options)) if backend else experts
 
     def values(self, expert: int) -> tuple[Tensor, Tensor]:
         def dequantize(payload: Tensor, scales: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ Run = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def ours(checkpoint: Checkpoint, backend: str) -> Run:
-    experts = checkpoint.prepare(gemm_backend=backend, strict=True)
+    experts = checkpoint.prepare(backend, strict=True)
     return lambda x, ids, weights: mx.fused_experts(x, experts, ids, weights)
 
 

@@ -51,7 +51,7 @@ def long_shape():
 def test_many_experts_in_graphs_that_replay_with_new_routing(monkeypatch, device, backend, recipe):
     """The chain of overlapping launches has no race, builds nothing after its first call, and never synchronises."""
     checkpoint = Checkpoint.random(MANY, recipe, device)
-    experts = checkpoint.prepare(gemm_backend=backend)
+    experts = checkpoint.prepare(backend)
 
     def layer(x, ids, weights):
         return mx.fused_experts(x, experts, ids, weights)
@@ -72,7 +72,7 @@ def test_many_experts_in_graphs_that_replay_with_new_routing(monkeypatch, device
 
 
 def test_a_batch_invariant_token_has_the_same_bits_in_every_batch(device, backend):
-    experts = Checkpoint.random(SMALL, RECIPES["w8a8"], device).prepare(gemm_backend=backend, batch_invariant=True)
+    experts = Checkpoint.random(SMALL, RECIPES["w8a8"], device).prepare(backend, batch_invariant=True)
     x, ids, weights = random_tokens(2000, SMALL, device)
     whole = mx.fused_experts(x, experts, ids, weights)
     for tokens in (1, 30, 300):
@@ -83,5 +83,5 @@ def test_offsets_past_two_to_the_31(device, backend):
     checkpoint = Checkpoint.random(MANY, RECIPES["w8a8"], device)
     x, ids, weights = random_tokens(135_000, MANY, device)
     ids[-4:, 0] = MANY.experts - 1
-    out = mx.fused_experts(x, checkpoint.prepare(gemm_backend=backend), ids, weights)
+    out = mx.fused_experts(x, checkpoint.prepare(backend), ids, weights)
     assert_matches(out[-4:], checkpoint.expected(x[-4:], ids[-4:], weights[-4:]), checkpoint.recipe)

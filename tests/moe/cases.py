@@ -79,7 +79,7 @@ class TestKernels:
     @recipes()
     def test_a_small_layer_matches_the_reference(self, device, backend, token_counts, recipe):
         checkpoint = Checkpoint.random(SMALL, recipe, device)
-        experts = checkpoint.prepare(gemm_backend=backend)
+        experts = checkpoint.prepare(backend)
         assert experts.layout == FOLDED
         for tokens in token_counts:
             x, ids, weights = random_tokens(tokens, SMALL, device)
@@ -90,20 +90,20 @@ class TestKernels:
         checkpoint = Checkpoint.random(SMALL, recipe, device)
         x, ids, weights = random_tokens(max(token_counts), SMALL, device)
         ids[ids < 3] = 1
-        check_each_gemm(checkpoint, checkpoint.prepare(gemm_backend=backend), backend, x, ids, weights, tiles_of)
+        check_each_gemm(checkpoint, checkpoint.prepare(backend), backend, x, ids, weights, tiles_of)
 
     @recipes("fp8-token-channel", "w4a8")
     def test_small_gemms_over_several_segments(self, device, backend, token_counts, tiles_of, long_shape, recipe):
         checkpoint = Checkpoint.random(long_shape, recipe, device)
         x, ids, weights = random_tokens(token_counts[0], long_shape, device, torch.float16)
         x[:, 4096:] *= 4
-        check_each_gemm(checkpoint, checkpoint.prepare(gemm_backend=backend), backend, x, ids, weights, tiles_of)
+        check_each_gemm(checkpoint, checkpoint.prepare(backend), backend, x, ids, weights, tiles_of)
 
     @pytest.mark.parametrize(("top_k", "weight_on_input"), [(1, False), (3, True)])
     def test_a_small_expert_map_and_ids_out_of_range(self, device, backend, token_counts, top_k, weight_on_input):
         checkpoint = Checkpoint.random(SMALL, RECIPES["w8a8"], device)
         experts, expert_map = (
-            checkpoint.prepare(gemm_backend=backend),
+            checkpoint.prepare(backend),
             torch.tensor([4, -1, 0, 2, -1, 1, 3, 5], device=device),
         )
         for tokens in token_counts:
@@ -122,7 +122,7 @@ class TestKernels:
         x, ids, weights = random_tokens(5, SMALL, device)
         ids[:], x[0, 7], x[1, -1], x[2] = ids[0].clone(), torch.nan, torch.inf, 0
         x[3] *= 2.0**-20
-        experts = checkpoint.prepare(gemm_backend=backend)
+        experts = checkpoint.prepare(backend)
         out = mx.fused_experts(x, experts, ids, weights)
         assert out[:2].isnan().all() and out[3].any()
         assert_matches(out[2:], checkpoint.expected(x[2:], ids[2:], weights[2:]), recipe)
@@ -133,7 +133,7 @@ class TestKernels:
         checkpoint = Checkpoint.random(SMALL, RECIPES["fp8-token-channel"], device)
         checkpoint.down_scales[:, 10:50] *= 2.0**-20
         x, ids, weights = random_tokens(3, SMALL, device)
-        out = mx.fused_experts(x, checkpoint.prepare(gemm_backend=backend), ids, weights)
+        out = mx.fused_experts(x, checkpoint.prepare(backend), ids, weights)
         expected = checkpoint.expected(x, ids, weights)
         assert_matches(out[:, 10:50], expected[:, 10:50], checkpoint.recipe)
 

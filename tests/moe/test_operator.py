@@ -136,6 +136,12 @@ def test_a_forced_backend_that_cannot_run_is_an_error_at_load(simulate):
         checkpoint.prepare(strict=True)
 
 
+def test_forcing_triton_at_load_leaves_mx_experts_unfolded(simulate):
+    simulate("sm_90")
+    assert checkpoint_of("w4a8").prepare().layout == FOLDED
+    assert checkpoint_of("w4a8").prepare(gemm_backend="triton").layout == "row_major"
+
+
 def test_without_nvcc_triton_takes_every_batch_and_says_so(monkeypatch, caplog):
     monkeypatch.setattr(machine, "missing", {"cutlass_sm90": "nvcc was not found"}.get)
     settings = options.resolve()

@@ -25,7 +25,8 @@ class MoeCase(cases.Case):
 def float_config(case):
     sizes = {"moe_intermediate_size": case.intermediate, "shared_expert_intermediate_size": case.intermediate}
     routing = {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "norm_topk_prob": True}
-    return cases.float_config(case) | sizes | routing | {"model_type": "qwen2_moe", "qkv_bias": True}
+    rest = {"model_type": "qwen2_moe", "qkv_bias": True, "tie_word_embeddings": False}
+    return cases.float_config(case) | sizes | routing | rest
 
 
 def float_weights(case):
@@ -43,7 +44,7 @@ def float_weights(case):
             tensors[name] = tensor
             if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
                 tensors[name.replace("weight", "bias")] = torch.zeros_like(tensor[:, 0])
-    return tensors
+    return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(1) / 16}
 
 
 def write(case, folder):

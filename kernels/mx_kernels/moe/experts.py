@@ -163,7 +163,7 @@ def prepare_experts(
     gate_up_scales, down_scales = formats.scale_bytes_of(gate_up_scales), formats.scale_bytes_of(down_scales)
     checks.quantized(gate_up, gate_up_scales, "row_major", ("gate_up", "gate_up_scales"))
     checks.quantized(down, down_scales, "row_major", ("down", "down_scales"))
-    if (arch := machine.device_arch(gate_up.device)) == "sm_90":
+    if (arch := machine.device_arch(gate_up.device)) == "sm_90" and resolved.gemm_backend != "triton":
         dispatch.choose(problem_of(arch, format, FOLDED, hidden, intermediate, torch.bfloat16, resolved), resolved)
         first = _fold("gate_up", gate_up, gate_up_scales, resolved)
         if first and (second := _fold("down", down, down_scales, resolved)):
