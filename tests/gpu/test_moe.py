@@ -1,11 +1,14 @@
 """The fused experts on both grouped GEMMs. `make sanitize` runs the tests with "small" in their names."""
 
+import dataclasses
+import functools
+
 import pytest
 import torch
 
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Shape, random_tokens
-from mx_kernels import jit
+from mx_kernels import jit, options
 from mx_kernels.backends.triton import launch
 from tests.moe.cases import (  # noqa: F401
     RECIPES,
@@ -47,11 +50,21 @@ def long_shape():
     return Shape(experts=3, top_k=1, hidden=4096 + 160, intermediate=4096 + 32)
 
 
+@functools.cache
+def prepared(recipe, device):
+    checkpoint = Checkpoint.random(MANY, recipe, device)
+    return checkpoint, checkpoint.prepare()
+
+
+def many_experts(recipe, device, backend):
+    checkpoint, experts = prepared(recipe, device)
+    return checkpoint, dataclasses.replace(experts, options=options.encode(gemm_backend=backend))
+
+
 @recipes("w8a8", "w4a8")
 def test_many_experts_in_graphs_that_replay_with_new_routing(monkeypatch, device, backend, recipe):
     """The chain of overlapping launches has no race, builds nothing after its first call, and never synchronises."""
-    checkpoint = Checkpoint.random(MANY, recipe, device)
-    experts = checkpoint.prepare(backend)
+    checkpoint, experts = many_experts(recipe, device, backend)
 
     def layer(x, ids, weights):
         return mx.fused_experts(x, experts, ids, weights)
@@ -80,8 +93,8 @@ def test_a_batch_invariant_token_has_the_same_bits_in_every_batch(device, backen
 
 
 def test_offsets_past_two_to_the_31(device, backend):
-    checkpoint = Checkpoint.random(MANY, RECIPES["w8a8"], device)
+    checkpoint, experts = many_experts(RECIPES["w8a8"], device, backend)
     x, ids, weights = random_tokens(135_000, MANY, device)
     ids[-4:, 0] = MANY.experts - 1
-    out = mx.fused_experts(x, checkpoint.prepare(backend), ids, weights)
+    out = mx.fused_experts(x, experts, ids, weights)
     assert_matches(out[-4:], checkpoint.expected(x[-4:], ids[-4:], weights[-4:]), checkpoint.recipe)
