@@ -88,6 +88,8 @@ class _Kernel:
         """Replaces this rank's shard with its prepared form. The original is freed."""
         scales = layer.weight_scale.data.view(torch.uint8)
         weight = mx.prepare_weight(layer.weight.data, scales, self.format, **dataclasses.asdict(self.options))
+        if getattr(layer, "weight_packed", None) is layer.weight:  # vLLM 0.35 keeps the checkpoint's name for it too
+            del layer.weight_packed
         layer.weight = nn.Parameter(weight.data, requires_grad=False)
         layer.weight_scale = nn.Parameter(weight.scales, requires_grad=False)
         layer.mx_layout = weight.layout

@@ -9,6 +9,8 @@ import weakref
 from unittest import mock
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook
+from torch.overrides import TorchFunctionMode
 from vllm._aiter_ops import rocm_aiter_ops
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import set_current_vllm_config
@@ -16,13 +18,14 @@ from vllm.distributed import get_tp_group
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.logger import _print_warning_once
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.plugins import load_general_plugins
 from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 from vllm.v1.worker.worker_base import WorkerBase
 
-from mx_kernels import dispatch
+from mx_kernels import dispatch, reference
 from tests import vendors
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.results import Result
@@ -115,6 +118,30 @@ def _forward(model, config, m, **context):
         return model(input_ids=cases.tokens(m), positions=torch.arange(m)).float(), list(vendors.calls)
 
 
+class UnroundedSums(TorchFunctionMode):
+    """Has each norm read the residual sum before it is rounded, as vLLM's fused norm, Inductor and ours all do.
+
+    Only vLLM's transformers backend rounds it, when eager. That alone moves a W4A4 model's output by 8%.
+    """
+
+    terms = None
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is torch.Tensor.add and all(getattr(each, "dtype", None) == torch.bfloat16 for each in args):
+            self.terms = result, *args
+        return result
+
+    def norm(self, layer, inputs, output):
+        if isinstance(layer, RMSNorm) and self.terms and len(inputs) == 1 and inputs[0] is self.terms[0]:
+            return reference.rms_norm(self.terms[1], layer.weight, layer.variance_epsilon, self.terms[2])[0]
+
+
+def _uncompiled(model, config, m):
+    with UnroundedSums() as sums, register_module_forward_hook(sums.norm):
+        return _forward(model, config, m, skip_compiled=True)
+
+
 def _is_outermost_operator(event):
     parent = event.cpu_parent
     while parent and "::" not in parent.name:
@@ -140,7 +167,7 @@ def run(case, folder, pickled_config=None):
             _forward(model, config, LARGEST)
         for m in case.rows:
             result.outputs[m], result.calls[m] = _forward(model, config, m)
-            result.eager[m], result.eager_calls[m] = _forward(model, config, m, skip_compiled=True)
+            result.eager[m], result.eager_calls[m] = _uncompiled(model, config, m)
         if case.generate_code:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
                 _forward(model, config, 1)

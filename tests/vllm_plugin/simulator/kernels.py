@@ -87,6 +87,15 @@ def _rotary_embedding(positions, query, key, head_size, cache, *rest):
         heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
 
 
+def _rotary_embedding_out(positions, query, key, query_out, key_out, *rest):
+    _rotary_embedding(positions, query_out.copy_(query).flatten(1), key_out.copy_(key).flatten(1), *rest)
+
+
+def _vocab_parallel_embedding(out, ids, weight, start, end, *added):
+    owned = (start <= ids) & (ids < end)
+    out.copy_(weight[(ids - start) * owned] * owned[:, None])
+
+
 def _rms_norm(out, x, weight, eps):
     out.copy_(reference.rms_norm(x, weight, eps)[0])
 
@@ -116,6 +125,8 @@ def install(arch):
         "fatrelu_and_mul": _fatrelu,
         "swigluoai_and_mul": _swigluoai,
         "rotary_embedding": _rotary_embedding,
+        "rotary_embedding_out": _rotary_embedding_out,
+        "vocab_parallel_embedding": _vocab_parallel_embedding,
         "rms_norm": _rms_norm,
         "fused_add_rms_norm": _fused_add_rms_norm,
     }.items():
@@ -124,6 +135,7 @@ def install(arch):
     for name, kernel in vars(linear).items():
         if name.startswith(("Marlin", "Humming")) and name.endswith("Kernel"):
             kernel.process_weights_after_loading = lambda self, layer: None
+            kernel.executed_activation_key = staticmethod(lambda key: None)  # Humming would ask the driver.
     invariant_norm = layernorm.rms_norm_batch_invariant
     layernorm.rms_norm_batch_invariant = lambda x, weight, eps, residual: (
         F.rms_norm(x, weight.shape, weight, eps) if residual is None else invariant_norm(x, weight, eps, residual)
