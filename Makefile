@@ -19,10 +19,11 @@ demo: $(ENV)/.installed
 test: $(ENV)/.installed
 	$(ENV)/bin/python $(PYTEST) --ignore tests/vllm_plugin
 
-test-vllm: $(VLLM_VERSIONS:%=test-vllm-%)
+test-vllm: $(VLLM_VERSIONS:%=.venv/vllm-%/.installed)
+	$(MAKE) --jobs 2 --output-sync --keep-going $(VLLM_VERSIONS:%=test-vllm-%)
 
 test-vllm-%: .venv/vllm-%/.installed
-	.venv/vllm-$*/bin/python $(PYTEST) tests/vllm_plugin tests/test_vendor_backends.py
+	.venv/vllm-$*/bin/python -m pytest $(PYTEST_ARGS) tests/vllm_plugin tests/test_vendor_backends.py
 
 # Whole matrices, on the newest torch and on the oldest, which vLLM 0.26 brings.
 test-full: .venv/vllm-0.26/.installed

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,8 @@ import torch
 
 from mx_kernels import dispatch, machine
 from mx_kernels.backends import cpu
+
+gc.set_threshold(200_000)  # Tracing makes so many objects that the default spends much of its time collecting.
 
 
 def pytest_addoption(parser):

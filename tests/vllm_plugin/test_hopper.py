@@ -162,6 +162,7 @@ def test_a_new_worker_starts_from_a_warm_cache(gpu):
         assert worker.call("snippets:loaded_while_off", "all") == (["fusion_passes.integrations.vllm.hooks"], False)
         warm = worker.run(QWEN, config)
     assert not warm.graphs
+    assert_right(warm, QWEN)
     assert (warm.summary, warm.calls) == (cold.summary, cold.calls)
     assert all(torch.equal(warm.outputs[m], cold.outputs[m]) for m in QWEN.rows)
 
@@ -172,7 +173,8 @@ def test_two_tensor_parallel_ranks_match_one(gpu, tmp_path, format):
         two = pair.run(case := replace(QWEN, format=format))
     two.assert_every_site_fused("mxfp8")
     assert_buckets(two)
-    one = gpu.run(case)
+    assert_right(two, case)
+    assert_right(one := gpu.run(case), case)
     assert two.weight_bytes < 0.52 * one.weight_bytes
     assert max(error(two.outputs[m], one.outputs[m]) for m in case.rows) < BOUNDS["mxfp8"]
 

@@ -28,7 +28,7 @@ def _log_through_vllm() -> None:
     for ours in (logger, logging.getLogger("mx_kernels")):
         if theirs.handlers and not ours.handlers:
             ours.handlers, ours.propagate = list(theirs.handlers), False
-            ours.setLevel(ours.level or theirs.level)
+        ours.setLevel(ours.level or theirs.level)
 
 
 @functools.cache

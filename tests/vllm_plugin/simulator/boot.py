@@ -1,6 +1,7 @@
 """Turns this process into a worker on a simulated GPU. It must run before anything else imports vLLM."""
 
 import ctypes
+import gc
 import os
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def _platform(arch):
 
 
 def start(arch, folder, rendezvous, rank, ranks):
+    gc.set_threshold(200_000)
     for name in [name for name in os.environ if name.startswith(("MX_FUSION_", "VLLM_"))]:
         del os.environ[name]
     os.environ.update(
@@ -61,6 +63,7 @@ def start(arch, folder, rendezvous, rank, ranks):
         VLLM_HOST_IP="127.0.0.1",
         GLOO_SOCKET_IFNAME="lo",
         HF_HUB_OFFLINE="1",
+        HUMMING_DISABLE_PARALLEL_BUILD="1",
         CUDA_VISIBLE_DEVICES="",
         VLLM_CACHE_ROOT=str(folder / "cache"),
         TORCHINDUCTOR_COMPILE_THREADS="1",

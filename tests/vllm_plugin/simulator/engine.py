@@ -9,6 +9,7 @@ import weakref
 from unittest import mock
 
 import torch
+import vllm.logger
 from torch.nn.modules.module import register_module_forward_hook
 from torch.overrides import TorchFunctionMode
 from vllm._aiter_ops import rocm_aiter_ops
@@ -81,6 +82,7 @@ def configure(case, folder):
 
 
 def _load(case, config, result):
+    gc.freeze()  # The collection below then has only this model's objects to visit.
     load_general_plugins()
     WorkerBase(config, 0, get_tp_group().rank, "")
     loaded, load_weights = [], DefaultModelLoader.load_weights
@@ -159,6 +161,8 @@ def run(case, folder, pickled_config=None):
         for name in ASSEMBLY_SWITCHES if case.assembly else ():
             stack.enter_context(mock.patch.object(rocm_aiter_ops, name, lambda *shape: True, create=True))
         config = pickle.loads(pickled_config or configure(case, folder))
+        if hasattr(config, "logging_config"):  # In vLLM 0.35 each process sets up its own logging.
+            vllm.logger.configure_logging_if_needed(config.logging_config)
         stack.enter_context(recording(result))
         model = _load(case, config, result)
         result.cache_key = config.compilation_config.inductor_compile_config.get("post_grad_custom_post_pass")

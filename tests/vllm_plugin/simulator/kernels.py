@@ -46,6 +46,10 @@ class Attention(TritonAttentionBackend):
 class Lora(PunicaWrapperCPU):
     """Applies the first adapter to every token."""
 
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._embeddings_indices.zero_()
+
     def add_lora_embedding(self, y, *factors, **rest):
         pass
 
