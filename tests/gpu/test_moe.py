@@ -84,6 +84,14 @@ def test_many_experts_in_graphs_that_replay_with_new_routing(monkeypatch, device
         assert_matches(eager[0][-8:], checkpoint.expected(*(each[-8:] for each in batches[0])), recipe)
 
 
+def test_same_sign_operands_do_not_drift_in_tritons_accumulator(device, long_shape, tiles_of):
+    checkpoint = Checkpoint.random(long_shape, RECIPES["w8a8"], device)
+    for payload in (checkpoint.gate_up, checkpoint.down):
+        payload.view(torch.uint8).bitwise_and_(0x7F)
+    x, ids, weights = random_tokens(40, long_shape, device)
+    check_each_gemm(checkpoint, checkpoint.prepare("triton"), "triton", x.abs(), ids, weights, tiles_of)
+
+
 def test_a_batch_invariant_token_has_the_same_bits_in_every_batch(device, backend):
     experts = Checkpoint.random(SMALL, RECIPES["w8a8"], device).prepare(backend, batch_invariant=True)
     x, ids, weights = random_tokens(2000, SMALL, device)

@@ -40,7 +40,7 @@ def assert_matches(out, expected, recipe):
     assert not out[~used].any()
     errors = (out[used].double() - expected[used]).norm(dim=-1) / expected[used].double().norm(dim=-1)
     mean, worst = (6e-2, 0.6) if recipe.activations == "mxfp4" else (3e-2, 0.15)
-    assert errors.sum() <= mean * len(errors) and (errors < worst).all()
+    assert errors.sum() <= mean * len(errors) and (errors < worst).all(), (len(errors), errors.mean(), errors.max())
 
 
 def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):

@@ -1,7 +1,7 @@
 """The Triton grouped GEMM. As in the dense kernels, the weight takes the matrix unit's long side.
 
-Folded operands multiply as FP8, and the accumulator is emptied at each segment. Row-major ones multiply exactly, as
-bfloat16.
+Folded operands multiply as FP8. Hopper's accumulator truncates, so it is emptied into float32 every 128 columns.
+Row-major operands multiply exactly, as bfloat16.
 """
 
 import triton
@@ -74,7 +74,7 @@ def _folded_product(
 
     total = tl.zeros((n.shape[0], row.shape[0]), tl.float32)
     for segment in range(SEGMENTS):
-        product = tl.zeros_like(total)
+        scale = tl.load(x_scales + row * SEGMENTS + segment)[None, :]
         for step in range(segment * (SEGMENT // _STEP), tl.minimum((segment + 1) * (SEGMENT // _STEP), STEPS)):
             inside = real[None, :] if K == STEPS * _STEP else real[None, :] & (k[:, None] < K - step * _STEP)
             values = _load_e4m3(columns + step * _STEP, inside, SM)
@@ -82,8 +82,7 @@ def _folded_product(
                 elements = _decode_fp4(tiles + step * BYTES, r)
             else:
                 elements = _load_e4m3(tiles[:, None] + swizzled + step * BYTES, None, SM)
-            product = tl.dot(elements, values, product)
-        total += product * tl.load(x_scales + row * SEGMENTS + segment)[None, :]
+            total += tl.dot(elements, values) * scale
     return total
 
 
