@@ -76,12 +76,15 @@ def test_many_experts_in_graphs_that_replay_with_new_routing(monkeypatch, device
         batches, graph = [random_tokens(tokens, MANY, device) for _ in range(2)], torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             outputs = [layer(*batches[index % 2]) for index in range(20)]
-        for held, new in zip(batches[0], random_tokens(tokens, MANY, device), strict=True):
-            held.copy_(new)
-        graph.replay()
-        eager = [layer(*batch) for batch in batches]
-        assert all(torch.equal(out, eager[index % 2]) for index, out in enumerate(outputs)), tokens
-        assert_matches(eager[0][-8:], checkpoint.expected(*(each[-8:] for each in batches[0])), recipe)
+        samples = []
+        for _ in range(8 if tokens == 1 else 1):  # The bound is on a mean, so it needs several tokens.
+            for held, new in zip(batches[0], random_tokens(tokens, MANY, device), strict=True):
+                held.copy_(new)
+            graph.replay()
+            eager = [layer(*batch) for batch in batches]
+            assert all(torch.equal(out, eager[index % 2]) for index, out in enumerate(outputs)), tokens
+            samples.append((eager[0][-8:], checkpoint.expected(*(each[-8:] for each in batches[0]))))
+        assert_matches(*map(torch.cat, zip(*samples, strict=True)), recipe)
 
 
 def test_same_sign_operands_do_not_drift_in_tritons_accumulator(device, long_shape, tiles_of):
