@@ -70,6 +70,7 @@ def wait_before_kv_cache(pipe: Connection) -> None:
     initialize = Executor.initialize_from_config
 
     def gated(*args: Any, **kwargs: Any) -> Any:
+        torch.cuda.empty_cache()
         pipe.send({"compiled": True})
         pipe.recv()
         return initialize(*args, **kwargs)

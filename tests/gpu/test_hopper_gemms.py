@@ -113,6 +113,14 @@ def test_extreme_rows_keep_to_themselves(backend, weights):
     assert worst_row(out[finite], x[finite], values) < BOUND
 
 
+@matrix(backend=BACKENDS, weights=WEIGHTS, k=[4096, 28672])
+def test_a_growing_sum_does_not_swallow_later_products(backend, weights, k):
+    """As after a real model's outlier channels. An FP8 accumulator that ran for 4096 columns would lose 7%."""
+    weight, values = weight_of(random(4096, k).abs(), weights, gemm_backend=backend)
+    x = random(1024, k).abs()
+    assert worst_row(linear(x, weight), x, values) < BOUND
+
+
 @matrix(backend=BACKENDS, k=[4096, 28672, 131072])
 def test_the_largest_sum_does_not_overflow(backend, k):
     weight, _ = weight_of(torch.full_like(random(128, k), 448), "mxfp8", gemm_backend=backend)

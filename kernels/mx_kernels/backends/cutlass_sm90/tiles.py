@@ -39,7 +39,7 @@ def candidates(problem: Problem, m: int, capacities: Sequence[int]) -> list[Tile
 
 
 def _cost(tile: Tile, problem: Problem, m: int, capacities: Sequence[int]) -> float:
-    """Microseconds, fitted on an H100 so that the cheapest candidate is on average within 1% of the fastest."""
+    """Roughly microseconds. The constants are fitted to rank the candidates of a dozen shapes as an H100 does."""
     fp4, size = problem.weights == "mxfp4", tile.pair * tile.split
     count, capacity = tile.count(problem, m), capacities[size - 1]
     weight_bytes, k_tiles = 8448 if fp4 else 16384, ceil_div(problem.k, TILE_K)

@@ -1,7 +1,5 @@
 // The high-M GEMM for sm_90: a persistent, warp-specialised CUTLASS kernel, and its C interface.
 // One library holds one variant, chosen by MX_FP4 and MX_TOKENS.
-#include <cmath>
-
 #include <cutlass/arch/reg_reconfig.h>
 #include <cutlass/device_kernel.h>
 #include <cutlass/cuda_host_adapter.hpp>
@@ -18,7 +16,6 @@ struct HighMGemm {
   using Params = mx::Params;
   using Storage = typename T::Storage;
   static constexpr int MaxThreadsPerBlock = 128 * (kGroups + 1), MinBlocksPerMultiprocessor = 1;
-  static constexpr int kScaleThreads = 96;
   static_assert(sizeof(Storage) <= 227 * 1024);
 
   CUTLASS_DEVICE void operator()(const Params& p, char* shared) const {
@@ -38,7 +35,7 @@ struct HighMGemm {
     } else {
       if constexpr (Tokens > 128) cutlass::arch::warpgroup_reg_dealloc<40>();
       if (warp > kConsumerWarps) {
-        prepare_scales<T>(p, s, threadIdx.x - 32 * (kConsumerWarps + 1), kScaleThreads);
+        prepare_scales<T>(p, s, threadIdx.x - 32 * (kConsumerWarps + 1));
       } else if (cute::elect_one_sync()) {
         copy_operands<T>(p, s);
       }
@@ -69,31 +66,25 @@ struct HighMGemm {
     Mainloop<T> mainloop{s, group, thread, lane < p.args.pair ? place.rank - place.member + lane : -1};
     const Epilogue<T> epilogue{p, s, group, thread};
     int phase = 0, slot = 0;
-    auto acc = Mainloop<T>::make_accumulator();
     for_each_tile(p, [&](int) {
-      __half2 total[Epilogue<T>::kPairs] = {};
+      typename Epilogue<T>::Total total = {};
 #pragma unroll 1
       for (int k_tile = place.begin;;) {
         const int end = place.segment_end(k_tile);
-        mainloop.multiply(acc, end - k_tile);
-        s.scales_full.wait(phase);
+        epilogue.add_segment(mainloop, end - k_tile, s.scales_full, phase, total);
         phase ^= 1;
-        epilogue.add_total(acc, total);
         if ((k_tile = end) == place.end) break;
         s.scales_empty.arrive();
-#pragma unroll
-        for (int pair = 0; pair < Epilogue<T>::kPairs; ++pair)
-          total[pair] = __floats2half2_rn(acc(2 * pair), acc(2 * pair + 1));
       }
       uint32_t owned = ~0u;
       if (p.args.split > 1) {
         owned = Epilogue<T>::owned_chunks(place.part, p.args.split);
-        epilogue.add_parts(acc, place, owned);
+        epilogue.add_parts(total, place, owned);
       }
       if (p.args.out_dtype == kBf16) {
-        epilogue.template store<__nv_bfloat162>(acc, owned, slot);
+        epilogue.template store<__nv_bfloat162>(total, owned, slot);
       } else {
-        epilogue.template store<__half2>(acc, owned, slot);
+        epilogue.template store<__half2>(total, owned, slot);
       }
       s.scales_empty.arrive();
     });
@@ -161,8 +152,7 @@ extern "C" __attribute__((visibility("default"))) const char* mx_gemm(const mx::
   p.segments = cute::ceil_div(args->k, kSegment);
   p.token_tiles = cute::ceil_div(args->m, MX_TOKENS);
   p.row_groups = cute::ceil_div(args->n, kRows * args->pair);
-  p.grow = std::exp2(std::ceil(std::log2(448. * 448. * args->k / 60000.)));
-  p.shrink = 1.f / p.grow;
+  p.set_units(args->k);
   using Hint = cute::TMA::CacheHintSm90;
   p.weight_hint = uint64_t(p.token_tiles == 1 ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
   const Launch launch(args->pair * args->split, args->clusters, stream);

@@ -97,39 +97,47 @@ CUTLASS_DEVICE float load_bias(const Arguments& args, int row) {
   }
 }
 
-// Run by `threads` threads. They have a whole segment's time, so the consumers never wait for global memory.
+constexpr int kScaleThreads = 96;
+
+// Each thread reads its share of the next scales before it waits, so the consumers never wait for global memory.
 template <class T>
-CUTLASS_DEVICE void prepare_scales(const Params& p, typename T::Storage& s, int thread, int threads) {
+CUTLASS_DEVICE void prepare_scales(const Params& p, typename T::Storage& s, int thread) {
+  constexpr int kShare = cute::ceil_div(T::kTokens, kScaleThreads);
   const Place place(p);
   cutlass::arch::wait_on_dependent_grids();
   int phase = 1;
   for_each_tile(p, [&](int index) {
     const Work<T> work(p, place, index);
+    const auto scale = [&](int share, int segment) {
+      const int token = min(work.first_token + thread + share * kScaleThreads, p.args.m - 1);
+      return p.args.x_scales[int64_t(token) * p.segments + segment];
+    };
+    float2 rows[2];
+#pragma unroll
+    for (int share = 0; share < 2; ++share) {
+      const int row = min(work.first_row + thread + share * kScaleThreads, p.args.n - 1);
+      rows[share] = {p.args.row_scales[row], load_bias(p.args, row)};
+    }
+    float largest[kShare] = {}, own[kShare];
+#pragma unroll 2
+    for (int segment = 0; segment < p.segments; ++segment) {
+#pragma unroll
+      for (int share = 0; share < kShare; ++share) largest[share] = fmaxf(largest[share], scale(share, segment));
+    }
 #pragma unroll 1
     for (int k_tile = place.begin; k_tile < place.end; k_tile = place.segment_end(k_tile), phase ^= 1) {
+#pragma unroll
+      for (int share = 0; share < kShare; ++share) own[share] = scale(share, k_tile * kTileK / kSegment);
       s.scales_empty.wait(phase);
-      const bool first = k_tile == place.begin;
-#pragma unroll 1
-      for (int token = thread; token < T::kTokens; token += threads) {
-        const float* scales = p.args.x_scales + int64_t(min(work.first_token + token, p.args.m - 1)) * p.segments;
-        const float own = scales[k_tile * kTileK / kSegment];
-        float& largest = s.scales.largest[token_slot(token)];
-        if (first) {
-          float found = own;
-#pragma unroll 4
-          for (int segment = 0; segment < p.segments; ++segment) found = fmaxf(found, scales[segment]);
-          largest = found;
-        }
-        s.scales.ratio[token_slot(token)] = __float_as_uint(__fdividef(own, largest) * p.shrink) >> 16;
+#pragma unroll
+      for (int share = 0, token = thread; share < kShare; ++share, token += kScaleThreads) {
+        if (token >= T::kTokens) break;
+        s.scales.ratio[token_slot(token)] = __float2half_rn(__fdividef(own[share], largest[share]));
+        s.scales.largest[token_slot(token)] = largest[share];
       }
-      if (first) {
-#pragma unroll 1
-        for (int row = thread; row < kRows; row += threads) {
-          const int at = min(work.first_row + row, p.args.n - 1);
-          s.scales.row[row] = {p.args.row_scales[at], load_bias(p.args, at)};
-        }
-        if (thread == 0) s.scales.first_token = work.first_token, s.scales.first_row = work.first_row;
-      }
+      s.scales.row[thread] = rows[0];
+      if (thread + kScaleThreads < kRows) s.scales.row[thread + kScaleThreads] = rows[1];
+      if (thread == 0) s.scales.first_token = work.first_token, s.scales.first_row = work.first_row;
       s.scales_full.arrive();
     }
   });

@@ -1,6 +1,8 @@
 // The arguments, tile shapes and shared memory of the high-M GEMM.
 #pragma once
 
+#include <cmath>
+
 #include <cuda_fp16.h>
 
 #include <cutlass/arch/barrier.h>
@@ -44,6 +46,11 @@ struct Params {
   int row_tiles, k_tiles, segments, token_tiles, row_groups;
   float shrink, grow;  // a power of two that brings any sum within fp16's range, and its inverse
   uint64_t weight_hint;
+
+  void set_units(int k) {
+    grow = std::exp2(std::ceil(std::log2(448. * 448. * k / 32000.)));
+    shrink = 1.f / grow;
+  }
 };
 
 template <bool Fp4, int Tokens>
@@ -56,9 +63,9 @@ struct Tile {
   static constexpr int kStages = (224 * 1024 - kGroups * kOutSlots * kChunkBytes) / kStageBytes;
   using State = cutlass::PipelineState<kStages>;
 
-  // What the scale warp hands the consumers at the end of each segment. Tokens are in `token_slot` order.
+  // What the scale warp hands the consumers for each segment. Tokens are in `token_slot` order.
   struct alignas(16) Scales {
-    uint16_t ratio[Tokens];  // bf16: `shrink` times this segment's scale over the token's largest
+    __half ratio[Tokens];  // this segment's scale over the token's largest
     float largest[Tokens];
     float2 row[kRows];  // scale and bias
     int first_token, first_row;

@@ -1,7 +1,5 @@
 // The grouped GEMM for sm_90, and its C interface. It has the dense kernel's stages, main loop and running total, and
 // takes its tiles from a table on the device. One library holds one variant, chosen by MX_FP4 and MX_TOKENS.
-#include <cmath>
-
 #include <cutlass/arch/reg_reconfig.h>
 #include <cutlass/device_kernel.h>
 #include <cutlass/cuda_host_adapter.hpp>
@@ -64,60 +62,37 @@ struct GroupedGemm {
     Mainloop<T> mainloop{s, group, thread, thread % 32 == 0 ? 0 : -1};
     cutlass::PipelineState<kScaleWarps> turn;
     int buffer = 0;
-    auto acc = Mainloop<T>::make_accumulator();
 #pragma unroll 1
     for (int index = blockIdx.x; index < tiles; index += gridDim.x, ++turn) {
-      __half2 total[Sums::kPairs] = {};
+      typename Sums::Total total = {};
 #pragma unroll 1
       for (int left = p.dense.k_tiles;; ++turn) {
-        mainloop.multiply(acc, min(left, kSegment / kTileK));
-        s.scales_full[turn.index()].wait(turn.phase());
-        Sums{p.dense, s.slots[turn.index()], group, thread}.add_total(acc, total);
+        const Sums sums{p.dense, s.slots[turn.index()], group, thread};
+        sums.add_segment(mainloop, min(left, kSegment / kTileK), s.scales_full[turn.index()], turn.phase(), total);
         if ((left -= kSegment / kTileK) <= 0) break;
         s.scales_empty[turn.index()].arrive();
-#pragma unroll
-        for (int pair = 0; pair < Sums::kPairs; ++pair)
-          total[pair] = __floats2half2_rn(acc(2 * pair), acc(2 * pair + 1));
       }
       if (p.args.out_dtype == kBf16) {
-        store<__nv_bfloat162>(p, s, s.slots[turn.index()], acc, group, thread, buffer);
+        store<__nv_bfloat162>(p, s, s.slots[turn.index()], total, group, thread, buffer);
       } else {
-        store<__half2>(p, s, s.slots[turn.index()], acc, group, thread, buffer);
+        store<__half2>(p, s, s.slots[turn.index()], total, group, thread, buffer);
       }
       s.scales_empty[turn.index()].arrive();
     }
   }
 
   // Transposes each chunk through two buffers in turn. Eight threads then store a token's 128 bytes in its own row.
-  template <class Pair, class Accumulator>
-  static CUTLASS_DEVICE void store(const Params& p, Storage& s, const typename T::Slot& slot, Accumulator& acc,
-                                   int group, int thread, int& buffer) {
-    const int warp = thread / 32, lane = thread % 32, size = slot.size;
-    const int column = slot.scales.first_row + kTileN * group + thread % 8 * 8;
-    float rows[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      rows[half] = slot.scales.row[kTileN * group + 16 * warp + 8 * half + lane / 4].x * p.dense.grow;
-    }
-    const int offset = (lane / 16 * 8 + lane % 8) * 128 + ((2 * warp + lane / 8 % 2) ^ lane % 8) * 16;
+  template <class Pair>
+  static CUTLASS_DEVICE void store(const Params& p, Storage& s, typename T::Slot& slot,
+                                   const typename Sums::Total& total, int group, int thread, int& buffer) {
+    const Sums sums{p.dense, slot, group, thread};
+    const int size = slot.size, column = slot.scales.first_row + kTileN * group + thread % 8 * 8;
+    const float2 rows[] = {sums.row(0), sums.row(1)};
 #pragma unroll
     for (int chunk = 0; chunk < T::kChunks; ++chunk) {
       if (chunk * kChunk >= size) break;
       uint8_t* staged = s.out[group][buffer];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float4 largest = reinterpret_cast<const float4*>(slot.scales.largest)[8 * chunk + lane % 4 * 2 + half];
-        const int pair = chunk * Sums::kChunkPairs + 4 * half;
-#pragma unroll
-        for (int index = 0; index < 8; ++index) {
-          float& value = acc(2 * pair + index);
-          value = value * rows[index / 2 % 2] * (&largest.x)[index / 4 * 2 + index % 2];
-        }
-        cute::SM90_U16x8_STSM_T::copy(Sums::template pack<Pair>(acc, pair), Sums::template pack<Pair>(acc, pair + 1),
-                                      Sums::template pack<Pair>(acc, pair + 2),
-                                      Sums::template pack<Pair>(acc, pair + 3),
-                                      *reinterpret_cast<cute::uint128_t*>(staged + 2048 * half + offset));
-      }
+      sums.template stage_chunk<Pair>(total, chunk, rows, staged);
       cutlass::arch::NamedBarrier::sync(128, group);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -166,8 +141,7 @@ extern "C" __attribute__((visibility("default"))) const char* mx_grouped_gemm(co
   p.dense.k_tiles = cute::ceil_div(args->k, kTileK);
   p.dense.segments = cute::ceil_div(args->k, kSegment);
   p.dense.row_groups = cute::ceil_div(args->n, kRows);
-  p.dense.grow = std::exp2(std::ceil(std::log2(448. * 448. * args->k / 60000.)));
-  p.dense.shrink = 1.f / p.dense.grow;
+  p.dense.set_units(args->k);
   using Hint = cute::TMA::CacheHintSm90;
   p.dense.weight_hint = uint64_t(args->streaming ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
   cudaLaunchAttribute attributes[2];

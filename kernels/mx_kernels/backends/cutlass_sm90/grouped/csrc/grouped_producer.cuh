@@ -67,7 +67,7 @@ CUTLASS_DEVICE void prepare_scales(const Params& p, typename T::Storage& s, cons
       for (int step = 1; step < segments; ++step) largest = fmaxf(largest, __ldcg(scales + step - (step <= segment)));
       // Plain FP8 has one scale a row. It is no power of two, so a division might not give 1.
       const float ratio = own == largest ? 1.f : __fdividef(own, largest);
-      slot.scales.ratio[token_slot(token)] = __float_as_uint(ratio * p.dense.shrink) >> 16;
+      slot.scales.ratio[token_slot(token)] = __float2half_rn(ratio);
       slot.scales.largest[token_slot(token)] = largest * factor;
       slot.destination[token] = token < work.size ? destination : -1;
     }
