@@ -48,6 +48,21 @@ def dequantize_weight(
     return reference.dequantize(data, scales, layout, dtype)
 
 
+def is_faithful(folded: sm90_weights.Folded, name: str, options: settings.Options) -> bool:
+    """Whether a folded weight may be used. If not, that is logged, or is an error where no fallback is allowed."""
+    if folded.column_change <= sm90_weights.MAX_COLUMN_CHANGE:
+        return True
+    reason = (
+        f"folding {name} would change a group of 32 input columns by {folded.column_change:.1%}, so it needs the "
+        "exact and slower Triton GEMM"
+    )
+    if options.strict or options.gemm_backend != "auto":
+        setting = "strict mode" if options.strict else f"gemm_backend={options.gemm_backend!r}"
+        raise RuntimeError(f"{setting}: {reason}")
+    logger.warning(reason)
+    return False
+
+
 def prepare_weight(
     payload: torch.Tensor, scales: torch.Tensor, format: str, *, layout: str = "row_major", **options: object
 ) -> Weight:
@@ -70,15 +85,7 @@ def prepare_weight(
         return Weight(tiles, payload.new_empty(n, dtype=torch.float32), format, FOLDED, n, k, overrides)
     if wanted == FOLDED:
         folded = sm90_weights.fold(payload, scales)
-        if folded.column_change <= sm90_weights.MAX_COLUMN_CHANGE:
+        if is_faithful(folded, f"the {format} weight of N={n}, K={k}", resolved):
             return Weight(folded.tiles, folded.row_scales, format, FOLDED, n, k, overrides, folded.residue)
-        reason = (
-            f"folding the {format} weight of N={n}, K={k} would change a group of 32 input columns by "
-            f"{folded.column_change:.1%}, so it needs the exact and slower Triton GEMM"
-        )
-        if resolved.strict or resolved.gemm_backend != "auto":
-            setting = "strict mode" if resolved.strict else f"gemm_backend={resolved.gemm_backend!r}"
-            raise RuntimeError(f"{setting}: {reason}")
-        logger.warning(reason)
         wanted = "row_major"
     return Weight(payload, reference.arrange_scales(scales, wanted), format, wanted, n, k, overrides)

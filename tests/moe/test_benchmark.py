@@ -60,12 +60,12 @@ def test_a_backend_that_cannot_run_or_is_wrong_shows_nan_and_the_rest_are_timed(
 
 def test_tuning_writes_the_cut_off_and_the_tiles_that_beat_the_rule(device, monkeypatch, tmp_path):
     def time(runs, batches):
-        winner = ("triton", 32) if len(batches[0][0]) == 2 else ("cutlass", 64)
+        winner = ("triton", 32) if len(batches[0][0]) == 2 else ("cutlass", 32)
         return {each: 1.0 if isinstance(each, str) or (each[0], each[1].tokens) == winner else 2.0 for each in runs}
 
     monkeypatch.setattr(pipeline, "load_gemm", lambda name, *rest: grouped.Gemm(*rest))
     monkeypatch.setattr(benchmark.Bench, "time", staticmethod(time))
-    flags = "--model tiny --tp-sizes 1 --batch-size 2 34 --formats MXFP8 --only Triton --tune"
+    flags = "--model tiny --tp-sizes 1 --batch-size 2 17 --formats MXFP8 --only Triton --tune"
     benchmark.run(benchmark.parse([*flags.split(), str(tmp_path / "table.json")]), device)
     entry = tuning.read(tmp_path / "table.json").entries["mxfp8-experts", 64, 64]
     assert entry.low_m_max == 8 and list(entry.tiles) == ["triton"] and entry.tiles["triton"][8]["tokens"] == 32

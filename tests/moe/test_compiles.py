@@ -27,14 +27,13 @@ def layer_of(arch, format, layout, mapped=0, top_k=1):
 @pytest.mark.parametrize(
     ("arch", "format", "layout"),
     [
-        ("sm_90", "fp8", FOLDED),
         ("sm_90", "mxfp4", FOLDED),
-        ("sm_100", "mxfp4", "row_major"),
         ("gfx950", "fp8", FOLDED),
         *(
             pytest.param(arch, format, layout, marks=pytest.mark.full)
             for arch in ("sm_80", "sm_90", "sm_100", "sm_120", "gfx950")
             for format, layout in (("fp8", FOLDED), ("mxfp8", "row_major"), ("mxfp4", "row_major"))
+            if (arch, format) != ("gfx950", "fp8")
         ),
     ],
 )

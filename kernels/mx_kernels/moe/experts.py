@@ -5,7 +5,6 @@ that layout, since tiling changes none of their values. Their float32 scales sta
 where each covers N / S rows.
 """
 
-import logging
 from dataclasses import dataclass
 
 import torch
@@ -16,8 +15,6 @@ from mx_kernels import options as settings
 from mx_kernels.backends import Problem, aligned
 from mx_kernels.formats import FOLDED, MXFP4, MXFP8, Format
 from mx_kernels.options import Options
-
-logger = logging.getLogger("mx_kernels")
 
 ELEMENTS = {"fp8": MXFP8, "mxfp8": MXFP8, "mxfp4": MXFP4}
 MAX_EXPERTS, MAX_WIDTH = 4096, 1 << 16
@@ -117,15 +114,7 @@ def _fold(name: str, payload: Tensor, scales: Tensor, options: Options) -> tuple
     row_scales = payload.new_empty(payload.shape[:2], dtype=torch.float32)
     for expert in range(len(payload)):
         folded = sm90_weights.fold(payload[expert], scales[expert])
-        if folded.column_change > sm90_weights.MAX_COLUMN_CHANGE:
-            reason = (
-                f"folding {name} of expert {expert} would change a group of 32 input columns by "
-                f"{folded.column_change:.1%}, so its layer needs the exact and slower Triton GEMM"
-            )
-            if options.strict or options.gemm_backend != "auto":
-                setting = "strict mode" if options.strict else f"gemm_backend={options.gemm_backend!r}"
-                raise RuntimeError(f"{setting}: {reason}")
-            logger.warning(reason)
+        if not weights.is_faithful(folded, f"{name} of expert {expert}", options):
             return None
         tiles[expert], row_scales[expert] = folded.tiles, folded.row_scales
     return tiles, row_scales
