@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -45,14 +46,20 @@ def build(layers: int) -> tuple[nn.Module, torch.Tensor]:
     return model, x
 
 
+def cpu_seconds() -> float:
+    """Of this process and the compilers that it has run. Unlike the clock, it does not count other people's work."""
+    return sum(os.times()[:4])
+
+
 def compile_seconds(layers: int, backend: str) -> float:
     """Runs in a process of its own. A first, trivial compilation pays for imports and for probing the toolchain."""
+    torch._inductor.config.compile_threads = 1  # A pool's time would not be counted until it ended.
     model, x = build(layers)
     with fresh_cache():
         torch.compile(torch.sin)(x)
-        start = time.perf_counter()
+        start = cpu_seconds()
         torch.compile(model, backend=backend, fullgraph=True)(x)
-        return time.perf_counter() - start
+        return cpu_seconds() - start
 
 
 def one_layer() -> Graph:
@@ -106,7 +113,7 @@ def main() -> None:
     for backend in ("inductor", "mx_fusion", "mx_fusion", "inductor"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             times[backend].append(pool.submit(compile_seconds, args.layers, backend).result())
-        print(f"{args.layers} layers, cold, backend={backend}: {times[backend][-1]:.1f} s", flush=True)
+        print(f"{args.layers} layers, cold, backend={backend}: {times[backend][-1]:.1f} CPU seconds", flush=True)
     print(f"with the pass / without: {statistics.mean(times['mx_fusion']) / statistics.mean(times['inductor']):.2f}")
 
 
