@@ -20,6 +20,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.logger import _print_warning_once
 from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.plugins import load_general_plugins
@@ -154,9 +155,11 @@ def _is_outermost_operator(event):
 def run(case, folder, pickled_config=None):
     result = Result()
     torch._dynamo.reset()
+    _ROPE_DICT.clear()  # A shared layer would keep an earlier case's custom_ops.
     dispatch.buckets.cache_clear()
     dispatch.launchers.cache_clear()
     with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.float32)  # vLLM 0.26 does not restore it if loading fails.
         stack.enter_context(mock.patch.dict(os.environ, case.environment))
         for name in ASSEMBLY_SWITCHES if case.assembly else ():
             stack.enter_context(mock.patch.object(rocm_aiter_ops, name, lambda *shape: True, create=True))
