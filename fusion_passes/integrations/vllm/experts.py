@@ -59,6 +59,7 @@ class _Method(_MethodBase):
     def _setup_kernel(self, layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, *_: Any) -> None:
         """Replaces this rank's experts with their prepared form. The originals are freed."""
         options, format = self.mx_options, self.mx_format
+        torch.cuda.empty_cache()  # as for a linear layer
         experts = mx.prepare_experts(
             w13.data, w13_scale.data, w2.data, w2_scale.data, format, **dataclasses.asdict(options)
         )

@@ -86,6 +86,8 @@ class _Kernel:
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Replaces this rank's shard with its prepared form. The original is freed."""
+        # While vLLM loads, large cached blocks are not split, so a weight would keep all of one that was left over.
+        torch.cuda.empty_cache()
         scales = layer.weight_scale.data.view(torch.uint8)
         weight = mx.prepare_weight(layer.weight.data, scales, self.format, **dataclasses.asdict(self.options))
         if getattr(layer, "weight_packed", None) is layer.weight:  # vLLM 0.35 keeps the checkpoint's name for it too
