@@ -38,9 +38,9 @@ def aiter_mxfp4(checkout: Path) -> Quantizer:
     """The body of AITER's kernel, with the tiles that its launcher picks for K above 1024."""
     os.environ["AITER_TRITON_ONLY"] = "1"
     sys.path.insert(0, str(checkout))
-    kernel = importlib.import_module(
-        "aiter.ops.triton._triton_kernels.activation"
-    )._act_mul_and_dynamic_mxfp4_quant_kernel
+    with torch._dynamo.config.patch(ignore_logger_methods=set()):  # undoes AITER's setting, which Dynamo cannot log
+        module = importlib.import_module("aiter.ops.triton._triton_kernels.activation")
+    kernel = module._act_mul_and_dynamic_mxfp4_quant_kernel
 
     def run(x: Tensor) -> tuple[Tensor, Tensor]:
         m, k = x.shape[0], x.shape[1] // 2

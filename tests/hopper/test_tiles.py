@@ -1,8 +1,11 @@
 """Every tile that a rule or the tuner can pick must be one that the kernel can launch."""
 
+import dataclasses
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mx_kernels import tuning
 from mx_kernels.backends import Problem
 from mx_kernels.backends.cutedsl_sm90 import tiles as low
 from mx_kernels.backends.cutlass_sm90 import tiles as high
@@ -39,3 +42,17 @@ def test_high_m_tiles(problem, m, capacities):
     for tile in candidates:
         assert tile.split <= ceil_div(problem.k, 128)
         assert 1 <= tile.clusters(problem, m, capacities) <= capacities[tile.pair * tile.split - 1]
+
+
+def test_the_shipped_tiles_are_still_candidates():
+    """Any other would be ignored, with a warning on every start."""
+    stored = [
+        (Problem("sm_90", weights, "mxfp8", n, k, FOLDED), backend, m, tile)
+        for (weights, n, k), entry in tuning.read(tuning._SHIPPED).entries.items()
+        for backend, tiles in entry.tiles.items()
+        for m, tile in tiles.items()
+    ]
+    assert stored
+    for problem, backend, m, tile in stored:
+        candidates = low.candidates(problem, m, 132) if backend == "cutedsl" else high.candidates(problem, m, H100)
+        assert tile in map(dataclasses.asdict, candidates)
