@@ -106,7 +106,9 @@ def install(monkeypatch, sm):
 
     def checked(access, mask_at):
         def run(self, pointers, *rest):
-            used = pointers.data[np.broadcast_to(rest[mask_at].data.astype(bool), pointers.data.shape)]
+            mask = rest[mask_at]
+            mask.data = mask.data.astype(bool)  # The interpreter broadcasts a scalar comparison as integers.
+            used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
             size = pointers.get_element_ty().primitive_bitwidth // 8
             inside = np.any([(used >= start) & (used + size <= end) for start, end in extents], axis=0)
             assert inside.all(), "an access is out of bounds"
