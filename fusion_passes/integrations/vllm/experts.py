@@ -138,7 +138,8 @@ def _choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if refusal := _refusal(config, method):
         method.mx_refusal = refusal
         return method
-    ours: _Method = object.__new__(_subclass(type(method)))
+    theirs: Any = type(method)
+    ours: Any = object.__new__(_subclass(theirs))
     vars(ours).update(vars(method))
     ours.mx_arch, ours.mx_options = linear._settings(config)
     return ours
