@@ -2,9 +2,9 @@
 // One library holds one variant, chosen by MX_FP4 and MX_TOKENS.
 #include <cutlass/arch/reg_reconfig.h>
 #include <cutlass/device_kernel.h>
-#include <cutlass/cuda_host_adapter.hpp>
 
 #include "sm90_epilogue.cuh"
+#include "sm90_launch.cuh"
 #include "sm90_mainloop.cuh"
 #include "sm90_producer.cuh"
 
@@ -94,33 +94,6 @@ struct HighMGemm {
 
 using Kernel = HighMGemm<MX_FP4, MX_TOKENS>;
 
-// A tensor map over rows of 1- or 2-byte elements, whose boxes are 128 bytes wide and swizzled.
-static bool describe(cute::TmaDescriptor& map, const void* data, unsigned element_bytes, uint64_t columns,
-                     uint64_t rows, uint64_t stride, unsigned box_rows) {
-  const cuuint64_t shape[] = {columns, rows}, strides[] = {stride * element_bytes};
-  const cuuint32_t box[] = {128 / element_bytes, box_rows}, steps[] = {1, 1};
-  const auto type = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  return CUTLASS_CUDA_DRIVER_WRAPPER_CALL(cuTensorMapEncodeTiled)(
-             &map, type, 2, const_cast<void*>(data), shape, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-}
-
-struct Launch {
-  cudaLaunchAttribute attributes[2];
-  cudaLaunchConfig_t config;
-
-  Launch(unsigned cluster_size, unsigned clusters, cudaStream_t stream)
-      : config{clusters * cluster_size, Kernel::MaxThreadsPerBlock, sizeof(Kernel::Storage), stream, attributes, 2} {
-    attributes[0].id = cudaLaunchAttributeClusterDimension;
-    attributes[0].val.clusterDim = {cluster_size, 1, 1};
-    attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[1].val.programmaticStreamSerializationAllowed = 1;
-  }
-};
-
-static const char* message(cudaError_t status) { return status == cudaSuccess ? nullptr : cudaGetErrorString(status); }
-
 }  // namespace mx
 
 // Both functions return null, or what went wrong.
@@ -132,7 +105,7 @@ extern "C" __attribute__((visibility("default"))) const char* mx_load(int* capac
   cudaError_t status =
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Kernel::Storage));
   for (int size = 1; size <= 8 && status == cudaSuccess; ++size) {
-    Launch launch(size, 1, nullptr);
+    Launch<Kernel> launch(size, 1, nullptr);
     launch.config.numAttrs = 1;
     status = cudaOccupancyMaxActiveClusters(&capacities[size - 1], kernel, &launch.config);
   }
@@ -155,6 +128,6 @@ extern "C" __attribute__((visibility("default"))) const char* mx_gemm(const mx::
   p.set_units(args->k);
   using Hint = cute::TMA::CacheHintSm90;
   p.weight_hint = uint64_t(p.token_tiles == 1 ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-  const Launch launch(args->pair * args->split, args->clusters, stream);
+  const Launch<Kernel> launch(args->pair * args->split, args->clusters, stream);
   return message(cudaLaunchKernelEx(&launch.config, cutlass::device_kernel<Kernel>, p));
 }

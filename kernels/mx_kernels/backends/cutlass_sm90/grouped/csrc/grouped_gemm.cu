@@ -2,10 +2,10 @@
 // takes its tiles from a table on the device. One library holds one variant, chosen by MX_FP4 and MX_TOKENS.
 #include <cutlass/arch/reg_reconfig.h>
 #include <cutlass/device_kernel.h>
-#include <cutlass/cuda_host_adapter.hpp>
 
 #include "grouped_producer.cuh"
 #include "sm90_epilogue.cuh"
+#include "sm90_launch.cuh"
 #include "sm90_mainloop.cuh"
 
 namespace mx::grouped {
@@ -108,8 +108,6 @@ struct GroupedGemm {
 
 using Kernel = GroupedGemm<MX_FP4, MX_TOKENS>;
 
-static const char* message(cudaError_t status) { return status == cudaSuccess ? nullptr : cudaGetErrorString(status); }
-
 }  // namespace mx::grouped
 
 // Both functions return null, or what went wrong.
@@ -117,8 +115,8 @@ static const char* message(cudaError_t status) { return status == cudaSuccess ? 
 // Loads the kernel on the current device.
 extern "C" __attribute__((visibility("default"))) const char* mx_load() {
   using namespace mx::grouped;
-  return message(cudaFuncSetAttribute(cutlass::device_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      sizeof(Kernel::Storage)));
+  return mx::message(cudaFuncSetAttribute(cutlass::device_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          sizeof(Kernel::Storage)));
 }
 
 extern "C" __attribute__((visibility("default"))) const char* mx_grouped_gemm(const mx::grouped::Arguments* args,
@@ -126,12 +124,7 @@ extern "C" __attribute__((visibility("default"))) const char* mx_grouped_gemm(co
   using namespace mx;
   using grouped::Kernel;
   grouped::Params p{};
-  const cuuint64_t shape[] = {cuuint64_t(args->k), cuuint64_t(args->rows)}, strides[] = {cuuint64_t(args->k)};
-  const cuuint32_t box[] = {kTileK, MX_TOKENS}, steps[] = {1, 1};
-  if (CUTLASS_CUDA_DRIVER_WRAPPER_CALL(cuTensorMapEncodeTiled)(
-          &p.dense.x_map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(args->x), shape, strides, box, steps,
-          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+  if (!describe(p.dense.x_map, args->x, 1, args->k, args->rows, args->k, MX_TOKENS)) {
     return "the driver refused a tensor map";
   }
   p.args = *args;
@@ -144,12 +137,6 @@ extern "C" __attribute__((visibility("default"))) const char* mx_grouped_gemm(co
   p.dense.set_units(args->k);
   using Hint = cute::TMA::CacheHintSm90;
   p.dense.weight_hint = uint64_t(args->streaming ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-  cudaLaunchAttribute attributes[2];
-  attributes[0].id = cudaLaunchAttributeClusterDimension;
-  attributes[0].val.clusterDim = {1, 1, 1};
-  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[1].val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      unsigned(args->blocks), Kernel::MaxThreadsPerBlock, sizeof(Kernel::Storage), stream, attributes, 2};
-  return grouped::message(cudaLaunchKernelEx(&config, cutlass::device_kernel<Kernel>, p));
+  const Launch<Kernel> launch(1, args->blocks, stream);
+  return message(cudaLaunchKernelEx(&launch.config, cutlass::device_kernel<Kernel>, p));
 }
