@@ -148,16 +148,9 @@ def recipes(args: argparse.Namespace) -> list[Recipe]:
     return [Recipe(format, *each) for format in args.formats for each in (switches if format == "fp8" else [()])]
 
 
-def _table(path: Path, device: torch.device) -> tuning.Table:
-    gpu = torch.cuda.get_device_name(device)
-    table = tuning.read(path) if path.exists() else tuning.Table(machine.device_arch(device), gpu, {})
-    if table.gpu != gpu:
-        sys.exit(f"{path} holds measurements of {table.gpu}, not {gpu}")
-    return table
-
-
 def run(args: argparse.Namespace, device: torch.device) -> None:
-    table, cells = args.tune and _table(args.tune, device), list[dict[str, Any]]()
+    table = args.tune and tuning.to_extend(args.tune, machine.device_arch(device), torch.cuda.get_device_name(device))
+    cells: list[dict[str, Any]] = []
     for model, tp, recipe in itertools.product(args.model, args.tp_sizes, recipes(args)):
         shape = dataclasses.replace(MODELS[model], intermediate=MODELS[model].intermediate // tp)
         print(f"\n{model} at TP {tp}: {recipe}", flush=True)

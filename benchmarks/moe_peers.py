@@ -10,6 +10,7 @@ from torch import Tensor
 
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Recipe
+from benchmarks.peers import humming_layer
 
 Run = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes the tokens, the ids and the router's weights."""
@@ -94,21 +95,14 @@ def marlin(checkpoint: Checkpoint) -> Run:
 
 def humming(checkpoint: Checkpoint, activation: dict[str, str]) -> Run:
     """Humming's indexed GEMMs, between the same sorting, activation and sum that vLLM puts round them."""
-    from humming.layer import HummingLayer, HummingLayerMethod
+    from humming.layer import HummingLayerMethod
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 
-    shape, element = checkpoint.shape, {"mxfp8": "float8e4m3", "mxfp4": "float4e2m1"}[checkpoint.recipe.format]
+    shape = checkpoint.shape
 
     def load(payload: Tensor, scales: Tensor) -> tuple[Callable[..., Tensor], list[tuple[int, int, dict]]]:
-        weight, (n, blocks) = {"dtype": element, "group_size": 32, "scale_dtype": "float8e8m0"}, scales.shape[1:]
-        with payload.device:
-            layer = HummingLayer(
-                n, 32 * blocks, weight, dict(activation), num_experts=shape.experts, torch_dtype=torch.bfloat16
-            )
-        layer.weight.data.view(torch.uint8).copy_(payload.view(torch.uint8))
-        layer.weight_scale.data.view(torch.uint8).copy_(scales)
-        layer.transform()
+        layer = humming_layer(payload, scales, activation)
         tuning = HummingLayerMethod.get_default_tuning_configs(layer, gemm_type="indexed")
         compute = json.dumps({"gemm_type": "indexed"})
         return functools.partial(layer, compute_config=compute, tuning_config=json.dumps(tuning)), tuning

@@ -15,9 +15,8 @@ from mx_kernels import options, tuning
 from mx_kernels.moe import ops, reference
 from mx_kernels.moe.layer import Routing
 from mx_kernels.moe.pipeline import Pipeline
+from mx_kernels.tuner import MARGIN
 
-MARGIN = 1.03
-"""How much faster than the rule's choice another must be to enter a table."""
 Choice = tuple[str, Any]
 """A backend and one of its tiles."""
 

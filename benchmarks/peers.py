@@ -1,6 +1,7 @@
 """Other MX GEMMs for Hopper. Each takes a row-major MX weight and returns a function of a bf16 activation."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,14 +32,16 @@ def marlin(payload: Tensor, scales: Tensor) -> Linear:
     return lambda x: apply(x, *operands, layer.workspace, n, k)
 
 
-def _humming(payload: Tensor, scales: Tensor, activation: dict[str, str]) -> Linear:
+def humming_layer(payload: Tensor, scales: Tensor, activation: dict[str, str]) -> Any:
+    """Of one weight, or of a stack of experts."""
     from humming.layer import HummingLayer
 
     element = {"mxfp8": "float8e4m3", "mxfp4": "float4e2m1"}[formats.format_of(payload).name]
     weight = {"dtype": element, "group_size": formats.BLOCK, "scale_dtype": "float8e8m0"}
+    (n, blocks), experts = scales.shape[-2:], len(scales) if scales.dim() == 3 else None
     with payload.device:
         layer = HummingLayer(
-            len(scales), scales.shape[1] * formats.BLOCK, weight, activation, torch_dtype=torch.bfloat16
+            n, blocks * formats.BLOCK, weight, dict(activation), num_experts=experts, torch_dtype=torch.bfloat16
         )
     for parameter, source in ((layer.weight, payload), (layer.weight_scale, scales)):
         parameter.data.view(torch.uint8).copy_(source.view(torch.uint8))
@@ -47,12 +50,12 @@ def _humming(payload: Tensor, scales: Tensor, activation: dict[str, str]) -> Lin
 
 
 def humming_a16(payload: Tensor, scales: Tensor) -> Linear:
-    return _humming(payload, scales, {})
+    return humming_layer(payload, scales, {})
 
 
 def humming_a8(payload: Tensor, scales: Tensor) -> Linear:
     """With per-token FP8 activations. Its time includes that quantization."""
-    return _humming(payload, scales, {"dtype": "float8e4m3"})
+    return humming_layer(payload, scales, {"dtype": "float8e4m3"})
 
 
 def quack(payload: Tensor, scales: Tensor) -> Linear:

@@ -46,6 +46,13 @@ class Produced:
         tensors = {name: each.of if isinstance(each, Half) else each for name, each in self.arguments.items()}
         return {name: each for name, each in tensors.items() if isinstance(each, Node)}
 
+    def built(self, editor: Editor, before: Node) -> dict[str, Any]:
+        """The arguments, with each ``Half`` made a node ahead of ``before``."""
+        return {
+            name: each.build(editor, before) if isinstance(each, Half) else each
+            for name, each in self.arguments.items()
+        }
+
 
 def gated(
     nodes: Sequence[Node],
@@ -112,10 +119,7 @@ class Quantize:
 
     def emit(self, editor: Editor, before: Node, produced: Produced) -> Sequence[Node]:
         """Inserts the fused operator, and returns its payload, its scales and, after a residual add, the sum."""
-        given = {
-            name: each.build(editor, before) if isinstance(each, Half) else each
-            for name, each in produced.arguments.items()
-        }
+        given = produced.built(editor, before)
         given |= {"format": self.format, "rounding": self.rounding, "layout": self.layout}
         ordered = (given[each.name] for each in produced.operator._schema.arguments)
         return editor.unpack(before, editor.call(before, produced.operator, *ordered))

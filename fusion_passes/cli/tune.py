@@ -29,10 +29,7 @@ def _table(path: Path, device: torch.device) -> tuning.Table:
             raise RuntimeError(reason)
     if not os.access(path.parent, os.W_OK):
         raise OSError(f"{path.parent} is not a writable folder")
-    table = tuning.read(path) if path.exists() else tuning.Table(arch, gpu, {})
-    if table.gpu != gpu:
-        raise ValueError(f"{path} holds measurements of {table.gpu}, not {gpu}; give another --output")
-    return table
+    return tuning.to_extend(path, arch, gpu)
 
 
 def report(title: str, results: dict[int, dict[str, tuner.Timing]], entry: tuning.Entry) -> str:

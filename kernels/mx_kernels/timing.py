@@ -49,8 +49,3 @@ def replay_times(graphs: Sequence[torch.cuda.CUDAGraph], repeats: int = 7) -> li
     for turn in range(count, len(turns)):  # the first round warms up
         times[turns[turn]].append(1e3 * marks[turn].elapsed_time(marks[turn + 1]))
     return [statistics.median(each) for each in times]
-
-
-def microseconds(calls: Sequence[Callable[[], object]], repeats: int = 7) -> float:
-    """The mean time of one of ``calls``."""
-    return replay_times([capture(calls)], repeats)[0] / len(calls)

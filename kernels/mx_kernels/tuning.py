@@ -96,6 +96,14 @@ def read(path: str | Path) -> Table:
         raise _unusable(path, cause) from None
 
 
+def to_extend(path: Path, arch: str, gpu: str) -> Table:
+    """The table at ``path``, or an empty one, to which measurements of ``gpu`` may be added."""
+    table = read(path) if path.exists() else Table(arch, gpu, {})
+    if table.gpu != gpu:
+        raise ValueError(f"{path} holds measurements of {table.gpu}, not {gpu}; name another file")
+    return table
+
+
 def write(path: str | Path, table: Table) -> None:
     """Replaces the file in one step, so that a reader sees the old table or the new one."""
     shapes = [

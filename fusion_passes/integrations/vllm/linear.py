@@ -97,7 +97,7 @@ class _Kernel:
         layer.mx_layout = weight.layout
         dtype = getattr(layer, "params_dtype", torch.bfloat16)
         problem = Problem(self.arch, self.format, self.activations, weight.n, weight.k, weight.layout, dtype)
-        layer.mx_buckets = dispatch.buckets(problem, self.options)
+        dispatch.buckets(problem, self.options)  # reports a fallback now, at load
 
     def apply_weights(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
         """``x`` is already quantized where it comes from vLLM's manual fusion table."""

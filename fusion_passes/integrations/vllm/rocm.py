@@ -14,7 +14,7 @@ from vllm import envs
 
 from fusion_passes.graph import Editor, arguments
 from fusion_passes.integrations.vllm.producers import operator_name
-from fusion_passes.sites import Half, Produced, Quantize
+from fusion_passes.sites import Produced, Quantize
 from mx_kernels import ops
 
 GEMMS = ("vllm::gemm_with_dynamic_quant", "vllm::rocm_aiter_mxfp4_gemm_dynamic_quant")
@@ -132,10 +132,7 @@ class QuantizingGemm(Quantize):
         return None
 
     def emit(self, editor: Editor, before: Node, produced: Produced) -> Sequence[Node]:
-        own = {
-            name: each.build(editor, before) if isinstance(each, Half) else each
-            for name, each in produced.arguments.items()
-        }
+        own = produced.built(editor, before)
         if produced.kind == "act":
             operator = torch.ops.mx_fusion.act_mul_and_aiter_gemm.default
             names = ["gate", "up", "activation", "limit", "alpha", "beta"]

@@ -28,23 +28,24 @@ class _Arguments(ctypes.Structure):
     )
 
 
-def _build(weights: str, tokens: int) -> jit.Build:
+def build(name: str, source: Path, weights: str, tokens: int) -> jit.Build:
+    """One variant of a kernel, which may include the headers beside its source and those of ``csrc``."""
     nvcc, headers = str(machine.nvcc()), Path(str(machine.cutlass_headers()))
     flags = (*_FLAGS, f"-DMX_FP4={int(weights == 'mxfp4')}", f"-DMX_TOKENS={tokens}")
-    libraries = (
-        Path(nvcc).parent.parent / "lib"
-    )  # where NVIDIA's wheels keep the run-time library, and nvcc does not look
+    # NVIDIA's wheels keep the run-time library where nvcc does not look.
+    libraries = Path(nvcc).parent.parent / "lib"
+    own = (file for folder in dict.fromkeys([_SOURCES, source.parent]) for file in sorted(folder.iterdir()))
     return jit.Build(
-        name=f"cutlass-{weights}-{tokens}",
+        name=f"{name}-{weights}-{tokens}",
         suffix=".so",
-        command=(nvcc, *flags, f"-I{headers}", f"-L{libraries}", str(_SOURCES / "sm90_gemm.cu"), "-o"),
-        sources=(*sorted(_SOURCES.iterdir()), headers / "cutlass/version.h"),
+        command=(nvcc, *flags, f"-I{headers}", f"-I{_SOURCES}", f"-L{libraries}", str(source), "-o"),
+        sources=(*own, headers / "cutlass/version.h"),
         key=(*flags, str(machine.nvcc_version(nvcc))),
     )
 
 
 def builds(problem: Problem) -> list[jit.Build]:
-    return [_build(problem.weights, tokens) for tokens in tiles.TOKENS]
+    return [build("cutlass", _SOURCES / "sm90_gemm.cu", problem.weights, tokens) for tokens in tiles.TOKENS]
 
 
 def _check(message: bytes | None) -> None:

@@ -15,7 +15,7 @@ from mx_kernels.moe.experts import ELEMENTS
 from mx_kernels.moe.layer import GroupedOperands, Layer
 from mx_kernels.options import Options
 
-_SOURCES = Path(__file__).with_name("csrc")
+_SOURCE = Path(__file__).with_name("csrc") / "grouped_gemm.cu"
 _POINTERS = ("x", "x_scales", "weight", "weight_scales", "table", "pairs", "factors", "out")
 _NUMBERS = ("out_dtype", "rows", "n", "k", "experts", "scales", "down", "streaming", "blocks")
 
@@ -32,20 +32,9 @@ class Tile:
 TILES = tuple(map(Tile, (32, 64, 128, 192, 256)))
 
 
-def _build(weights: str, tokens: int) -> jit.Build:
-    dense = cutlass_sm90._build(weights, tokens)
-    flags = [each for each in dense.command[:-1] if not each.endswith(".cu")]
-    return dataclasses.replace(
-        dense,
-        name=f"cutlass-grouped-{weights}-{tokens}",
-        command=(*flags, f"-I{cutlass_sm90._SOURCES}", str(_SOURCES / "grouped_gemm.cu"), "-o"),
-        sources=(*dense.sources, *sorted(_SOURCES.iterdir())),
-    )
-
-
 def builds(format: str) -> list[jit.Build]:
     """FP8 and MXFP8 experts have the same kernels."""
-    return [_build(ELEMENTS[format].name, tile.tokens) for tile in TILES]
+    return [cutlass_sm90.build("cutlass-grouped", _SOURCE, ELEMENTS[format].name, tile.tokens) for tile in TILES]
 
 
 @functools.cache
