@@ -88,7 +88,7 @@ class FusionPass(CustomGraphPass):
         if self.options.strict and not report.fused:
             backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
             if not backward and not any(node.target in lowering.FUSED_OPERATORS for node in graph.nodes):
-                raise RuntimeError(f"strict mode: nothing was fused: {report.why_nothing_fused()}")
+                raise RuntimeError(f"strict mode: nothing was fused: {report.tally().why_nothing_fused()}")
 
     def __call__(self, graph: Graph) -> None:
         self.finish(graph, self.run(graph))

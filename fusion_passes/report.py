@@ -56,6 +56,28 @@ class Site:
 
 
 @dataclass
+class Tally:
+    """What a report's summary needs, as text that JSON can hold: each fused site's kind, each other site's reason, and
+    each GEMM's backends."""
+
+    fused: list[str]
+    skipped: list[str]
+    plain: list[str]
+    gemms: list[str]
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(**{name: entries + getattr(other, name) for name, entries in vars(self).items()})
+
+    def summary(self) -> str:
+        kinds = Counter(self.fused)
+        counts = f"fused {kinds['act']} activation and {kinds['norm']} norm sites, skipped {len(self.skipped)}"
+        return "; ".join([counts, *(f"{count} GEMMs on {text}" for text, count in Counter(self.gemms).items())])
+
+    def why_nothing_fused(self) -> str:
+        return "; ".join(dict.fromkeys(self.skipped or self.plain)) or "the graph has no MX quantization"
+
+
+@dataclass
 class Report:
     """``skipped`` holds the near misses, and ``plain`` the quantizations that follow no activation or norm."""
 
@@ -71,15 +93,12 @@ class Report:
         for name, entries in vars(other).items():
             getattr(self, name).extend(entries)
 
-    def summary(self) -> str:
-        kinds = Counter(site.kind for site in self.fused)
-        counts = f"fused {kinds['act']} activation and {kinds['norm']} norm sites, skipped {len(self.skipped)}"
-        backends = Counter(gemm.backends for gemm in self.gemms)
-        return "; ".join([counts, *(f"{count} GEMMs on {text}" for text, count in backends.items())])
+    def tally(self) -> Tally:
+        skipped, plain = ([f"{site.reason} ({site.source})" for site in sites] for sites in (self.skipped, self.plain))
+        return Tally([site.kind for site in self.fused], skipped, plain, [gemm.backends for gemm in self.gemms])
 
-    def why_nothing_fused(self) -> str:
-        reasons = dict.fromkeys(f"{site.reason} ({site.source})" for site in self.skipped or self.plain)
-        return "; ".join(reasons) or "the graph has no MX quantization"
+    def summary(self) -> str:
+        return self.tally().summary()
 
     def __str__(self) -> str:
         groups = {"fused  ": self.fused, "skipped": self.skipped, "plain  ": self.plain}

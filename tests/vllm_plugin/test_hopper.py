@@ -1,5 +1,6 @@
 """Simulated sm_90, where the plugin supplies the linear kernels too."""
 
+import shutil
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -18,6 +19,7 @@ BACKENDS = {1: "cutedsl", 32: "cutedsl", 33: "cutlass", 256: "cutlass"}
 EAGER = {"enforce_eager": True}
 OLD = version("vllm").startswith("0.26.")
 QWEN = Case("Qwen3")
+LORA = replace(QWEN, rows=(33,), engine={"enable_lora": True, "max_lora_rank": 8})
 
 
 def assert_buckets(result, backends=BACKENDS):
@@ -136,10 +138,10 @@ def test_a_weight_that_cannot_fold_never_meets_a_graph_cached_for_one_that_can(g
 
 
 def test_lora_keeps_the_unquantized_activation(gpu):
-    result = gpu.run(case := replace(QWEN, rows=(33,), engine={"enable_lora": True, "max_lora_rank": 8}))
+    result = gpu.run(LORA)
     (warning,) = result.lines("WARNING")
     assert "nothing is fused: the unquantized value has a second user" in warning
-    assert_right(result, case)
+    assert_right(result, LORA)
     assert error(result.outputs[33], transformers_output(QWEN, 33, "mxfp8")) > 5 * BOUNDS["mxfp8"]
 
 
@@ -165,6 +167,23 @@ def test_a_new_worker_starts_from_a_warm_cache(gpu):
     assert_right(warm, QWEN)
     assert (warm.summary, warm.calls) == (cold.summary, cold.calls)
     assert all(torch.equal(warm.outputs[m], cold.outputs[m]) for m in QWEN.rows)
+
+
+@pytest.mark.parametrize("case", [QWEN, LORA], ids=["fused", "nothing fused"])
+def test_pieces_that_another_rank_compiled_are_counted(gpu, case):
+    """Ranks share Inductor's cache and no other, so the slower one never calls the pass."""
+    first = gpu.run(case)
+    cache = gpu.folder / "cache"
+    for folder in [*cache.rglob("rank_0_0")]:
+        shutil.rmtree(folder)
+    for count in cache.rglob("mx_fusion*.json"):
+        count.unlink()
+    second = gpu.run(case)
+    assert not second.graphs
+    if case is QWEN:
+        assert second.summary == first.summary
+    else:
+        assert second.lines("WARNING") == first.lines("WARNING") != []
 
 
 @pytest.mark.parametrize("format", ["mxfp8", pytest.param("mxfp4", marks=pytest.mark.full)])

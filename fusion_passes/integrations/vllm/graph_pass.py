@@ -1,10 +1,12 @@
 """The fusion pass in vLLM's terms."""
 
 import hashlib
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch._dynamo.utils import counters
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
@@ -13,11 +15,11 @@ from fusion_passes.backend import SLOT
 from fusion_passes.fusion_pass import FusionPass
 from fusion_passes.integrations.vllm import blackwell, producers, rocm
 from fusion_passes.lowering import Lowering
-from fusion_passes.report import Report
 from fusion_passes.sites import Consumer, Producer
 
-latest_reports: list[Report] = []
-"""vLLM compiles a model in pieces, and the summary collects each piece's report from here."""
+COUNTER = "mx_fusion:"
+"""With a graph's tally after it, the name of an Inductor counter. Inductor stores the counters with a compiled graph
+and counts them again on a cache hit, so the tally arrives even where the pass does not run."""
 
 
 class VllmFusionPass(FusionPass, InductorPass):
@@ -54,7 +56,7 @@ class VllmFusionPass(FusionPass, InductorPass):
         ):
             self.earlier(graph)
         if self.piecewise:
-            latest_reports[:] = [self.run(graph)]
+            counters["inductor"][COUNTER + json.dumps(vars(self.run(graph).tally()))] += 1
 
     def uuid(self) -> str:
         state = super().uuid(), self.earlier and self.earlier.uuid(), self.choose_backends, self.layouts

@@ -1,10 +1,11 @@
 """The log line that says what was fused, and the warning or error when nothing was.
 
-vLLM compiles each distinct piece of a model once, and on a warm start none at all. So a piece's report is counted
+vLLM compiles each distinct piece of a model once, and on a warm start none at all. So a piece's tally is counted
 once for each use of it, and the result is kept beside vLLM's compile cache.
 """
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -12,13 +13,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass, installed, latest_reports
-from fusion_passes.report import Report
+from torch._dynamo.utils import counters
+
+from fusion_passes.integrations.vllm.graph_pass import COUNTER, VllmFusionPass, installed
+from fusion_passes.report import Tally
 
 logger = logging.getLogger("fusion_passes")
 
-_by_artifact: dict[int, Report] = {}
-_by_piece: dict[int, Report | None] = {}
+_by_artifact: dict[int, Tally] = {}
+_by_piece: dict[int, Tally | None] = {}
 
 
 def nothing_fused(fusion: VllmFusionPass, reason: str | None = None) -> None:
@@ -38,29 +41,26 @@ def announce(fusion: VllmFusionPass, line: str) -> None:
 
 
 def count_piece(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    latest_reports.clear()
+    before = counters["inductor"].copy()
     artifact = original(*args, **kwargs)
-    if latest_reports:
-        _by_artifact[id(artifact)] = latest_reports.pop()
+    for name in counters["inductor"] - before:
+        if name.startswith(COUNTER):
+            _by_artifact[id(artifact)] = Tally(**json.loads(name.removeprefix(COUNTER)))
     _by_piece[kwargs.get("graph_index", 0)] = _by_artifact.get(id(artifact))
     return artifact
 
 
-def _outcome(saved: Path) -> dict[str, Any]:
+def _total(saved: Path) -> Tally | None:
     if not _by_piece or None in _by_piece.values():
         try:
-            return json.loads(saved.read_text())
-        except (OSError, ValueError):
-            return {"fused": True, "line": "the graph came from a compile cache that holds no count of its sites"}
-    total = Report()
-    for report in filter(None, _by_piece.values()):
-        total.extend(report)
-    reasons = "".join(f"; skipped because {reason}" for reason in dict.fromkeys(site.reason for site in total.skipped))
-    outcome = {"fused": bool(total.fused), "line": total.summary() + reasons, "why": total.why_nothing_fused()}
+            return Tally(**json.loads(saved.read_text()))
+        except (OSError, ValueError, TypeError):
+            return None
+    total = functools.reduce(Tally.__add__, filter(None, _by_piece.values()))
     with contextlib.suppress(OSError):
-        (partial := saved.with_suffix(f".{os.getpid()}")).write_text(json.dumps(outcome))
+        (partial := saved.with_suffix(f".{os.getpid()}")).write_text(json.dumps(vars(total)))
         partial.replace(saved)
-    return outcome
+    return total
 
 
 @contextlib.contextmanager
@@ -73,8 +73,11 @@ def watch_compilation(original: Callable[..., Any], config: Any, *args: Any, **k
         yield
     if (fusion := installed(config)) is None or not fusion.piecewise:
         return
-    outcome = _outcome(Path(folder or config.compilation_config.local_cache_dir, "mx_fusion.json"))
-    if outcome["fused"]:
-        announce(fusion, outcome["line"])
+    name = f"mx_fusion_{config.parallel_config.rank}.json"  # Pipeline ranks share the folder, but not their layers.
+    total = _total(Path(folder or config.compilation_config.local_cache_dir, name))
+    if total is None:
+        announce(fusion, "the graph came from a compile cache that holds no count of its sites")
+    elif total.fused:
+        announce(fusion, "; skipped because ".join([total.summary(), *dict.fromkeys(total.skipped)]))
     elif not kwargs.get("is_encoder"):
-        nothing_fused(fusion, outcome["why"])
+        nothing_fused(fusion, total.why_nothing_fused())

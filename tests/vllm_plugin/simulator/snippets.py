@@ -34,14 +34,20 @@ def _config(*custom_ops, **compilation):
 
 def _compile(config, function, *inputs):
     """The function's result, eager and compiled, and the pass's report."""
-    from fusion_passes.integrations.vllm.graph_pass import latest_reports
+    from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass
+
+    reports, run = [], VllmFusionPass.run
+
+    def record(fusion, graph):
+        reports.append(run(fusion, graph))
+        return reports[-1]
 
     torch._dynamo.reset()
     options = {**config.compilation_config.inductor_compile_config, "fallback_by_default": True}
     with pass_context(Range(1, 64)), ir.enable_torch_wrap(True), torch.inference_mode():
-        with torch.compiler.config.patch(force_disable_caches=True):
+        with torch.compiler.config.patch(force_disable_caches=True), mock.patch.object(VllmFusionPass, "run", record):
             compiled = torch.compile(function, options=options, fullgraph=True)(*inputs)
-        return function(*inputs), compiled, latest_reports.pop()
+        return function(*inputs), compiled, reports.pop()
 
 
 def _round_trip(x):
