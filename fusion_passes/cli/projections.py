@@ -1,26 +1,28 @@
-"""The GEMM shapes of a dense decoder, from its configuration."""
+"""The GEMM shapes of a decoder's dense layers, from its configuration."""
 
 import argparse
 from typing import Any
 
-from fusion_passes.cli import arguments, models
+from fusion_passes.cli import arguments, experts, models
 from mx_kernels import formats
 
 
 def of_config(config: Any, tp: int, merged: bool = True) -> dict[str, tuple[int, int]]:
     """N and K of each projection on one of ``tp`` ranks. vLLM merges q, k and v, and gate and up."""
-    hidden, heads = config.hidden_size, config.num_attention_heads
-    if getattr(config, "intermediate_size", None) is None:
+    hidden, heads, widths = config.hidden_size, config.num_attention_heads, experts.mlp_widths(config)
+    if not widths and not experts.count(config):
         raise ValueError(f"a {config.model_type} model has no intermediate_size; give its shapes with --shape")
-    if heads % tp or config.intermediate_size % tp:
-        raise ValueError(
-            f"tp={tp} does not divide {heads} heads and an intermediate size of {config.intermediate_size}"
-        )
+    if any(size % tp for size in (heads, *widths.values())):
+        sizes = "".join(f" and an intermediate size of {width}" for width in widths.values())
+        raise ValueError(f"tp={tp} does not divide {heads} heads{sizes}")
     head = getattr(config, "head_dim", None) or hidden // heads
-    q, inner = heads // tp * head, config.intermediate_size // tp
-    kv = max(1, (getattr(config, "num_key_value_heads", None) or heads) // tp) * head
-    columns = {"qkv": q + 2 * kv, "gate_up": 2 * inner} if merged else {"q": q, "k, v": kv, "gate, up": inner}
-    return {**{name: (n, hidden) for name, n in columns.items()}, "o": (hidden, q), "down": (hidden, inner)}
+    q, kv = heads // tp * head, max(1, (getattr(config, "num_key_value_heads", None) or heads) // tp) * head
+    shapes = {"qkv": (q + 2 * kv, hidden)} if merged else {"q": (q, hidden), "k, v": (kv, hidden)}
+    shapes["o"] = (hidden, q)
+    for prefix, width in widths.items():
+        shapes[prefix + ("gate_up" if merged else "gate, up")] = ((1 + merged) * width // tp, hidden)
+        shapes[prefix + "down"] = (hidden, width // tp)
+    return shapes
 
 
 def _shape(text: str) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from fusion_passes.cli import arguments, models, projections
+from fusion_passes.cli import arguments, experts, models, projections
 from mx_kernels import formats, jit, machine, options
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -21,6 +21,7 @@ _ACTIVATIONS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     projections.add_arguments(parser)
+    parser.add_argument("--expert-parallel", action="store_true", help="as vLLM's --enable-expert-parallel")
     parser.add_argument("--arch", type=arguments.arch, help="such as sm_90, sm_100 or gfx950; default: this GPU")
     parser.add_argument(
         "--activations", type=arguments.name, choices=list(formats.FORMATS), help="default: the best for the GPU"
@@ -44,7 +45,13 @@ def _after(projection: str, config: Any) -> list[str]:
     if projection == "down":
         names = (getattr(config, field, None) for field in ("hidden_act", "hidden_activation"))
         return [_ACTIVATIONS[name] for name in names if name in _ACTIVATIONS]
-    return [] if projection == "o" else ["norm"]
+    return [] if projection == "o" or projection.startswith("shared") else ["norm"]
+
+
+def _runs_experts(config: Any, arch: str, settings: options.Options) -> bool:
+    """Otherwise vLLM keeps its own kernel for them."""
+    ours = arch == "sm_90" and "moe" not in settings.disable and settings.gemm_backend != "cutedsl"
+    return ours and experts.count(config) > 0
 
 
 def run(args: argparse.Namespace) -> None:
@@ -58,6 +65,9 @@ def run(args: argparse.Namespace) -> None:
     for weights in args.weights:
         for name, (n, k) in shapes.items():
             kernels.add(weights, n, k, _after(name, config))
+        if _runs_experts(config, arch, settings):
+            for layer in experts.layers(config, args.tp, args.expert_parallel, weights, arch, kernels.dtype, settings):
+                kernels.add_experts(layer)
     total, jobs = len(kernels.needed), args.jobs or len(os.sched_getaffinity(0))
     print(f"{total} kernels for {' and '.join(args.weights)} weights, in {dtype}, on {arch}", flush=True)
     for _ in tqdm(kernels.build(jobs), total=total, unit="kernel"):

@@ -37,6 +37,11 @@ class Buckets:
         return self.high.name if lowest > self.low_m_max or self.low == self.high else "auto"
 
     @property
+    def reached(self) -> tuple[Candidate, ...]:
+        """The backends that some M goes to."""
+        return tuple(dict.fromkeys([self.at(1), self.high]))
+
+    @property
     def layout(self) -> str:
         """The layout in which a producer should write the activation."""
         return self.high.layout or "row_major"

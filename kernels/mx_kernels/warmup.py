@@ -1,4 +1,4 @@
-"""Lists the kernels that a model's projections will launch on an architecture, and builds them with no GPU."""
+"""Lists the kernels that a model's layers will launch on an architecture, and builds them with no GPU."""
 
 import dataclasses
 from collections.abc import Collection, Iterator
@@ -9,12 +9,19 @@ import torch
 
 from mx_kernels import dispatch, formats, jit, machine
 from mx_kernels.backends import Problem
-from mx_kernels.backends.triton import gemm, launch, producers
+from mx_kernels.backends.cutlass_sm90 import grouped as cutlass_grouped
+from mx_kernels.backends.triton import gemm, grouped, launch, moe, producers
 from mx_kernels.backends.triton.launch import Variant
+from mx_kernels.moe.layer import Layer
 from mx_kernels.options import Options
 
 VENDORS = {"flashinfer": "FlashInfer", "aiter": "AITER"}
 """The backends that build their own kernels, on a GPU."""
+
+
+def _require(module: str) -> None:
+    if reason := machine.missing(module):
+        raise RuntimeError(f"cannot build the kernels of {module}: {reason}")
 
 
 @dataclasses.dataclass
@@ -46,14 +53,23 @@ class Kernels:
                 variants += producers.variants("norm", *written, more_types=types, more_constants=(residual,))
         self.needed |= dict.fromkeys(variants)
 
+    def add_experts(self, layer: Layer) -> None:
+        self.needed |= dict.fromkeys(moe.variants(layer).values())
+        for backend in dispatch.choose(layer.problem, self.options).reached:
+            _require(backend.module)
+            is_triton = backend.module == "triton"
+            self.needed |= dict.fromkeys(
+                grouped.variants(layer).values() if is_triton else cutlass_grouped.builds(layer.format)
+            )
+
     def _add_gemm(self, problem: Problem) -> None:
         chosen = dispatch.choose(problem, self.options)
         for module in (chosen.high.module, chosen.low.module):
             if module in VENDORS:
                 self.left_to.add(VENDORS[module])
-            elif reason := machine.missing(module):
-                raise RuntimeError(f"cannot build the kernels of {module}: {reason}")
-            elif module == "triton":
+                continue
+            _require(module)
+            if module == "triton":
                 self.needed |= dict.fromkeys(gemm.variants(problem, self.options))
             else:
                 backend: Any = dispatch.load_backend(module)

@@ -13,10 +13,16 @@ from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mx_kernels as mx
-from fusion_passes.cli import main
+from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
+from fusion_passes.cli import experts, main, projections
 from mx_kernels import dispatch, jit, machine, ops, options, warmup
 from mx_kernels.backends import cpu
+from mx_kernels.backends.cutlass_sm90 import grouped as cutlass_grouped
 from mx_kernels.backends.triton import gemm, launch, producers
+from mx_kernels.moe.layer import Routing
+from mx_kernels.moe.ops import layer_of
+from mx_kernels.moe.pipeline import Pipeline
+from mx_kernels.moe.reference import SILU
 from tests.passes.helpers import Captured
 
 CONFIG = {
@@ -92,6 +98,52 @@ def test_a_start_needs_nothing_more(built, monkeypatch, tmp_path, family, arch, 
     assert names >= {"mx_quantize", "mx_act_mul_and_quant", "mx_rms_norm_and_quant"}
     assert ("mx_gemm" in names) != any(isinstance(each, jit.Build) for each in asked)
     assert asked <= set(built) and len(built) == len(set(built))
+
+
+@pytest.mark.parametrize(("backend", "flags"), [("auto", []), ("triton", ["--tp", "2", "--expert-parallel"])])
+def test_experts_need_nothing_more(built, monkeypatch, tmp_path, backend, flags):
+    sizes = {"model_type": "qwen3_moe", "moe_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 2}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | sizes))
+    monkeypatch.setenv("MX_FUSION_GEMM_BACKEND", backend)
+    assert main(["warmup", str(tmp_path), "--weights", "mxfp4", "--arch", "sm_90", *flags]) == 0
+
+    asked, device = set(), torch.device("cpu")
+    monkeypatch.setattr(machine, "device_arch", lambda device: "sm_90")
+    monkeypatch.setattr(launch, "load", lambda variant, device: asked.add(variant))
+    monkeypatch.setattr(cutlass_grouped, "_kernels", lambda format, *_: asked.update(cutlass_grouped.builds(format)))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", mock.Mock())
+    shape = Shape(experts=3 if flags else 6, top_k=2, hidden=128, intermediate=64)
+    x, ids, shares = random_tokens(1, shape, device)
+    routing = Routing(ids, shares, torch.arange(6, dtype=torch.int32) if flags else None)
+    prepared = Checkpoint.random(shape, Recipe("mxfp4"), device).prepare()
+    Pipeline(layer_of(x, routing, prepared, False, SILU), options.resolve(), device)
+    assert any(isinstance(each, jit.Build) for each in asked) == (backend == "auto")
+    assert len(asked) > 6 and asked <= set(built)
+
+
+@pytest.mark.parametrize(
+    ("family", "layer", "downs"),
+    [
+        ("mixtral", (8, 2, 7168, False), {"down": 7168}),
+        ("qwen3_moe", (128, 8, 384, False), {"down": 3072}),
+        ("qwen2_moe", (60, 4, 704, False), {"down": 2816, "shared down": 2816}),
+        ("deepseek_v3", (256, 8, 1024, False), {"down": 9216, "shared down": 1024}),
+        ("llama4_text", (16, 1, 4096, True), {"down": 8192, "shared down": 4096}),
+    ],
+)
+def test_each_familys_experts_on_two_ranks(family, layer, downs):
+    config = transformers.AutoConfig.for_model(family)
+    (found,) = experts.layers(config, 2, False, "mxfp8", "sm_90", torch.bfloat16, options.resolve())
+    assert (found.experts, found.top_k, found.intermediate, found.weight_on_input) == layer
+    assert {name: k for name, (_, k) in projections.of_config(config, 2).items() if "down" in name} == downs
+
+
+def test_experts_that_the_ranks_do_not_divide():
+    config, rest = transformers.AutoConfig.for_model("qwen2_moe"), ("mxfp8", "sm_90", torch.bfloat16, options.resolve())
+    found = experts.layers(config, 8, True, *rest)
+    assert [(each.experts, each.mapped, each.intermediate) for each in found] == [(7, 60, 1408), (8, 60, 1408)]
+    with pytest.raises(ValueError, match="tp=8 does not split an expert's 1408 columns"):
+        experts.layers(config, 8, False, *rest)
 
 
 def test_a_start_finds_the_kernels_wherever_inductor_has_pointed_triton(monkeypatch, tmp_path):

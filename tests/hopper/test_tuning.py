@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 import mx_kernels as mx
 from fusion_passes import cli
@@ -138,7 +139,9 @@ def test_the_cut_off_moves_only_for_a_clear_gain(cutedsl, cut):
 
 
 def test_projections_of_llama_70b_at_tp_8():
-    config = SimpleNamespace(hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_key_value_heads=8)
+    config = transformers.LlamaConfig(
+        hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_key_value_heads=8
+    )
     expected = {"qkv": (1280, 8192), "gate_up": (7168, 8192), "o": (8192, 1024), "down": (8192, 3584)}
     assert projections.of_config(config, 8) == expected
     with pytest.raises(ValueError, match="tp=3 does not divide 64 heads"):

@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from fusion_passes.cli import experts
+from mx_kernels.options import Options
 from tests.vllm_plugin import cases, moe_cases
 from tests.vllm_plugin.moe_cases import MoeCase
 from tests.vllm_plugin.results import BOUNDS
@@ -19,13 +23,16 @@ def run(machine, case):
     return machine.call("moe:run", case, machine.folder)
 
 
-def assert_right(result, case):
+def assert_right(result, case, ranks=1):
     """A token near a tie may reach another expert, so the median token is judged."""
     m = case.rows[-1]
     expected = moe_cases.transformers_model(case).model(cases.tokens(m)[None]).last_hidden_state[0].float()
     assert ((result.outputs[m] - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < BOUNDS["mxfp8"]
     assert OURS in result.lines("INFO") and not result.lines("WARNING")
     assert all(result.count(m)["fused_experts"] == cases.LAYERS for m in case.rows)
+    config, whole = SimpleNamespace(**moe_cases.float_config(case)), case.engine.get("enable_expert_parallel", False)
+    warmed = experts.layers(config, ranks, whole, case.format, "sm_90", torch.bfloat16, Options())
+    assert result.expert_layers == set(warmed), "`mx-fusion warmup` would build for another layer"
 
 
 class TestExperts:
@@ -59,7 +66,7 @@ class TestExperts:
     def test_two_ranks(self, tmp_path, expert_parallel):
         case = replace(EAGER, format="mxfp4", engine={**EAGER.engine, "enable_expert_parallel": expert_parallel})
         with Machine("sm_90", tmp_path, ranks=2) as pair:
-            assert_right(run(pair, case), case)
+            assert_right(run(pair, case), case, ranks=2)
 
     @pytest.mark.parametrize(
         ("changes", "reason"),

@@ -24,6 +24,8 @@ class Result:
     weight_bytes: int = 0
     originals_kept: int = 0
     """How many of the checkpoint's payloads and scales are still in memory."""
+    expert_layers: set = field(default_factory=set)
+    """What ``fused_experts`` would build its kernels for."""
     cache_key: str | None = None
     operators: list = field(default_factory=list)
     """Those that one run of generated code called."""

@@ -57,6 +57,11 @@ def problem_of(
     return Problem(arch, f"{format}-experts", activations, 2 * intermediate, hidden, layout, dtype)
 
 
+def mx_layout(arch: str, options: Options) -> str:
+    """The layout in which MX experts are prepared, unless folding would harm one."""
+    return FOLDED if arch == "sm_90" and options.gemm_backend != "triton" else "row_major"
+
+
 def _sizes(gate_up: Tensor, down: Tensor, format: str) -> tuple[int, int]:
     """Checks the payloads, and returns the hidden and the intermediate size."""
     formats.check_choice("format", format, ELEMENTS)
@@ -152,7 +157,7 @@ def prepare_experts(
     gate_up_scales, down_scales = formats.scale_bytes_of(gate_up_scales), formats.scale_bytes_of(down_scales)
     checks.quantized(gate_up, gate_up_scales, "row_major", ("gate_up", "gate_up_scales"))
     checks.quantized(down, down_scales, "row_major", ("down", "down_scales"))
-    if (arch := machine.device_arch(gate_up.device)) == "sm_90" and resolved.gemm_backend != "triton":
+    if mx_layout(arch := machine.device_arch(gate_up.device), resolved) == FOLDED:
         dispatch.choose(problem_of(arch, format, FOLDED, hidden, intermediate, torch.bfloat16, resolved), resolved)
         first = _fold("gate_up", gate_up, gate_up_scales, resolved)
         if first and (second := _fold("down", down, down_scales, resolved)):

@@ -29,7 +29,7 @@ class Pipeline:
     def __init__(self, layer: Layer, options: Options, device: torch.device) -> None:
         self.layer, self.buckets = layer, dispatch.buckets(layer.problem, options)
         self.steps = Steps(layer, device)
-        names = dict.fromkeys(self.buckets.at(m).name for m in (1, self.buckets.low_m_max + 1))
+        names = [each.name for each in self.buckets.reached]
         self.gemms = {name: load_gemm(name, layer, options, device) for name in names}
         self.tiles = {name: tuning.tile_chooser(gemm, options, name) for name, gemm in self.gemms.items()}
 

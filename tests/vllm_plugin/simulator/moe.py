@@ -8,7 +8,7 @@ from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from fusion_passes.integrations.vllm import experts
-from mx_kernels.moe import reference
+from mx_kernels.moe import ops, reference
 from tests import vendors
 from tests.vllm_plugin import cases, moe_cases
 from tests.vllm_plugin.simulator import engine
@@ -34,15 +34,23 @@ def run(case, folder):
         vendors.calls.append(("fused_experts", len(x)))
         return fused_experts(x, *rest)
 
+    described, layer_of = set(), ops.layer_of
+
+    def describe(*arguments):
+        described.add(layer := layer_of(*arguments))
+        return layer
+
     with contextlib.ExitStack() as stack:
         for owner, name, value in (
             (cases, "write", moe_cases.write),
             (_custom_ops, "topk_softmax", _topk_softmax),
             (RoutedExperts, "__init__", watch),
             (reference, "fused_experts", record),
+            (ops, "layer_of", describe),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
         stack.enter_context(mock.patch.dict(os.environ, VLLM_DISABLE_SHARED_EXPERTS_STREAM="1"))
         result = engine.run(case, folder)
     result.weight_bytes = sum(each.untyped_storage().nbytes() for layer in layers for each in layer.parameters())
+    result.expert_layers = described
     return result

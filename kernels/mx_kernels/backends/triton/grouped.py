@@ -6,7 +6,7 @@ import torch
 
 from mx_kernels import formats
 from mx_kernels.backends.triton import grouped_kernels, launch
-from mx_kernels.backends.triton.launch import TYPES, Launch, Variant
+from mx_kernels.backends.triton.launch import TYPES, Variant
 from mx_kernels.formats import FOLDED, ceil_div
 from mx_kernels.moe.experts import ELEMENTS
 from mx_kernels.moe.layer import GroupedOperands, Layer
@@ -25,23 +25,31 @@ _HOPPER = (Tile(16, 64, 4, 6), Tile(32, 64, 4, 4), Tile(64, 128, 8, 4), Tile(128
 _PORTABLE = (Tile(16, 64, 4, 2), Tile(64, 64, 4, 2))
 
 
+def _tiles(layer: Layer) -> tuple[Tile, ...]:
+    return _HOPPER if (layer.problem.arch, layer.problem.weight_layout) == ("sm_90", FOLDED) else _PORTABLE
+
+
+def _variant(layer: Layer, tile: Tile, down: bool) -> Variant:
+    problem, layout = layer.problem, layer.problem.weight_layout
+    operand = ("*u8:16", f"*{TYPES[formats.scale_dtype(layout)]}:16")
+    signature = (f"*{TYPES[problem.out_dtype]}:16", *operand, *operand, "*i32:16", "*i32", "*fp32")
+    sizes = (*layer.shape(down), layer.scale_counts[down], down, tile.tokens, tile.rows)
+    activations = formats.payload_format(ELEMENTS[problem.activations], layout)
+    constants = (*sizes, ELEMENTS[layer.format].name, activations.name, layout)
+    return Variant(grouped_kernels.mx_grouped_gemm, signature, constants, tile.warps, tile.stages, True)
+
+
+def variants(layer: Layer) -> dict[tuple[Tile, bool], Variant]:
+    """Each tile's kernel, for gate_up and for down."""
+    return {(tile, down): _variant(layer, tile, down) for tile in _tiles(layer) for down in (False, True)}
+
+
 class Gemm:
     """One layer on one device."""
 
     def __init__(self, layer: Layer, options: Options, device: torch.device) -> None:
-        self.layer, self.problem, self.device = layer, layer.problem, device
-        self.tiles = _HOPPER if (self.problem.arch, self.problem.weight_layout) == ("sm_90", FOLDED) else _PORTABLE
-        self.kernels = {(tile, down): self._load(tile, down) for tile in self.tiles for down in (False, True)}
-
-    def _load(self, tile: Tile, down: bool) -> Launch:
-        layer, layout = self.layer, self.problem.weight_layout
-        operand = ("*u8:16", f"*{TYPES[formats.scale_dtype(layout)]}:16")
-        signature = (f"*{TYPES[self.problem.out_dtype]}:16", *operand, *operand, "*i32:16", "*i32", "*fp32")
-        sizes = (*layer.shape(down), layer.scale_counts[down], down, tile.tokens, tile.rows)
-        activations = formats.payload_format(ELEMENTS[self.problem.activations], layout)
-        constants = (*sizes, ELEMENTS[layer.format].name, activations.name, layout)
-        variant = Variant(grouped_kernels.mx_grouped_gemm, signature, constants, tile.warps, tile.stages, True)
-        return launch.load(variant, self.device)
+        self.problem, self.device, self.tiles = layer.problem, device, _tiles(layer)
+        self.kernels = {key: launch.load(each, device) for key, each in variants(layer).items()}
 
     def default(self, m: int) -> Tile:
         """With room for an expert that gets twice the mean, since a second tile reads its weights again."""

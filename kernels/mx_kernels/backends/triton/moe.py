@@ -1,5 +1,7 @@
 """Launches the steps of an expert layer that are not GEMMs."""
 
+import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -24,48 +26,43 @@ def most_tiles(pairs: int, experts: int, tokens: int) -> int:
     return (pairs + min(pairs, experts) * (tokens - 1)) // tokens
 
 
+def _tile(layer: Layer, k: int) -> int:
+    whole_row = max(256, triton.next_power_of_2(k))
+    return whole_row if layer.format == "fp8" else min(whole_row, SEGMENT)
+
+
+def variants(layer: Layer) -> dict[Hashable, Variant]:
+    """Every step's kernel. A step that quantizes has two: few rows want short threads, for latency."""
+    problem, step = layer.problem, functools.partial(Variant, dependent_launch=True)
+    values, scales = (f"*{_TYPES[each]}:16" for each in (problem.out_dtype, formats.scale_dtype(problem.weight_layout)))
+    ids, weights, expert_map = (f"*{_TYPES[dtype]}" for dtype in layer.routing_dtypes)
+    lookup, counts = ("i32", ids, expert_map), (layer.experts, layer.mapped)
+    sorting = ("*i32", "*i32", *lookup)
+
+    def producer(kernel: Any, k: int, few: bool, more_types: tuple[str, ...], more: tuple[object, ...]) -> Variant:
+        tile = _tile(layer, k)
+        signature = ("*i32:16", scales, "*fp32", values, "*i32:16", *more_types)
+        constants = (k, tile // BLOCK, problem.activations, problem.weight_layout, layer.per_tensor_activations)
+        return step(kernel, signature, (*constants, *more), min(16, max(1, tile // (32 * (8 if few else 32)))))
+
+    found: dict[Hashable, Variant] = {"sort": step(moe_kernels.mx_moe_sort, sorting, (*counts, _SORT_CHUNK), 16)}
+    grouping = (values, "*i32", "*fp32", weights, "i32", *sorting)
+    for few in (False, True):
+        slots = (*counts, layer.top_k, layer.weight_on_input, few)
+        found["group", few] = producer(moe_kernels.mx_moe_group, layer.hidden, few, grouping, slots)
+        found["act", few] = producer(moe_kernels.mx_moe_act_mul_and_quant, layer.intermediate, few, (), layer.gating)
+    if layer.top_k > 1:
+        constants = (layer.hidden, _SUM_TILE, *counts, layer.top_k)
+        found["add"] = step(moe_kernels.mx_moe_add_parts, (values, values, *lookup), constants, 4)
+    return found
+
+
 class Steps:
     """One layer on one device."""
 
     def __init__(self, layer: Layer, device: torch.device) -> None:
         self.layer, self.device = layer, device
-        self.values = f"*{_TYPES[layer.problem.out_dtype]}:16"
-        ids, weights, expert_map = (f"*{_TYPES[dtype]}" for dtype in layer.routing_dtypes)
-        lookup, counts = ("i32", ids, expert_map), (layer.experts, layer.mapped)
-        sorting = ("*i32", "*i32", *lookup)
-        self.sort = self._load(moe_kernels.mx_moe_sort, sorting, (*counts, _SORT_CHUNK), 16)
-
-        grouping = (self.values, "*i32", "*fp32", weights, "i32", *sorting)
-        slots = (*counts, layer.top_k, layer.weight_on_input)
-        self.groupers = [
-            self._producer(moe_kernels.mx_moe_group, layer.hidden, few, grouping, (*slots, few))
-            for few in (False, True)
-        ]
-        self.activators = [
-            self._producer(moe_kernels.mx_moe_act_mul_and_quant, layer.intermediate, few, (), layer.gating)
-            for few in (False, True)
-        ]
-        if layer.top_k > 1:
-            constants = (layer.hidden, _SUM_TILE, *counts, layer.top_k)
-            self.add = self._load(moe_kernels.mx_moe_add_parts, (self.values, self.values, *lookup), constants, 4)
-
-    def _load(self, kernel: Any, signature: tuple[str, ...], constants: tuple[object, ...], warps: int) -> Launch:
-        return launch.load(Variant(kernel, signature, constants, warps, dependent_launch=True), self.device)
-
-    def _tile(self, k: int) -> int:
-        whole_row = max(256, triton.next_power_of_2(k))
-        return whole_row if self.layer.format == "fp8" else min(whole_row, SEGMENT)
-
-    def _producer(
-        self, kernel: Any, k: int, few: bool, more_types: tuple[str, ...], more_constants: tuple[object, ...]
-    ) -> Launch:
-        """Few rows want short threads, for latency."""
-        problem, tile = self.layer.problem, self._tile(k)
-        scales = f"*{_TYPES[formats.scale_dtype(problem.weight_layout)]}:16"
-        signature = ("*i32:16", scales, "*fp32", self.values, "*i32:16", *more_types)
-        constants = (k, tile // BLOCK, problem.activations, problem.weight_layout, self.layer.per_tensor_activations)
-        warps = min(16, max(1, tile // (32 * (8 if few else 32))))
-        return self._load(kernel, signature, (*constants, *more_constants), warps)
+        self.kernels = {name: launch.load(each, device) for name, each in variants(layer).items()}
 
     def _produce(self, run: Launch, rows: int, k: int, extra: int, given: Tensor | None, *more: object) -> Quantized:
         problem = self.layer.problem
@@ -73,7 +70,7 @@ class Steps:
         payload = torch.empty(rows, k // stored.per_byte, dtype=stored.dtype, device=self.device)
         shape, dtype = formats.scale_shape(problem.weight_layout, [rows], k), formats.scale_dtype(problem.weight_layout)
         scales = payload.new_empty(shape, dtype=dtype)
-        grid = ((rows + extra) * ceil_div(k, self._tile(k)), 1, 1)
+        grid = ((rows + extra) * ceil_div(k, _tile(self.layer, k)), 1, 1)
         run(grid, payload, scales, scales if given is None else given, *more)
         return payload, scales
 
@@ -91,13 +88,15 @@ class Steps:
         few, order = pairs <= _FEW_PAIRS, (table, table)
         if not few:
             order = table.new_empty(pairs), table.new_empty(experts)
-            self.sort((experts, 1, 1), *order, *self._lookup(routing))
+            self.kernels["sort"]((experts, 1, 1), *order, *self._lookup(routing))
         arguments = x, table, out, groups.pairs, groups.factors, routing.weights, tokens, *order, *self._lookup(routing)
-        return self._produce(self.groupers[few], pairs, self.layer.hidden, 1, given_scales, *arguments), groups
+        run = self.kernels["group", few]
+        return self._produce(run, pairs, self.layer.hidden, 1, given_scales, *arguments), groups
 
     def act_mul_and_quant(self, gate_up: Tensor, groups: Groups, given_scales: Tensor | None) -> Quantized:
-        run = self.activators[len(gate_up) <= _FEW_PAIRS]
+        run = self.kernels["act", len(gate_up) <= _FEW_PAIRS]
         return self._produce(run, len(gate_up), self.layer.intermediate, 0, given_scales, gate_up, groups.table)
 
     def add_parts(self, parts: Tensor, routing: Routing, out: Tensor) -> None:
-        self.add((len(out) * ceil_div(self.layer.hidden, _SUM_TILE), 1, 1), out, parts, *self._lookup(routing))
+        grid = (len(out) * ceil_div(self.layer.hidden, _SUM_TILE), 1, 1)
+        self.kernels["add"](grid, out, parts, *self._lookup(routing))
