@@ -80,7 +80,7 @@ class Bench:
                 skipped[name] = reason
         return skipped
 
-    def measure(self, m: int) -> dict[str, Any]:
+    def measure(self, m: int, repeats: int) -> dict[str, Any]:
         skipped, operands = self.check(m), self.operands(m)
         calls = {
             name: [functools.partial(run, *operands) for run in runs]
@@ -88,7 +88,7 @@ class Bench:
             for name, runs in self.runs.items()
             if name not in skipped
         }
-        times = timing.replay_times([timing.capture(each) for each in calls.values()])
+        times = timing.replay_times([timing.capture(each) for each in calls.values()], repeats)
         return {
             "model": self.case.model,
             "weights": self.case.weights,
@@ -131,6 +131,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--part", nargs="+", choices=list(blocks.PARTS), default=["block"])
     parser.add_argument("--m", nargs="+", type=arguments.positive, default=MS)
     parser.add_argument("--only", nargs="+", choices=blocks.CONTENDERS, default=blocks.CONTENDERS)
+    parser.add_argument("--repeats", type=arguments.positive, default=7, help="turns of which a time is the median")
     parser.add_argument("--jobs", type=int, default=4, help="processes that compile before any timing; 0 for none")
     parser.add_argument("--output", type=Path, default=Path("results/mlp.json"), help="the plot goes beside it")
     args = parser.parse_args(argv)
@@ -154,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for case in work:
             bench = Bench(case, args.only, ms)
             for m in ms:
-                results["cells"].append(bench.measure(m))
+                results["cells"].append(bench.measure(m, args.repeats))
                 args.output.write_text(json.dumps(results, indent=1))
                 progress.update()
             del bench

@@ -1,6 +1,5 @@
 """Measures every tile of both grouped GEMMs on one layer, for a tuning table."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -11,11 +10,10 @@ from torch import Tensor
 
 from benchmarks.moe_layers import Checkpoint
 from benchmarks.moe_peers import Run
-from mx_kernels import options, tuning
+from mx_kernels import options, tuner, tuning
 from mx_kernels.moe import ops, reference
 from mx_kernels.moe.layer import Routing
 from mx_kernels.moe.pipeline import Pipeline
-from mx_kernels.tuner import MARGIN
 
 Choice = tuple[str, Any]
 """A backend and one of its tiles."""
@@ -47,24 +45,13 @@ class Sweep:
             self.losses[m][choice] += each / min(times.values())
         return "  ".join(f"{name}/{tile.tokens} {each:.1f}" for (name, tile), each in times.items())
 
-    def entry(self) -> tuning.Entry:
-        def best(m: int, name: str) -> Choice:
-            losses, rule = self.losses[m], (name, self.pipelines[name].gemms[name].default(m))
-            return min(
-                (each for each in losses if each[0] == name), key=lambda each: losses[each] * MARGIN ** (each != rule)
-            )
-
-        def chosen(cut: int) -> dict[int, Choice]:
-            return {m: best(m, "triton" if m <= cut else "cutlass") for m in self.losses}
-
-        cut = min([0, *self.losses], key=lambda cut: sum(self.losses[m][each] for m, each in chosen(cut).items()))
-        entry = tuning.Entry(cut)
-        for m, (name, tile) in chosen(cut).items():
-            if tile != self.pipelines[name].gemms[name].default(m):
-                entry.tiles.setdefault(name, {})[m] = dataclasses.asdict(tile)
-        return entry
+    def _fastest(self, m: int, name: str) -> tuner.Timing:
+        gemm = self.pipelines[name].gemms[name]
+        tiles = [gemm.default(m), *gemm.candidates(m)]
+        return tuner.fastest(tiles, [self.losses[m][name, tile] for tile in tiles])
 
     def save(self, table: tuning.Table, path: Path) -> None:
         problem = self.layer.problem
-        table.entries[problem.weights, problem.n, problem.k] = self.entry()
+        results = {m: {name: self._fastest(m, name) for name in self.pipelines} for m in self.losses}
+        table.entries[problem.weights, problem.n, problem.k] = tuner.summarize(results, low="triton", default=0)
         tuning.write(path, table)

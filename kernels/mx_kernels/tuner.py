@@ -77,27 +77,32 @@ class Tuner:
         x, results = self._random(m), {}
         for name, gemm in self.gemms.items():
             tiles = list(dict.fromkeys([gemm.default(m), *gemm.candidates(m)]))
-            times = self._time(gemm, tiles, x)
-            best = min(times)
-            results[name] = (
-                Timing(best, tiles[times.index(best)]) if best * MARGIN < times[0] else Timing(times[0], None)
-            )
+            results[name] = fastest(tiles, self._time(gemm, tiles, x))
         return results
 
 
-def summarize(results: dict[int, dict[str, Timing]]) -> tuning.Entry:
-    """The cut-off that loses least over the measured values of M, with the tiles that beat the rule's."""
+def fastest(tiles: Sequence[Any], times: Sequence[float]) -> Timing:
+    """``tiles`` begins with the rule's, which wins unless another beats it by the margin."""
+    best = min(times)
+    return Timing(best, tiles[times.index(best)]) if best * MARGIN < times[0] else Timing(times[0], None)
+
+
+def summarize(
+    results: dict[int, dict[str, Timing]], low: str = "cutedsl", default: int = tuning.DEFAULT_LOW_M_MAX
+) -> tuning.Entry:
+    """The cut-off between ``low`` and CUTLASS that loses least over the measured values of M, with the tiles that beat
+    the rule's."""
 
     def loss(cut: int) -> float:
         return sum(
-            times["cutedsl" if m <= cut else "cutlass"].microseconds / min(each.microseconds for each in times.values())
+            times[low if m <= cut else "cutlass"].microseconds / min(each.microseconds for each in times.values())
             for m, times in results.items()
         )
 
-    default, best = tuning.DEFAULT_LOW_M_MAX, min([0, *results], key=loss)
+    best = min([0, *results], key=loss)
     entry = tuning.Entry(best if loss(default) - loss(best) > (MARGIN - 1) / 2 else default)
     for m, times in results.items():
         for name, each in times.items():
-            if each.tile is not None and (name == "cutedsl") == (m <= entry.low_m_max):
+            if each.tile is not None and (name == low) == (m <= entry.low_m_max):
                 entry.tiles.setdefault(name, {})[m] = dataclasses.asdict(each.tile)
     return entry
