@@ -9,17 +9,15 @@
 
 namespace mx {
 
-// A tile of the output. The grid sweeps all rows for a band of tokens at a time, so that the band stays in L2.
+// A tile of the output.
 template <class T>
 struct Work {
-  static constexpr int kBand = 2048 / T::kTokens;
   int first_token, first_row;
 
   CUTLASS_DEVICE Work(const Params& p, const Place& place, int index) {
-    const int band = index / (kBand * p.row_groups) * kBand;
-    const int width = min(kBand, p.token_tiles - band), inside = index - band * p.row_groups;
-    first_token = (band + inside % width) * T::kTokens;
-    first_row = (inside / width * p.args.pair + place.member) * kRows;
+    const BandOrder<T::kTokens> order(index, p.token_tiles, p.row_groups);
+    first_token = (order.band + order.in_band()) * T::kTokens;
+    first_row = (order.row_group() * p.args.pair + place.member) * kRows;
   }
 };
 

@@ -60,10 +60,8 @@ struct Work {
   int expert, first, size, first_row;
 };
 
-// The grid sweeps all weight rows for a band of the table at a time, so that the band's tokens stay in L2.
 template <class T>
 struct WorkList {
-  static constexpr int kBand = 2048 / T::kTokens;
   const Params& p;
   const int listed;
 
@@ -72,10 +70,9 @@ struct WorkList {
   CUTLASS_DEVICE int size() const { return listed * p.dense.row_groups; }
 
   CUTLASS_DEVICE Work operator[](int index) const {
-    const int band = index / (kBand * p.dense.row_groups) * kBand;
-    const int width = min(kBand, listed - band), inside = index - band * p.dense.row_groups;
-    const int4 entry = __ldcg(p.args.table + 1 + band + inside % width);
-    return {entry.x, entry.y, entry.z, inside / width * kRows};
+    const BandOrder<T::kTokens> order(index, listed, p.dense.row_groups);
+    const int4 entry = __ldcg(p.args.table + 1 + order.band + order.in_band());
+    return {entry.x, entry.y, entry.z, order.row_group() * kRows};
   }
 };
 
