@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     columns = [(format, backend) for format in ("mxfp8", "mxfp4") for backend in BACKENDS]
     cases = [*synthetic(), *([(args.model, real(args.model))] if args.model else [])]
     rows = [
-        [name, *(f"{max(worst_row(*pair, *column) for pair in pairs):.1e}" for column in columns)]
+        [name, *(f"{torch.tensor([worst_row(*pair, *column) for pair in pairs]).max():.1e}" for column in columns)]
         for name, pairs in cases
     ]
     print(f"{torch.cuda.get_device_name()}: MXFP8 activations and bf16 output, whose rounding alone costs 1.7e-3.\n")

@@ -77,5 +77,6 @@ def test_a_random_program_computes_what_it_did(seed, simulate):
         inputs = torch.randn(*shape, K), torch.randn(*shape, K), torch.randn(K)
         for each in inputs[: 2 * dynamic]:
             torch._dynamo.mark_dynamic(each, list(range(len(shape))))
-        assert max(map(error, captured(*inputs), run(*inputs))) < 3e-2
+        for got, expected in zip(captured(*inputs), run(*inputs), strict=True):
+            assert error(got, expected) < 3e-2 or torch.equal(got, expected)  # a - a has no relative error
     assert len(captured.graphs) == 1

@@ -195,7 +195,7 @@ def test_two_tensor_parallel_ranks_match_one(gpu, tmp_path, format):
     assert_right(two, case)
     assert_right(one := gpu.run(case), case)
     assert two.weight_bytes < 0.52 * one.weight_bytes
-    assert max(error(two.outputs[m], one.outputs[m]) for m in case.rows) < BOUNDS["mxfp8"]
+    assert all(error(two.outputs[m], one.outputs[m]) < BOUNDS["mxfp8"] for m in case.rows)
 
 
 ACTIVATIONS = {
@@ -213,7 +213,7 @@ def test_each_activation_layer_fuses(gpu, enabled):
     layers += [("clamped swiglu*mul", ("SiluAndMulWithClamp", (3.0, 1.5, 0.5)))]
     eager, compiled, report = gpu.call("snippets:activations", [layer for _, layer in layers], enabled)
     assert [site.pattern for site in report.fused] == [name for name, _ in layers]
-    assert max(map(error, compiled, eager)) <= (0 if enabled else BOUNDS["mxfp8"])
+    assert all(each <= (0 if enabled else BOUNDS["mxfp8"]) for each in map(error, compiled, eager))
 
 
 def test_near_misses_are_left_alone_with_their_reasons(gpu):
@@ -223,7 +223,7 @@ def test_near_misses_are_left_alone_with_their_reasons(gpu):
         "the norm has no weight",
         "the norm takes its variance over part of a row",
     ]
-    assert all(max(map(error, compiled, eager)) == 0 for eager, compiled, _ in runs)
+    assert all(set(map(error, compiled, eager)) == {0} for eager, compiled, _ in runs)
 
 
 def test_a_users_pass_still_runs_once_and_is_in_the_cache_key(gpu):
