@@ -4,31 +4,27 @@ from typing import Any
 
 import torch
 
+from fusion_passes.cli.models import size
 from mx_kernels import formats
 from mx_kernels.moe import experts, reference
 from mx_kernels.moe.layer import Layer
 from mx_kernels.options import Options
 
 
-def _first(config: Any, *fields: str) -> int:
-    """Families name the same size differently. It is 0 if the configuration has none of the names."""
-    return next(filter(None, (getattr(config, field, None) for field in fields)), 0)
-
-
 def count(config: Any) -> int:
-    return _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+    return size(config, "num_local_experts", "num_experts", "n_routed_experts")
 
 
 def _width(config: Any) -> int:
-    return _first(config, "moe_intermediate_size", "intermediate_size")
+    return size(config, "moe_intermediate_size", "intermediate_size", needed=True)
 
 
 def mlp_widths(config: Any) -> dict[str, int]:
     """The intermediate sizes of any plain MLP and any shared experts, which vLLM joins into one."""
-    shared = _first(config, "n_shared_experts", "moe_num_shared_experts") + (config.model_type == "llama4_text")
+    shared = size(config, "n_shared_experts", "moe_num_shared_experts") + (config.model_type == "llama4_text")
     widths = {
-        "": _first(config, "intermediate_size_mlp", "intermediate_size"),
-        "shared ": _first(config, "shared_expert_intermediate_size") or shared * _width(config),
+        "": size(config, "intermediate_size_mlp", "intermediate_size", needed=not count(config)),
+        "shared ": size(config, "shared_expert_intermediate_size") or shared * _width(config),
     }
     return {prefix: width for prefix, width in widths.items() if width}
 
@@ -47,7 +43,7 @@ def layers(
             experts.problem_of(arch, weights, experts.mx_layout(arch, options), hidden, width, dtype, options),
             experts=local,
             mapped=total * whole,
-            top_k=config.num_experts_per_tok,
+            top_k=size(config, "num_experts_per_tok", needed=True),
             scale_counts=(2 * width, hidden),
             per_tensor_activations=False,
             weight_on_input=config.model_type == "llama4_text",

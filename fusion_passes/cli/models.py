@@ -25,6 +25,20 @@ def load_config(model: str) -> Any:
     return transformers().AutoConfig.from_pretrained(path if path.exists() else model).get_text_config()
 
 
+def size(config: Any, *names: str, needed: bool = False) -> int:
+    """A size that families name differently. It is 0 if the configuration has none of the names."""
+    advice = "give its shapes with --shape, in place of the model"
+    try:
+        found = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    except RuntimeError:  # transformers refuses to read one that varies.
+        found = None
+    if not isinstance(found, int):
+        raise ValueError(f"the {names[-1]} of a {config.model_type} model varies between layers; {advice}")
+    if needed and not found:
+        raise ValueError(f"a {config.model_type} model has no {names[-1]}; {advice}")
+    return found
+
+
 def weightless(model: str, layers: int | None = None) -> Any:
     """The unquantized bf16 model on the meta device, with at most ``layers`` layers. Only its config is read."""
     config = load_config(model)

@@ -9,14 +9,13 @@ from mx_kernels import formats
 
 def of_config(config: Any, tp: int, merged: bool = True) -> dict[str, tuple[int, int]]:
     """N and K of each projection on one of ``tp`` ranks. vLLM merges q, k and v, and gate and up."""
-    hidden, heads, widths = config.hidden_size, config.num_attention_heads, experts.mlp_widths(config)
-    if not widths and not experts.count(config):
-        raise ValueError(f"a {config.model_type} model has no intermediate_size; give its shapes with --shape")
+    hidden, heads = (models.size(config, name, needed=True) for name in ("hidden_size", "num_attention_heads"))
+    widths = experts.mlp_widths(config)
     if any(size % tp for size in (heads, *widths.values())):
         sizes = "".join(f" and an intermediate size of {width}" for width in widths.values())
         raise ValueError(f"tp={tp} does not divide {heads} heads{sizes}")
-    head = getattr(config, "head_dim", None) or hidden // heads
-    q, kv = heads // tp * head, max(1, (getattr(config, "num_key_value_heads", None) or heads) // tp) * head
+    head = models.size(config, "head_dim") or hidden // heads
+    q, kv = heads // tp * head, max(1, (models.size(config, "num_key_value_heads") or heads) // tp) * head
     shapes = {"qkv": (q + 2 * kv, hidden)} if merged else {"q": (q, hidden), "k, v": (kv, hidden)}
     shapes["o"] = (hidden, q)
     for prefix, width in widths.items():

@@ -51,7 +51,7 @@ def _after(projection: str, config: Any) -> list[str]:
 def _runs_experts(config: Any, arch: str, settings: options.Options) -> bool:
     """Otherwise vLLM keeps its own kernel for them."""
     ours = arch == "sm_90" and "moe" not in settings.disable and settings.gemm_backend != "cutedsl"
-    return ours and experts.count(config) > 0
+    return ours and experts.count(config) > 0 and _after("down", config) == ["silu"]
 
 
 def run(args: argparse.Namespace) -> None:

@@ -138,6 +138,20 @@ def test_each_familys_experts_on_two_ranks(family, layer, downs):
     assert {name: k for name, (_, k) in projections.of_config(config, 2).items() if "down" in name} == downs
 
 
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [
+        ("gpt2", "has no intermediate_size"),
+        ("mamba", "has no num_attention_heads"),
+        ("gemma3n_text", "intermediate_size of a gemma3n_text model varies between layers"),
+    ],
+)
+def test_a_model_whose_config_does_not_give_its_shapes(built, tmp_path, capsys, family, cause):
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    assert main(["warmup", str(tmp_path), "--arch", "sm_90"]) == 1
+    assert f"{cause}; give its shapes with --shape" in capsys.readouterr().err and not built
+
+
 def test_experts_that_the_ranks_do_not_divide():
     config, rest = transformers.AutoConfig.for_model("qwen2_moe"), ("mxfp8", "sm_90", torch.bfloat16, options.resolve())
     found = experts.layers(config, 8, True, *rest)
