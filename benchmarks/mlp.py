@@ -115,11 +115,15 @@ def compile_ahead(case: Case, name: str, ms: Sequence[int]) -> None:
     torch.cuda.empty_cache()
 
 
+def mlp_sizes(model: str, tp: int) -> tuple[int, int]:
+    shapes = projections.of_config(models.load_config(model), tp)
+    if "down" not in shapes:
+        raise ValueError(f"{model} has experts and no intermediate_size, so there is no dense MLP to time")
+    return shapes["down"]
+
+
 def cases(args: argparse.Namespace) -> list[Case]:
-    sizes = {
-        model: MODELS.get(model) or projections.of_config(models.load_config(model), args.tp)["down"]
-        for model in args.model
-    }
+    sizes = {model: MODELS.get(model) or mlp_sizes(model, args.tp) for model in args.model}
     return [Case(model, *sizes[model], *rest) for model in sizes for rest in itertools.product(args.weights, args.part)]
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from benchmarks import mlp, mlp_report
 
@@ -21,3 +22,11 @@ def test_the_report_compares_with_the_best_peer_that_ran():
     text = mlp_report.text({"gpu": "GPU", "torch": "2", "cells": [cell | {"skipped": {"absent": "not installed"}}]})
     assert "| best peer / ours | 1.00x |" in text
     assert "| absent | skipped |" in text and "absent skipped: not installed" in text
+
+
+def test_a_models_mlp_comes_from_its_config(tmp_path):
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    assert mlp.mlp_sizes(str(tmp_path), 2) == (4096, 5504)
+    transformers.AutoConfig.for_model("qwen3_5_moe_text").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no dense MLP to time"):
+        mlp.mlp_sizes(str(tmp_path), 2)
