@@ -13,6 +13,8 @@ MXFP4, 4224 bytes: e2m1 codes in the order of wgmma's register fragments, then 4
   ``16 * high + 4 * i``, where a byte permute takes its selector, and the sign at bit ``8 * i + 7 - 4 * high``.
 - Nibble ``half`` of byte ``4096 + 4 * (8 * warp + group) + block`` holds an exponent s from 0 to 11. The folded element
   is ``code * 2 ** (s - 5)``, which is always a normal e4m3 number or zero.
+- The magnitudes in each run of 256 columns add up to at most 2^15. The CUTLASS GEMM relies on that to convert a run's
+  sum to fp16 without scaling it.
 """
 
 from dataclasses import dataclass
@@ -24,8 +26,10 @@ from mx_kernels import reference
 from mx_kernels.formats import BLOCK, MXFP4, MXFP8, NAN_SCALE, Format, ceil_div, format_of, round_up
 
 TILE_N, TILE_K = 64, 128
+RUN = 2 * TILE_K
+"""Columns between restarts of the tensor cores' accumulator."""
 TILE_BYTES = {MXFP8: 8192, MXFP4: 4224}
-FP4_WINDOW, FP4_BIAS = 11, 5
+FP4_WINDOW, FP4_BIAS, FP4_RUN_LIMIT = 11, 5, 2**15
 MAX_COLUMN_CHANGE = 0.01
 """A weight is not folded if that would change a group of 32 input columns by more than this, in relative L2 norm."""
 _CHUNK_ELEMENTS = 1 << 24
@@ -111,13 +115,21 @@ def folded_elements(tiles: torch.Tensor, n: int, k: int) -> torch.Tensor:
     return rows[:n, :k].view(MXFP8.dtype).float()
 
 
+def _fp4_units(elements: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Each row's largest block gets the top of the window, or up to two steps less if a run is nearly as large."""
+    sums = reference.blocks(elements).abs().sum(-1)
+    units = ((scales * (sums > 0)).amax(-1, keepdim=True) - (FP4_WINDOW - FP4_BIAS)).clamp(min=1)
+    sums = F.pad(sums * reference.power_of_two((scales - units).clamp(-64, 64)), (0, -sums.shape[1] % (RUN // BLOCK)))
+    heaviest = sums.unflatten(1, (-1, RUN // BLOCK)).sum(-1).amax(-1, keepdim=True)
+    return units + (heaviest > FP4_RUN_LIMIT) + (heaviest > 2 * FP4_RUN_LIMIT)
+
+
 def _fold_rows(elements: torch.Tensor, scales: torch.Tensor, format: Format) -> tuple[torch.Tensor, torch.Tensor]:
     """The tiles of some rows, and each row's unit as a scale byte."""
     if format == MXFP8:
         units = reference.tight_scales(elements, scales).amax(-1, keepdim=True).clamp(1, 254)
         return tile_e4m3(reference.encode(_shift(elements, scales - units), MXFP8)), units
-    used = reference.blocks(elements).abs().amax(-1) > 0
-    units = ((scales * used).amax(-1, keepdim=True) - (FP4_WINDOW - FP4_BIAS)).clamp(min=1)
+    units = _fp4_units(elements, scales)
     exponents = scales - units + FP4_BIAS
     codes = reference.unpack_nibbles(reference.encode(_shift(elements, exponents.clamp(max=0)), MXFP4))
     return _pack_fp4(codes, exponents.clamp(0, FP4_WINDOW).to(torch.uint8)), units

@@ -39,6 +39,11 @@ def weight_of(values, format, **settings):
     return weight, mx.dequantize(*quantized, format).double()
 
 
+def gemm_of(backend, weights, n, k):
+    problem = Problem("sm_90", weights, "mxfp8", n, k, FOLDED)
+    return dispatch.load_backend(f"{backend}_sm90").Gemm(problem, options.resolve(), torch.device("cuda", 0))
+
+
 def linear(x, weight, bias=None, format="mxfp8"):
     return mx.gemm(*mx.quantize(x, format, layout=FOLDED), weight, bias, layout=FOLDED, out_dtype=x.dtype)
 
@@ -69,15 +74,14 @@ def test_every_row_is_within_the_bound_and_repeats(monkeypatch, shape, recipe, d
 
 @matrix(backend=BACKENDS, weights=WEIGHTS, shape=[(136, 1376), (201, 4096 + 160), (64, 32)])
 def test_every_tile_of_small_shapes_writes_its_output_and_no_more(backend, weights, shape):
-    (n, k), device = shape, torch.device("cuda", 0)
+    n, k = shape
     weight, values = weight_of(random(n, k), weights)
-    problem = Problem("sm_90", weights, "mxfp8", n, k, FOLDED)
-    gemm, bias = dispatch.load_backend(f"{backend}_sm90").Gemm(problem, options.resolve(), device), random(n).float()
+    gemm, bias = gemm_of(backend, weights, n, k), random(n).float()
     for m in (1, 13, 31, 257):
         x = uneven(m, k)
         payload, scales = mx.quantize(x, "mxfp8", layout=FOLDED)
         for tile in {gemm.default(m), gemm.invariant(), *gemm.candidates(m)}:
-            guarded = torch.full((m + 16, n), torch.nan, device=device, dtype=torch.bfloat16)
+            guarded = torch.full((m + 16, n), torch.nan, device="cuda", dtype=torch.bfloat16)
             gemm.run(tile, Operands(payload, scales, FOLDED, weight.data, weight.scales, FOLDED, bias, guarded[8:-8]))
             assert worst_row(guarded[8:-8], x, values, bias) < BOUND, (m, tile)
             assert guarded[:8].isnan().all() and guarded[-8:].isnan().all(), (m, tile)
@@ -121,10 +125,20 @@ def test_a_growing_sum_does_not_swallow_later_products(backend, weights, k):
     assert worst_row(linear(x, weight), x, values) < BOUND
 
 
-@matrix(backend=BACKENDS, k=[4096, 28672, 131072])
-def test_the_largest_sum_does_not_overflow(backend, k):
-    weight, _ = weight_of(torch.full_like(random(128, k), 448), "mxfp8", gemm_backend=backend)
-    assert linear(torch.full_like(random(40, k), 448), weight).isfinite().all()
+@matrix(backend=BACKENDS, weights=WEIGHTS, k=[32, 4096, 28672, 131072])
+def test_the_largest_sum_does_not_overflow_in_any_tile(backend, weights, k):
+    """In MXFP4, half of the rows are near the limit for a run, and the others would be three times past it."""
+    values = torch.full_like(random(128, k), 448 if weights == "mxfp8" else 6)
+    values[64:, 1::3] = values[64:, 2::3] = 0
+    weight, values = weight_of(values, weights)
+    gemm, x = gemm_of(backend, weights, 128, k), torch.full_like(random(256, k), 448)
+    for tile in gemm.candidates(256):
+        out = torch.empty_like(random(256, 128))
+        gemm.run(
+            tile,
+            Operands(*mx.quantize(x, "mxfp8", layout=FOLDED), FOLDED, weight.data, weight.scales, FOLDED, None, out),
+        )
+        assert out.isfinite().all(), tile
 
 
 @matrix(backend=["auto", *BACKENDS], weights=WEIGHTS)

@@ -40,7 +40,7 @@ def test_high_m_tiles(problem, m, capacities):
     candidates = high.candidates(problem, m, capacities)
     assert high.default(problem, m, capacities) in candidates
     for tile in candidates:
-        assert tile.split <= ceil_div(problem.k, 128)
+        assert tile.split <= ceil_div(problem.k, 256)
         assert 1 <= tile.clusters(problem, m, capacities) <= capacities[tile.pair * tile.split - 1]
 
 

@@ -48,6 +48,17 @@ def test_any_bytes_come_back(format, n, blocks, lowest, span):
     assert_same_bytes(sm90_weights.unfold(folded.tiles, folded.row_scales, folded.residue), (payload, scales))
 
 
+def test_an_mxfp4_row_gives_up_only_the_range_that_its_heaviest_run_needs():
+    weight = torch.zeros(4, 800)
+    weight[:, 0] = 6
+    weight[1:, 512:768] = torch.tensor([[2], [-3], [6]])
+    folded = sm90_weights.fold(*mx.quantize(weight, "mxfp4"))
+    elements = sm90_weights.folded_elements(folded.tiles, *weight.shape)
+    assert torch.equal(elements * folded.row_scales[:, None], weight)
+    assert elements[:, 0].tolist() == [384, 384, 192, 96]
+    assert elements[:, 512:768].abs().sum(-1).max() == 2**15
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_folding_in_chunks_changes_nothing(monkeypatch, format):
     quantized = mx.quantize(varied(200, 96, spread=10), format)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mx_kernels.backends import Problem
 from mx_kernels.formats import ceil_div
-from mx_kernels.sm90_weights import TILE_K
+from mx_kernels.sm90_weights import RUN, TILE_K
 
 TOKENS = (64, 128, 192, 256)
 ROWS = 128
@@ -33,7 +33,7 @@ def candidates(problem: Problem, m: int, capacities: Sequence[int]) -> list[Tile
         tile
         for tile in tiles
         if tile.tokens < m + 64
-        and tile.split <= ceil_div(problem.k, TILE_K)
+        and tile.split <= ceil_div(problem.k, RUN)
         and (tile.split == 1 or tile.count(problem, m) <= capacities[tile.pair * tile.split - 1])
     ]
 

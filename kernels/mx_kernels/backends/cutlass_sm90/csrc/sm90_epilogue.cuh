@@ -1,7 +1,7 @@
 // What a consumer warpgroup does with its products: sums them over K and over a cluster, and stores them.
 //
 // Hopper's FP8 accumulator truncates each product to 13 bits below the largest value so far. After a large activation
-// the small ones are lost, so it starts again every 256 columns. A second float32 accumulator would not fit beside a
+// the small ones are lost, so it starts again with every run. A second float32 accumulator would not fit beside a
 // 256-token tile, so the running total is fp16, which rounds to nearest, in units that rule out overflow.
 #pragma once
 
@@ -14,7 +14,6 @@ namespace mx {
 template <class T>
 struct Epilogue {
   static constexpr int kPairs = T::kTokens / 4, kChunkPairs = kChunk / 4;
-  static constexpr int kRun = 2;  // tiles between restarts of the accumulator
   using Total = __half2[kPairs];
 
   const Params& p;
@@ -22,24 +21,40 @@ struct Epilogue {
   const int group, thread;
 
   // Adds the next `k_tiles` of one segment to the total. Its scales are there once `scales_full` ends `phase`.
-  // The second warpgroup's first run is short, so that one has the tensor cores while the other adds.
   template <class Mainloop>
   CUTLASS_DEVICE void add_segment(Mainloop& mainloop, int k_tiles, Barrier& scales_full, int phase,
                                   Total& total) const {
     auto acc = Mainloop::make_accumulator();
+    [[maybe_unused]] float sums[2 * kPairs] = {};
+    mainloop.prepare();
 #pragma unroll 1
-    for (int done = 0, run = kRun >> group; done < k_tiles; done += run, run = kRun) {
-      mainloop.multiply(acc, min(run, k_tiles - done));
-      if (done == 0) scales_full.wait(phase);
+    for (int left = k_tiles; left > 0; left -= kRun) {
+      mainloop.multiply(acc, left > kRun);
+      if constexpr (T::kNarrow) {
 #pragma unroll
-      for (int chunk = 0; chunk < T::kChunks; ++chunk) {
-        const uint4 ratios = reinterpret_cast<const uint4*>(s.scales.ratio)[4 * chunk + thread % 4];
+        for (int index = 0; index < 2 * kPairs; ++index) sums[index] += acc(index);
+      } else {
+        if (left == k_tiles) scales_full.wait(phase);
+        add(acc, total);
+      }
+    }
+    if constexpr (T::kNarrow) {
+      scales_full.wait(phase);
+      add(sums, total);
+    }
+  }
+
+  template <class Sums>
+  CUTLASS_DEVICE void add(const Sums& sums, Total& total) const {
+    const float shrink = T::kRatiosShrink ? 1.f : p.shrink;
 #pragma unroll
-        for (int inside = 0; inside < kChunkPairs; ++inside) {
-          const int pair = chunk * kChunkPairs + inside;
-          const __half2 product = __floats2half2_rn(acc(2 * pair) * p.shrink, acc(2 * pair + 1) * p.shrink);
-          total[pair] = __hfma2(product, reinterpret_cast<const __half2*>(&ratios)[inside / 2], total[pair]);
-        }
+    for (int chunk = 0; chunk < T::kChunks; ++chunk) {
+      const uint4 ratios = reinterpret_cast<const uint4*>(s.scales.ratio)[4 * chunk + thread % 4];
+#pragma unroll
+      for (int inside = 0; inside < kChunkPairs; ++inside) {
+        const int pair = chunk * kChunkPairs + inside;
+        const __half2 product = __floats2half2_rn(sums[2 * pair] * shrink, sums[2 * pair + 1] * shrink);
+        total[pair] = __hfma2(product, reinterpret_cast<const __half2*>(&ratios)[inside / 2], total[pair]);
       }
     }
   }

@@ -1,6 +1,5 @@
 // The high-M GEMM for sm_90: a persistent, warp-specialised CUTLASS kernel, and its C interface.
 // One library holds one variant, chosen by MX_FP4 and MX_TOKENS.
-#include <cutlass/arch/reg_reconfig.h>
 #include <cutlass/device_kernel.h>
 
 #include "sm90_epilogue.cuh"
@@ -30,10 +29,10 @@ struct HighMGemm {
     cutlass::arch::launch_dependent_grids();
 
     if (warp < kConsumerWarps) {
-      if constexpr (Tokens > 128) cutlass::arch::warpgroup_reg_alloc<232>();
+      T::template share_registers<true>();
       consume(p, s, warp / 4, threadIdx.x % 128);
     } else {
-      if constexpr (Tokens > 128) cutlass::arch::warpgroup_reg_dealloc<40>();
+      T::template share_registers<false>();
       if (warp > kConsumerWarps) {
         prepare_scales<T>(p, s, threadIdx.x - 32 * (kConsumerWarps + 1));
       } else if (cute::elect_one_sync()) {
@@ -121,11 +120,9 @@ extern "C" __attribute__((visibility("default"))) const char* mx_gemm(const mx::
   }
   p.args = *args;
   p.row_tiles = cute::ceil_div(args->n, kTileN);
-  p.k_tiles = cute::ceil_div(args->k, kTileK);
-  p.segments = cute::ceil_div(args->k, kSegment);
   p.token_tiles = cute::ceil_div(args->m, MX_TOKENS);
   p.row_groups = cute::ceil_div(args->n, kRows * args->pair);
-  p.set_units(args->k);
+  p.set_depth(args->k, MX_FP4);
   using Hint = cute::TMA::CacheHintSm90;
   p.weight_hint = uint64_t(p.token_tiles == 1 ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
   const Launch<Kernel> launch(args->pair * args->split, args->clusters, stream);

@@ -38,8 +38,8 @@ CUTLASS_DEVICE void load_weights(const Params& p, typename T::Storage& s, int st
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
             "r"(cute::cast_smem_ptr_to_uint(s.weight[stage][group])),
-        "l"(p.args.weight + (row_tile * p.k_tiles + k_tile) * T::kWeightBytes), "n"(T::kWeightBytes),
-        "r"(cute::cast_smem_ptr_to_uint(&s.full[stage])), "l"(p.weight_hint)
+        "l"(p.args.weight + (row_tile * p.k_tiles + min(k_tile, p.k_tiles - 1)) * T::kWeightBytes),
+        "n"(T::kWeightBytes), "r"(cute::cast_smem_ptr_to_uint(&s.full[stage])), "l"(p.weight_hint)
         : "memory");
   }
 }
@@ -130,7 +130,7 @@ CUTLASS_DEVICE void prepare_scales(const Params& p, typename T::Storage& s, int 
 #pragma unroll
       for (int share = 0, token = thread; share < kShare; ++share, token += kScaleThreads) {
         if (token >= T::kTokens) break;
-        s.scales.ratio[token_slot(token)] = __float2half_rn(__fdividef(own[share], largest[share]));
+        s.scales.ratio[token_slot(token)] = p.ratio<T>(own[share], largest[share]);
         s.scales.largest[token_slot(token)] = largest[share];
       }
       s.scales.row[thread] = rows[0];

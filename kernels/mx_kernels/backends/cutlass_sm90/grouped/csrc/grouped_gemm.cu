@@ -1,6 +1,5 @@
 // The grouped GEMM for sm_90, and its C interface. It has the dense kernel's stages, main loop and running total, and
 // takes its tiles from a table on the device. One library holds one variant, chosen by MX_FP4 and MX_TOKENS.
-#include <cutlass/arch/reg_reconfig.h>
 #include <cutlass/device_kernel.h>
 
 #include "grouped_producer.cuh"
@@ -33,10 +32,10 @@ struct GroupedGemm {
     const WorkList<T> list(p);
 
     if (warp < kConsumerWarps) {
-      if constexpr (Tokens > 128) cutlass::arch::warpgroup_reg_alloc<232>();
+      T::template share_registers<true>();
       consume(p, s, list.size(), warp / 4, threadIdx.x % 128);
     } else {
-      if constexpr (Tokens > 128) cutlass::arch::warpgroup_reg_dealloc<40>();
+      T::template share_registers<false>();
       if (warp > kConsumerWarps) {
         prepare_scales<T>(p, s, list, warp - kConsumerWarps - 1);
       } else if (blockIdx.x < list.size() && cute::elect_one_sync()) {
@@ -66,7 +65,7 @@ struct GroupedGemm {
     for (int index = blockIdx.x; index < tiles; index += gridDim.x, ++turn) {
       typename Sums::Total total = {};
 #pragma unroll 1
-      for (int left = p.dense.k_tiles;; ++turn) {
+      for (int left = p.dense.stages;; ++turn) {
         const Sums sums{p.dense, s.slots[turn.index()], group, thread};
         sums.add_segment(mainloop, min(left, kSegment / kTileK), s.scales_full[turn.index()], turn.phase(), total);
         if ((left -= kSegment / kTileK) <= 0) break;
@@ -131,10 +130,8 @@ extern "C" __attribute__((visibility("default"))) const char* mx_grouped_gemm(co
   p.padded_n = cute::round_up(args->n, kTileN);
   p.dense.args.weight = args->weight;
   p.dense.row_tiles = args->experts * (p.padded_n / kTileN);
-  p.dense.k_tiles = cute::ceil_div(args->k, kTileK);
-  p.dense.segments = cute::ceil_div(args->k, kSegment);
   p.dense.row_groups = cute::ceil_div(args->n, kRows);
-  p.dense.set_units(args->k);
+  p.dense.set_depth(args->k, MX_FP4);
   using Hint = cute::TMA::CacheHintSm90;
   p.dense.weight_hint = uint64_t(args->streaming ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
   const Launch<Kernel> launch(1, args->blocks, stream);

@@ -11,7 +11,7 @@ template <class T>
 CUTLASS_DEVICE void copy_operands(const Params& p, typename T::Storage& s, const WorkList<T>& list) {
   const auto first_row = [&](const Work& work) { return work.expert * p.padded_n + work.first_row; };
   Work next = list[blockIdx.x];
-  int early = min(T::kStages, p.dense.k_tiles) * p.args.down;
+  int early = min(T::kStages, p.dense.stages) * p.args.down;
 #pragma unroll 1
   for (int stage = 0; stage < early; ++stage) load_weights<T>(p.dense, s, stage, first_row(next), stage);
   cutlass::arch::wait_on_dependent_grids();
@@ -23,7 +23,7 @@ CUTLASS_DEVICE void copy_operands(const Params& p, typename T::Storage& s, const
     const Work work = next;
     next = list[min(index + int(gridDim.x), list.size() - 1)];
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < p.dense.k_tiles; ++k_tile, ++state) {
+    for (int k_tile = 0; k_tile < p.dense.stages; ++k_tile, ++state) {
       const int stage = state.index();
       if (early > 0) {
         --early;
@@ -65,9 +65,7 @@ CUTLASS_DEVICE void prepare_scales(const Params& p, typename T::Storage& s, cons
       float largest = own;
 #pragma unroll 1
       for (int step = 1; step < segments; ++step) largest = fmaxf(largest, __ldcg(scales + step - (step <= segment)));
-      // Plain FP8 has one scale a row. It is no power of two, so a division might not give 1.
-      const float ratio = own == largest ? 1.f : __fdividef(own, largest);
-      slot.scales.ratio[token_slot(token)] = __float2half_rn(ratio);
+      slot.scales.ratio[token_slot(token)] = p.dense.ratio<T>(own, largest);
       slot.scales.largest[token_slot(token)] = largest * factor;
       slot.destination[token] = token < work.size ? destination : -1;
     }
