@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -158,6 +160,21 @@ def test_experts_that_the_ranks_do_not_divide():
     assert [(each.experts, each.mapped, each.intermediate) for each in found] == [(7, 60, 1408), (8, 60, 1408)]
     with pytest.raises(ValueError, match="tp=8 does not split an expert's 1408 columns"):
         experts.layers(config, 8, False, *rest)
+
+
+KEYS = """
+import sys, triton
+from mx_kernels.backends.triton import gemm_kernels, grouped_kernels, launch, moe_kernels, producer_kernels
+
+names = vars(producer_kernels) | vars(gemm_kernels) | vars(moe_kernels) | vars(grouped_kernels)
+kernels = [each for name, each in names.items() if name.startswith("mx_") and isinstance(each, triton.JITFunction)]
+print(*sorted(launch.Variant(each, (), (), 1).kernel.cache_key for each in kernels[:: int(sys.argv[1])]))
+"""
+
+
+def test_cache_keys_do_not_depend_on_which_kernel_comes_first():
+    forwards, backwards = (subprocess.check_output([sys.executable, "-c", KEYS, step]).split() for step in ("1", "-1"))
+    assert forwards == backwards and len(forwards) > 8
 
 
 def test_a_start_finds_the_kernels_wherever_inductor_has_pointed_triton(monkeypatch, tmp_path):

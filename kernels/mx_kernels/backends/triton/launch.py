@@ -40,6 +40,17 @@ class Variant:
     stages: int = 1
     dependent_launch: bool = False
 
+    def __post_init__(self) -> None:
+        _hash_callees_first(self.kernel)
+
+
+def _hash_callees_first(function: Any) -> None:
+    """In Triton 3.6 a kernel's cache key depends on which of its helpers were hashed before it, so all must be."""
+    if isinstance(function, triton.JITFunction) and function.hash is None:
+        for name in {*function.fn.__code__.co_names} - {function.__name__}:
+            _hash_callees_first(function.__globals__.get(name))
+        hash(function)
+
 
 def capability(arch: str) -> int:
     return int(arch.removeprefix("sm_")) if arch.startswith("sm_") else 0
