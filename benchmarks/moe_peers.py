@@ -94,30 +94,35 @@ def marlin(checkpoint: Checkpoint) -> Run:
 
 
 def humming(checkpoint: Checkpoint, activation: dict[str, str]) -> Run:
-    """Humming's indexed GEMMs, between the same sorting, activation and sum that vLLM puts round them."""
+    """Humming's indexed GEMMs, with vLLM 0.35's sorting, activation and sum: it sorts again if their tiles differ."""
     from humming.layer import HummingLayerMethod
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 
     shape = checkpoint.shape
 
-    def load(payload: Tensor, scales: Tensor) -> tuple[Callable[..., Tensor], list[tuple[int, int, dict]]]:
+    def load(payload: Tensor, scales: Tensor) -> tuple[Callable[..., Tensor], Callable[[int], int]]:
+        """The GEMM, and the tokens in its tile for a number of pairs."""
         layer = humming_layer(payload, scales, activation)
         tuning = HummingLayerMethod.get_default_tuning_configs(layer, gemm_type="indexed")
         compute = json.dumps({"gemm_type": "indexed"})
-        return functools.partial(layer, compute_config=compute, tuning_config=json.dumps(tuning)), tuning
+        gemm = functools.partial(layer, compute_config=compute, tuning_config=json.dumps(tuning))
+        return gemm, lambda pairs: next(each["block_shape"][0] for low, high, each in tuning if low < pairs <= high)
 
-    gate_up, tuning = load(checkpoint.gate_up, checkpoint.gate_up_scales)
-    down, _ = load(checkpoint.down, checkpoint.down_scales)
+    gate_up, first_tile = load(checkpoint.gate_up, checkpoint.gate_up_scales)
+    down, second_tile = load(checkpoint.down, checkpoint.down_scales)
 
     def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         pairs = ids.numel()
-        block = next(config["block_shape"][0] for low, high, config in tuning if low < pairs <= high)
-        order = moe_align_block_size(ids, block, shape.experts, ignore_invalid_experts=True)
-        common = dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), order, strict=True), valid_shape_m=pairs)
+
+        @functools.cache
+        def sort(tile: int) -> dict[str, object]:
+            order = moe_align_block_size(ids, tile, shape.experts, ignore_invalid_experts=True)
+            return dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), order, strict=True), valid_shape_m=pairs)
+
         both, product = x.new_empty(pairs, 2 * shape.intermediate), x.new_empty(pairs, shape.intermediate)
-        torch.ops._C.silu_and_mul(product, gate_up(x, both, top_k=shape.top_k, **common))
-        parts = down(product, x.new_empty(pairs, shape.hidden), top_k=1, **common)
+        torch.ops._C.silu_and_mul(product, gate_up(x, both, top_k=shape.top_k, **sort(first_tile(pairs))))
+        parts = down(product, x.new_empty(pairs, shape.hidden), top_k=1, **sort(second_tile(pairs)))
         return moe_fused_mul_sum(parts.view(*ids.shape, -1), weights)
 
     return run
