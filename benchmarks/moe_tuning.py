@@ -16,7 +16,7 @@ from mx_kernels.moe.layer import Routing
 from mx_kernels.moe.pipeline import Pipeline
 
 Choice = tuple[str, Any]
-"""A backend and one of its tiles."""
+"""A backend and one of its tiles, or None for whichever its rule picks."""
 
 
 class Sweep:
@@ -38,16 +38,16 @@ class Sweep:
         return run
 
     def measure(self, tokens: int, time: Callable[[dict[Choice, list[Run]]], dict[Choice, float]]) -> str:
-        m = tuning.bucket(self.pipelines["triton"].tokens_per_expert(tokens))
+        m = self.pipelines["triton"].tokens_per_expert(tokens)
         choices = [(name, tile) for name, each in self.pipelines.items() for tile in each.gemms[name].candidates(m)]
         times = time({choice: [self._runner(*choice, copy) for copy in range(len(self.copies))] for choice in choices})
-        for choice, each in times.items():
-            self.losses[m][choice] += each / min(times.values())
+        rules = {(name, None): times[name, each.gemms[name].default(m)] for name, each in self.pipelines.items()}
+        for choice, each in (times | rules).items():
+            self.losses[tuning.bucket(m)][choice] += each / min(times.values())
         return "  ".join(f"{name}/{tile.tokens} {each:.1f}" for (name, tile), each in times.items())
 
     def _fastest(self, m: int, name: str) -> tuner.Timing:
-        gemm = self.pipelines[name].gemms[name]
-        tiles = [gemm.default(m), *gemm.candidates(m)]
+        tiles = [None, *self.pipelines[name].gemms[name].candidates(m)]
         return tuner.fastest(tiles, [self.losses[m][name, tile] for tile in tiles])
 
     def save(self, table: tuning.Table, path: Path) -> None:

@@ -54,7 +54,7 @@ class Tunable(Protocol):
 
 
 def bucket(m: int) -> int:
-    """The largest M that shares a tile with ``m``: no tile's token count tells them apart."""
+    """The largest M that shares a table's tile with ``m``: no dense tile's token count tells them apart."""
     return formats.round_up(m, 64) if m > 32 else max(8, 1 << (m - 1).bit_length())
 
 
@@ -173,11 +173,11 @@ def tile_chooser(gemm: Tunable, options: Options, backend: str) -> Callable[[int
 
     @functools.cache
     def tile(m: int) -> Any:
-        return gemm.invariant() if options.batch_invariant else measured.get(m) or gemm.default(m)
+        return gemm.invariant() if options.batch_invariant else measured.get(bucket(m)) or gemm.default(m)
 
-    return lambda m: tile(bucket(m))
+    return tile
 
 
 def launcher(gemm: Tunable, options: Options, backend: str) -> Launcher:
     tile = tile_chooser(gemm, options, backend)
-    return lambda call: gemm.run(tile(call.out.shape[0]), call)
+    return lambda call: gemm.run(tile(bucket(call.out.shape[0])), call)

@@ -52,5 +52,6 @@ def test_log_probabilities_agree_with_stock_within_the_formats_own_error(tmp_pat
     assert "".join(capfd.readouterr()).count(f"{cases.LAYERS} MoE layers run fused_experts") == 1
     rounded, exact = (plain_scores(case, tokens, quantized) for quantized in (True, False))
     ours, own_error = torch.tensor(ours), (rounded - exact).abs().median()
-    assert (ours - torch.tensor(stock))[: len(prompt) - 1].abs().median() < own_error
+    assert (ours - rounded)[:-8].abs().median() < own_error
     assert (ours - rounded)[-8:].abs().median() < 2 * own_error
+    assert (ours - torch.tensor(stock))[:-8].abs().median() < own_error

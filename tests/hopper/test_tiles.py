@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from mx_kernels import tuning
 from mx_kernels.backends import Problem
 from mx_kernels.backends.cutedsl_sm90 import tiles as low
+from mx_kernels.backends.cutlass_sm90 import grouped
 from mx_kernels.backends.cutlass_sm90 import tiles as high
-from mx_kernels.formats import FOLDED, ceil_div
+from mx_kernels.formats import EXPERT_FORMATS, FOLDED, ceil_div
 
 H100 = (132, 66, 39, 30, 22, 17, 15, 15)
 SMALL_SLICE = (16, 8, 5, 4, 3, 2, 2, 0)
@@ -44,6 +45,13 @@ def test_high_m_tiles(problem, m, capacities):
         assert 1 <= tile.clusters(problem, m, capacities) <= capacities[tile.pair * tile.split - 1]
 
 
+@seeded
+@given(st.integers(1, 180))
+def test_one_tile_holds_an_expert_with_a_little_more_than_the_mean(m):
+    """A second one would read its weights again."""
+    assert m < grouped.default(m).tokens <= 2 * m + 32
+
+
 def test_the_shipped_tiles_are_still_candidates():
     """Any other would be ignored, with a warning on every start."""
     stored = [
@@ -54,5 +62,8 @@ def test_the_shipped_tiles_are_still_candidates():
     ]
     assert stored
     for problem, backend, m, tile in stored:
-        candidates = low.candidates(problem, m, 132) if backend == "cutedsl" else high.candidates(problem, m, H100)
+        if problem.weights in EXPERT_FORMATS:
+            candidates = grouped.TILES
+        else:
+            candidates = low.candidates(problem, m, 132) if backend == "cutedsl" else high.candidates(problem, m, H100)
         assert tile in map(dataclasses.asdict, candidates)

@@ -3,6 +3,8 @@
 import ctypes
 import dataclasses
 import functools
+import math
+import statistics
 from pathlib import Path
 
 import torch
@@ -29,7 +31,15 @@ class Tile:
     tokens: int
 
 
-TILES = tuple(map(Tile, (32, 64, 128, 192, 256)))
+TILES = tuple(map(Tile, (32, 64, 96, 128, 192, 256)))
+
+
+def default(m: int) -> Tile:
+    """The least work if counts scatter round ``m`` twice as widely as by chance. A tile costs its width plus 48."""
+    counts = statistics.NormalDist(m, 2 * m**0.5).quantiles(32)
+    return min(
+        TILES, key=lambda tile: (tile.tokens + 48) * sum(math.ceil(max(each, 1) / tile.tokens) for each in counts)
+    )
 
 
 def builds(format: str) -> list[jit.Build]:
@@ -61,8 +71,7 @@ class Gemm:
         self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
 
     def default(self, m: int) -> Tile:
-        """One tile for an expert with a quarter more than the mean, or else a width that leaves little unused."""
-        return next((tile for tile in TILES if 4 * tile.tokens >= 5 * m), Tile(192 if m <= 320 else 256))
+        return default(m)
 
     def invariant(self) -> Tile:
         return Tile(128)
