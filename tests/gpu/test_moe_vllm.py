@@ -15,7 +15,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(importlib.util.find_spec("vllm
 
 
 def engine_scores(folder, prompt, ours):
-    """The log-probability of each prompt token after the first, and of eight decoded ones."""
+    """The log-probability of each prompt token after the first, and of eight decoded ones.
+
+    Padding the router's GEMM, which Inductor decides by a timing, misroutes tokens. The plugin must prevent it.
+    """
     os.environ.update(QUIET, VLLM_ENABLE_V1_MULTIPROCESSING="0", MX_FUSION_STRICT="1")
     import vllm
 
@@ -25,7 +28,11 @@ def engine_scores(folder, prompt, ours):
         max_num_seqs=8,
         gpu_memory_utilization=0.02,
         kv_cache_memory_bytes=1 << 26,
-        compilation_config={"cudagraph_capture_sizes": [1], "custom_ops": [TOGGLE] if ours else []},
+        compilation_config={
+            "cudagraph_capture_sizes": [1],
+            "custom_ops": [TOGGLE] if ours else [],
+            "inductor_compile_config": {"force_shape_pad": True} if ours else {"shape_padding": False},
+        },
     )
     settings = vllm.SamplingParams(
         temperature=0, max_tokens=8, ignore_eos=True, detokenize=False, logprobs=0, prompt_logprobs=0
@@ -52,6 +59,8 @@ def test_log_probabilities_agree_with_stock_within_the_formats_own_error(tmp_pat
     assert "".join(capfd.readouterr()).count(f"{cases.LAYERS} MoE layers run fused_experts") == 1
     rounded, exact = (plain_scores(case, tokens, quantized) for quantized in (True, False))
     ours, own_error = torch.tensor(ours), (rounded - exact).abs().median()
+    from_stock = (ours - torch.tensor(stock))[:-8].abs().median()
+    print(f"\n{format}: {from_stock:.3f} from stock; the format's own error is {own_error:.3f}")
     assert (ours - rounded)[:-8].abs().median() < own_error
     assert (ours - rounded)[-8:].abs().median() < 2 * own_error
-    assert (ours - torch.tensor(stock))[:-8].abs().median() < own_error
+    assert from_stock < own_error

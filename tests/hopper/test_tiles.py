@@ -10,7 +10,7 @@ from mx_kernels.backends import Problem
 from mx_kernels.backends.cutedsl_sm90 import tiles as low
 from mx_kernels.backends.cutlass_sm90 import grouped
 from mx_kernels.backends.cutlass_sm90 import tiles as high
-from mx_kernels.formats import EXPERT_FORMATS, FOLDED, ceil_div
+from mx_kernels.formats import FOLDED, ceil_div
 
 H100 = (132, 66, 39, 30, 22, 17, 15, 15)
 SMALL_SLICE = (16, 8, 5, 4, 3, 2, 2, 0)
@@ -62,8 +62,5 @@ def test_the_shipped_tiles_are_still_candidates():
     ]
     assert stored
     for problem, backend, m, tile in stored:
-        if problem.weights in EXPERT_FORMATS:
-            candidates = grouped.TILES
-        else:
-            candidates = low.candidates(problem, m, 132) if backend == "cutedsl" else high.candidates(problem, m, H100)
+        candidates = low.candidates(problem, m, 132) if backend == "cutedsl" else high.candidates(problem, m, H100)
         assert tile in map(dataclasses.asdict, candidates)

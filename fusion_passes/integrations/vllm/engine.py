@@ -58,6 +58,9 @@ def switch_on(config: Any) -> None:
 
     compilation = config.compilation_config
     compilation.enabled_custom_ops[plugin.OPERATION] = 1
+    if config.model_config and config.model_config.is_moe:
+        # If Inductor pads a router's GEMM, vLLM's top-k kernel reads the strided logits as contiguous ones.
+        compilation.inductor_compile_config.setdefault("shape_padding", False)
     if installed(config) is None:
         earlier = compilation.inductor_compile_config.get(SLOT)
         is_our_name = hooks.name_of(getattr(earlier, "callable", None)) == plugin.PASS_NAME
