@@ -8,6 +8,7 @@ import torch
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
 from mx_kernels import options
+from mx_kernels.backends.triton import moe
 from mx_kernels.formats import FOLDED
 from mx_kernels.moe import ops, pipeline, reference
 from mx_kernels.moe.layer import GroupedOperands, Routing
@@ -49,7 +50,9 @@ def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):
     layer = ops.layer_of(x, routing, experts, False, reference.SILU)
     built = pipeline.pipeline(layer, options.from_json(experts.options), device)
     steps, gemm, given = built.steps, built.gemms[backend], experts.activation_scales
-    owners, order = ids.flatten().sort(stable=True)
+    order = torch.arange(ids.numel(), device=device)
+    order = (ids.flatten() * moe._SORT_LANES + order % moe._SORT_LANES).argsort(stable=True)
+    owners = ids.flatten()[order]
 
     def product(rows, down):
         rows = reference.rounded(rows, checkpoint.activations, None if given is None else given[int(down)])
@@ -60,6 +63,7 @@ def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):
         guarded = x.new_full((len(order) + 16, layer.shape(down)[0]), torch.nan)
         weight = (experts.down, experts.down_scales) if down else (experts.gate_up, experts.gate_up_scales)
         gemm.run(tile, GroupedOperands(down, *quantized, *weight, groups, guarded[8:-8]))
+        assert not groups.table[0, 2:].any(), "the counters must be ready for another launch"
         assert guarded[:8].isnan().all() and guarded[-8:].isnan().all(), (tile, down)
         return guarded[8:-8]
 
@@ -99,7 +103,7 @@ class TestKernels:
         x[:, 4096:] *= 4
         check_each_gemm(checkpoint, checkpoint.prepare(backend), backend, x, ids, weights, tiles_of)
 
-    @pytest.mark.parametrize(("top_k", "weight_on_input"), [(1, False), (3, True)])
+    @pytest.mark.parametrize(("top_k", "weight_on_input"), [(1, False), (3, False), (3, True)])
     def test_a_small_expert_map_and_ids_out_of_range(self, device, backend, token_counts, top_k, weight_on_input):
         checkpoint = Checkpoint.random(SMALL, RECIPES["w8a8"], device)
         experts, expert_map = (

@@ -32,6 +32,7 @@ def interpret(monkeypatch, arch, sm):
     monkeypatch.setattr(pipeline, "pipeline", pipeline.Pipeline)
     monkeypatch.setattr(moe, "_FEW_PAIRS", 8)
     monkeypatch.setattr(moe, "_SORT_CHUNK", 16)
+    monkeypatch.setattr(moe, "_SORT_LANES", 8)
     return torch.device("cpu")
 
 

@@ -1,8 +1,9 @@
 """What the steps of a layer on a GPU pass to each other.
 
-A *pair* is a token with one of its top-k slots. Pairs are sorted by expert, keeping their order, into *rows*; those
-with no local expert get none. Each expert's rows are cut into tiles, which an int32 table lists on the device: first
-``(tiles, rows, -, -)``, then ``(expert, first row, rows, -)`` for each tile.
+A *pair* is a token with one of its top-k slots. Pairs are sorted by expert, in a fixed order, into *rows*; those with
+no local expert get none. Each expert's rows are cut into tiles, which an int32 table lists on the device: first
+``(tiles, rows, 0, 0)``, then ``(expert, first row, rows, the expert's tiles)`` for each tile. The two zeros are
+counters from which gate_up and down may draw their tiles, and which they leave at zero.
 """
 
 from dataclasses import dataclass

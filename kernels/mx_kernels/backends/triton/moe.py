@@ -18,7 +18,7 @@ from mx_kernels.reference import Quantized
 
 _TYPES = {**launch.TYPES, torch.int32: "i32", torch.int64: "i64"}
 _FEW_PAIRS = moe_kernels.FEW_PAIRS.value
-_SORT_CHUNK, _SUM_TILE = 4096, 1024
+_SORT_CHUNK, _SORT_LANES, _SUM_TILE = 4096, 512, 1024
 
 
 def most_tiles(pairs: int, experts: int, tokens: int) -> int:
@@ -29,6 +29,16 @@ def most_tiles(pairs: int, experts: int, tokens: int) -> int:
 def _tile(layer: Layer, k: int) -> int:
     whole_row = max(256, triton.next_power_of_2(k))
     return whole_row if layer.format == "fp8" else min(whole_row, SEGMENT)
+
+
+def _slots(layer: Layer, few: bool) -> int:
+    """How many pairs share a program of the grouping. They have the same values unless the router weights them."""
+    return 1 if few or layer.weight_on_input or layer.top_k > 16 else layer.top_k
+
+
+def _rows(layer: Layer, few: bool) -> int:
+    """How many rows share a program of the activation. Short rows would end faster than programs can start."""
+    return 1 if few else ceil_div(1024, _tile(layer, layer.intermediate))
 
 
 def variants(layer: Layer) -> dict[Hashable, Variant]:
@@ -45,12 +55,15 @@ def variants(layer: Layer) -> dict[Hashable, Variant]:
         constants = (k, tile // BLOCK, problem.activations, problem.weight_layout, layer.per_tensor_activations)
         return step(kernel, signature, (*constants, *more), min(16, max(1, tile // (32 * (8 if few else 32)))))
 
-    found: dict[Hashable, Variant] = {"sort": step(moe_kernels.mx_moe_sort, sorting, (*counts, _SORT_CHUNK), 16)}
+    found: dict[Hashable, Variant] = {
+        "sort": step(moe_kernels.mx_moe_sort, sorting, (*counts, _SORT_CHUNK, _SORT_LANES), 16)
+    }
     grouping = (values, "*i32", "*fp32", weights, "i32", *sorting)
     for few in (False, True):
-        slots = (*counts, layer.top_k, layer.weight_on_input, few)
+        slots = (*counts, layer.top_k, layer.weight_on_input, few, _slots(layer, few))
+        gating = (*layer.gating, _rows(layer, few))
         found["group", few] = producer(moe_kernels.mx_moe_group, layer.hidden, few, grouping, slots)
-        found["act", few] = producer(moe_kernels.mx_moe_act_mul_and_quant, layer.intermediate, few, (), layer.gating)
+        found["act", few] = producer(moe_kernels.mx_moe_act_mul_and_quant, layer.intermediate, few, (), gating)
     if layer.top_k > 1:
         constants = (layer.hidden, _SUM_TILE, *counts, layer.top_k)
         found["add"] = step(moe_kernels.mx_moe_add_parts, (values, values, *lookup), constants, 4)
@@ -64,13 +77,13 @@ class Steps:
         self.layer, self.device = layer, device
         self.kernels = {name: launch.load(each, device) for name, each in variants(layer).items()}
 
-    def _produce(self, run: Launch, rows: int, k: int, extra: int, given: Tensor | None, *more: object) -> Quantized:
+    def _produce(self, run: Launch, rows: int, k: int, programs: int, given: Tensor | None, *more: object) -> Quantized:
         problem = self.layer.problem
         stored = formats.payload_format(ELEMENTS[problem.activations], problem.weight_layout)
         payload = torch.empty(rows, k // stored.per_byte, dtype=stored.dtype, device=self.device)
         shape, dtype = formats.scale_shape(problem.weight_layout, [rows], k), formats.scale_dtype(problem.weight_layout)
         scales = payload.new_empty(shape, dtype=dtype)
-        grid = ((rows + extra) * ceil_div(k, _tile(self.layer, k)), 1, 1)
+        grid = (programs * ceil_div(k, _tile(self.layer, k)), 1, 1)
         run(grid, payload, scales, scales if given is None else given, *more)
         return payload, scales
 
@@ -90,12 +103,13 @@ class Steps:
             order = table.new_empty(pairs), table.new_empty(experts)
             self.kernels["sort"]((experts, 1, 1), *order, *self._lookup(routing))
         arguments = x, table, out, groups.pairs, groups.factors, routing.weights, tokens, *order, *self._lookup(routing)
-        run = self.kernels["group", few]
-        return self._produce(run, pairs, self.layer.hidden, 1, given_scales, *arguments), groups
+        run, programs = self.kernels["group", few], 1 + pairs // _slots(self.layer, few)
+        return self._produce(run, pairs, self.layer.hidden, programs, given_scales, *arguments), groups
 
     def act_mul_and_quant(self, gate_up: Tensor, groups: Groups, given_scales: Tensor | None) -> Quantized:
-        run = self.kernels["act", len(gate_up) <= _FEW_PAIRS]
-        return self._produce(run, len(gate_up), self.layer.intermediate, 0, given_scales, gate_up, groups.table)
+        rows, few = len(gate_up), len(gate_up) <= _FEW_PAIRS
+        run, programs = self.kernels["act", few], ceil_div(rows, _rows(self.layer, few))
+        return self._produce(run, rows, self.layer.intermediate, programs, given_scales, gate_up, groups.table)
 
     def add_parts(self, parts: Tensor, routing: Routing, out: Tensor) -> None:
         grid = (len(out) * ceil_div(self.layer.hidden, _SUM_TILE), 1, 1)

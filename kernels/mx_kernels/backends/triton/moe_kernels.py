@@ -3,6 +3,9 @@
 Nothing depends on the order in which programs run: a pair's row is the number of pairs that sort before it.
 """
 
+# Triton grows its tuples as it unrolls a loop.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 
@@ -12,9 +15,10 @@ from mx_kernels.backends.triton.producer_kernels import (
     _act_mul,
     _columns,
     _load,
-    _quantize_and_store,
+    _quantize,
     _round_to,
     _start,
+    _store_quantized,
     _store_words,
 )
 
@@ -50,23 +54,23 @@ def mx_moe_sort(
     EXPERTS: tl.constexpr,
     MAPPED: tl.constexpr,
     CHUNK: tl.constexpr,
+    LANES: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    """One program an expert. It counts the pairs of earlier experts, then numbers its own."""
+    """One program an expert. Pair p is in lane ``p % LANES``. Numbering lane by lane needs one sum across threads."""
     expert, _ = _start(1, SM)
-    earlier = tl.zeros((CHUNK,), tl.int32)
+    chunk = tl.arange(0, CHUNK // LANES)[:, None] * LANES + tl.arange(0, LANES)
+    earlier, own = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.int32)
     for first in range(0, pairs, CHUNK):
-        earlier += (_expert_of(first + tl.arange(0, CHUNK), pairs, ids, expert_map, EXPERTS, MAPPED) < expert).to(
-            tl.int32
-        )
-    start = tl.sum(earlier)
-    end = start
+        found = _expert_of(first + chunk, pairs, ids, expert_map, EXPERTS, MAPPED)
+        earlier += tl.sum((found < expert).to(tl.int32), 0)
+        own += tl.sum((found == expert).to(tl.int32), 0)
+    tl.store(counts + expert, tl.sum(own))
+    row = tl.sum(earlier) + tl.cumsum(own, 0) - own
     for first in range(0, pairs, CHUNK):
-        pair = first + tl.arange(0, CHUNK)
-        own = _expert_of(pair, pairs, ids, expert_map, EXPERTS, MAPPED) == expert
-        tl.store(rows + pair, end - 1 + tl.cumsum(own.to(tl.int32), 0), own)
-        end += tl.sum(own.to(tl.int32))
-    tl.store(counts + expert, end - start)
+        taken = _expert_of(first + chunk, pairs, ids, expert_map, EXPERTS, MAPPED) == expert
+        tl.store(rows + first + chunk, row - 1 + tl.cumsum(taken.to(tl.int32), 0), taken)
+        row += tl.sum(taken.to(tl.int32), 0)
 
 
 @triton.jit
@@ -76,36 +80,51 @@ def _list_tiles(table: tl.tensor, sizes: tl.tensor, tokens: tl.tensor) -> None:
     entries, starts = table + 4 * (1 + tl.cumsum(tiles, 0) - tiles), tl.cumsum(sizes, 0) - sizes
     tl.store(table, tl.sum(tiles))
     tl.store(table + 1, tl.sum(sizes))
+    tl.store(table + 2 + tl.arange(0, 2), 0)
     for tile in range(tl.max(tiles)):
         tl.store(entries + 4 * tile, tl.arange(0, sizes.shape[0]), tile < tiles)
         tl.store(entries + 4 * tile + 1, starts + tile * tokens, tile < tiles)
         tl.store(entries + 4 * tile + 2, tl.minimum(sizes - tile * tokens, tokens), tile < tiles)
+        tl.store(entries + 4 * tile + 3, tiles, tile < tiles)
 
 
 @triton.jit
 def _quantize_row(
     values: tl.tensor,
+    given_scale: tl.tensor,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PER_TENSOR: tl.constexpr,
+    SM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The packed elements and the scales of a tile, which in FP8 is a whole row."""
+    if FORMAT == "fp8":
+        scale = tl.load(given_scale) if PER_TENSOR else tl.maximum(tl.max(tl.abs(values)) * (1 / 448), 2.0**-126)
+        return pack_e4m3(values * tl.div_rn(1.0, scale), SM), scale
+    else:
+        return _quantize(values, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, FORMAT, LAYOUT, SM)
+
+
+@triton.jit
+def _store_row(
     payload: tl.tensor,
     scales: tl.tensor,
-    given_scale: tl.tensor,
+    words: tl.tensor,
+    scale: tl.tensor,
     row: tl.tensor,
     tile: tl.tensor,
     K: tl.constexpr,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
-    PER_TENSOR: tl.constexpr,
-    SM: tl.constexpr,
 ) -> None:
-    """An FP8 tile is a whole row. Its scale is stored for each segment, so that GEMMs read it as a folded one."""
+    """An FP8 row's scale is stored for each segment, so that GEMMs read the row as a folded one."""
     if FORMAT == "fp8":
-        scale = tl.load(given_scale) if PER_TENSOR else tl.maximum(tl.max(tl.abs(values)) * (1 / 448), 2.0**-126)
-        _store_words(payload, pack_e4m3(values * tl.div_rn(1.0, scale), SM), row, tile, K)
+        _store_words(payload, words, row, tile, K)
         SEGMENTS: tl.constexpr = triton.cdiv(K, SEGMENT)
         for segment in tl.static_range(SEGMENTS):
             tl.store(scales + row * SEGMENTS + segment, scale)
     else:
-        CARRY: tl.constexpr = _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4
-        _quantize_and_store(values, payload, scales, row, tile, CARRY, K, FORMAT, LAYOUT, K // 32, SM)
+        _store_quantized(payload, scales, words, scale, row, tile, K, LAYOUT, K // 32)
 
 
 @triton.jit
@@ -135,32 +154,42 @@ def mx_moe_group(
     TOP_K: tl.constexpr,
     WEIGHT_ON_INPUT: tl.constexpr,
     FEW: tl.constexpr,
+    SLOTS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    """Quantizes each pair's token into its row, while the first program lists the tiles.
+    """Each program quantizes a token once, into the rows of ``SLOTS`` of its pairs. The first lists the tiles instead.
 
     With one slot a token, the down GEMM writes ``out`` itself, so a token that gets no row is cleared here.
     """
     program, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
-    pair, columns = program - 1, _columns(tile, BLOCKS, 32)
+    first, columns = (program - 1) * SLOTS, _columns(tile, BLOCKS, 32)
     if FEW:
         everyone = _expert_of(tl.arange(0, FEW_PAIRS), pairs, ids, expert_map, EXPERTS, MAPPED)
-    if pair >= 0:
-        expert = _expert_of(pair, pairs, ids, expert_map, EXPERTS, MAPPED)
-        if expert < EXPERTS:
-            values = _load(x + (pair // TOP_K).to(tl.int64) * K, 1, columns, K, "dense").to(tl.float32)
-            factor = tl.load(weights + pair).to(tl.float32)
-            if FEW:
-                row = tl.sum((everyone * FEW_PAIRS + tl.arange(0, FEW_PAIRS) < expert * FEW_PAIRS + pair).to(tl.int32))
-            else:
-                row = tl.load(rows + pair)
+    if first >= 0:
+        experts, lowest = (), EXPERTS
+        for slot in tl.static_range(SLOTS):
+            experts += (_expert_of(first + slot, pairs, ids, expert_map, EXPERTS, MAPPED),)
+            lowest = tl.minimum(lowest, experts[slot])
+        if lowest < EXPERTS:
+            values = _load(x + (first // TOP_K).to(tl.int64) * K, 1, columns, K, "dense").to(tl.float32)
+            places, given = (), ()
+            for slot in tl.static_range(SLOTS):
+                given += (tl.load(weights + first + slot).to(tl.float32),)
+                if FEW:
+                    order = everyone * FEW_PAIRS + tl.arange(0, FEW_PAIRS)
+                    places += (tl.sum((order < experts[slot] * FEW_PAIRS + first + slot).to(tl.int32)),)
+                else:
+                    places += (tl.load(rows + first + slot, experts[slot] < EXPERTS),)
             if WEIGHT_ON_INPUT:
-                values = _round_to(tl.where(columns < K, values * factor, 0.0), x.dtype.element_ty, SM)
-            _quantize_row(values, payload, scales, given_scales, row, tile, K, FORMAT, LAYOUT, PER_TENSOR, SM)
-            tl.store(row_pairs + row, pair, tile == 0)
-            tl.store(factors + row, 1.0 if WEIGHT_ON_INPUT else factor, tile == 0)
+                values = _round_to(tl.where(columns < K, values * given[0], 0.0), x.dtype.element_ty, SM)
+            words, scale = _quantize_row(values, given_scales, FORMAT, LAYOUT, PER_TENSOR, SM)
+            for slot in tl.static_range(SLOTS):
+                if experts[slot] < EXPERTS:
+                    _store_row(payload, scales, words, scale, places[slot], tile, K, FORMAT, LAYOUT)
+                    tl.store(row_pairs + places[slot], first + slot, tile == 0)
+                    tl.store(factors + places[slot], 1.0 if WEIGHT_ON_INPUT else given[slot], tile == 0)
         elif TOP_K == 1:
-            tl.store(out + pair.to(tl.int64) * K + columns, 0.0, columns < K)
+            tl.store(out + first.to(tl.int64) * K + columns, 0.0, columns < K)
     elif tile == 0:
         BINS: tl.constexpr = max(64, triton.next_power_of_2(EXPERTS + 1))
         real = tl.arange(0, BINS) < EXPERTS
@@ -184,16 +213,21 @@ def mx_moe_act_mul_and_quant(
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
+    ROWS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    """``mx_act_mul_and_quant``, for a number of rows that only the device knows."""
-    row, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
-    if row < tl.load(table + 1):
-        start, columns = gate_up + row.to(tl.int64) * (2 * K), _columns(tile, BLOCKS, 32)
-        gate, up = _load(start, 1, columns, K, "dense"), _load(start + K, 1, columns, K, "dense")
-        product = _act_mul(gate.to(tl.float32), up.to(tl.float32), ACTIVATION, LIMIT, ALPHA, BETA, SM)
-        values = _round_to(product, gate.dtype, SM)
-        _quantize_row(values, payload, scales, given_scales + 1, row, tile, K, FORMAT, LAYOUT, PER_TENSOR, SM)
+    """``mx_act_mul_and_quant``, for a number of rows that only the device knows. The last, still in L2, come first."""
+    program, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
+    end = tl.load(table + 1) - program * ROWS
+    for step in tl.static_range(ROWS):
+        row = end - 1 - step
+        if row >= 0:
+            start, columns = gate_up + row.to(tl.int64) * (2 * K), _columns(tile, BLOCKS, 32)
+            gate, up = _load(start, 1, columns, K, "dense"), _load(start + K, 1, columns, K, "dense")
+            product = _act_mul(gate.to(tl.float32), up.to(tl.float32), ACTIVATION, LIMIT, ALPHA, BETA, SM)
+            values = _round_to(product, gate.dtype, SM)
+            words, scale = _quantize_row(values, given_scales + 1, FORMAT, LAYOUT, PER_TENSOR, SM)
+            _store_row(payload, scales, words, scale, row, tile, K, FORMAT, LAYOUT)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Kernels that compute a row's values in tiles of ``[blocks, 32]``, and share one function to quantize and store them.
+"""Kernels that compute a row's values in tiles of ``[blocks, 32]``, and share the code that quantizes and stores them.
 
 ``ACCESS`` says how inputs are read: "dense" rows are aligned and contiguous, "interleaved" ones hold gate and up in
 turn, and "strided" ones are anything else. A tile in the folded layout is a whole segment.
@@ -86,34 +86,10 @@ def _store_words(payload: tl.tensor, words: tl.tensor, row: tl.tensor, tile: tl.
 
 
 @triton.jit
-def _store_segment(
-    payload: tl.tensor,
-    scales: tl.tensor,
-    words: tl.tensor,
-    unit: tl.tensor,
-    row: tl.tensor,
-    tile: tl.tensor,
-    K: tl.constexpr,
-) -> None:
-    _store_words(payload, tl.where(unit == NAN_SCALE, 0, words), row, tile, K)
-    tl.store(scales + row.to(tl.int64) * triton.cdiv(K, words.shape[0] * 32) + tile, scale_value(unit))
-
-
-@triton.jit
-def _quantize_and_store(
-    x: tl.tensor,
-    payload: tl.tensor,
-    scales: tl.tensor,
-    row: tl.tensor,
-    tile: tl.tensor,
-    carry: tl.tensor,
-    K: tl.constexpr,
-    FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SM: tl.constexpr,
-) -> None:
-    """``reference.quantize`` of a float32 tile. A row of scales is padded to ``COLUMNS``."""
+def _quantize(
+    x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, SM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """``reference.quantize`` of a float32 tile: its packed elements, and a scale byte for each block or for all."""
     BLOCKS: tl.constexpr = x.shape[0]
     # As integers, maxima keep their order and NaN is the largest.
     eighths = tl.reshape(tl.abs(x), (BLOCKS, 4, 8))
@@ -123,11 +99,29 @@ def _quantize_and_store(
     if LAYOUT == FOLDED:
         largest = scale_byte(tl.max(tl.reshape(maxima, (BLOCKS * 4,))), carry, FORMAT)
         unit = tl.where(largest == NAN_SCALE, NAN_SCALE, tl.maximum(largest - (0 if FORMAT == "mxfp8" else 6), 1))
-        words = pack_rescaled(x * factor, power_of_two(tl.maximum(byte - unit, -64)), FORMAT, SM)
-        _store_segment(payload, scales, words, unit, row, tile, K)
+        return pack_rescaled(x * factor, power_of_two(tl.maximum(byte - unit, -64)), FORMAT, SM), unit
     else:
-        words = pack_e4m3(x * factor, SM) if FORMAT == "mxfp8" else pack_e2m1(x, factor)
-        _store_words(payload, tl.where(byte == NAN_SCALE, 0, words), row, tile, K)
+        return pack_e4m3(x * factor, SM) if FORMAT == "mxfp8" else pack_e2m1(x, factor), byte
+
+
+@triton.jit
+def _store_quantized(
+    payload: tl.tensor,
+    scales: tl.tensor,
+    words: tl.tensor,
+    byte: tl.tensor,
+    row: tl.tensor,
+    tile: tl.tensor,
+    K: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A row of scales is padded to ``COLUMNS``."""
+    BLOCKS: tl.constexpr = words.shape[0]
+    _store_words(payload, tl.where(byte == NAN_SCALE, 0, words), row, tile, K)
+    if LAYOUT == FOLDED:
+        tl.store(scales + row.to(tl.int64) * triton.cdiv(K, BLOCKS * 32) + tile, scale_value(byte))
+    else:
         # Four threads hold each scale, and the first stores it.
         thread = tl.arange(0, BLOCKS * 4)
         block, held = (thread >> 2) + tile * BLOCKS, tl.reshape(tl.broadcast_to(byte, (BLOCKS, 4)), (BLOCKS * 4,))
@@ -208,7 +202,8 @@ def mx_quantize(
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
     else:
         values = _load(x + row * _stride(x_stride, ACCESS), x_step, _columns(tile, BLOCKS, 32), K, ACCESS)
-        _quantize_and_store(values.to(tl.float32), payload, scales, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
+        words, byte = _quantize(values.to(tl.float32), carry, FORMAT, LAYOUT, SM)
+        _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
 
 
 @triton.jit
@@ -254,7 +249,8 @@ def mx_act_mul_and_quant(
             u = _load(up + row * _stride(up_stride, ACCESS), up_step, _columns(tile, BLOCKS, 32), K, ACCESS)
         product = _act_mul(g.to(tl.float32), u.to(tl.float32), ACTIVATION, LIMIT, ALPHA, BETA, SM)
         values = _round_to(product, g.dtype, SM)
-        _quantize_and_store(values, payload, scales, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
+        words, byte = _quantize(values, carry, FORMAT, LAYOUT, SM)
+        _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
 
 
 @triton.jit
@@ -322,12 +318,14 @@ def mx_rms_norm_and_quant(
         inverse = tl.rsqrt(tl.sum(tl.reshape(squares, (BLOCKS * 32,))) * (1.0 / K) + eps)
         for held in tl.static_range(HELD):
             values = _normalize(sums[held], inverse, gains[held], total_row, _columns(held, BLOCKS, 32), K, ADD, SM)
-            _quantize_and_store(values, payload, scales, row, held, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
+            words, byte = _quantize(values, carry, FORMAT, LAYOUT, SM)
+            _store_quantized(payload, scales, words, byte, row, held, K, LAYOUT, COLUMNS)
         for tile in range(HELD, TILES):
             columns = _columns(tile, BLOCKS, 32)
             again = _load_sum(x_row, x_step, residual_row, residual_step, columns, K, ACCESS, ADD)
             values = _normalize(again, inverse, _load(weight, 1, columns, K, "dense"), total_row, columns, K, ADD, SM)
-            _quantize_and_store(values, payload, scales, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
+            words, byte = _quantize(values, carry, FORMAT, LAYOUT, SM)
+            _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
 
 
 @triton.jit
@@ -368,4 +366,4 @@ def mx_fold(
     tight = tl.where(amax == 0, 0, byte + scale_byte(bits_of(amax), _RCEIL_CARRY, "mxfp8") - 127)
     unit = tl.max(tl.where(byte == NAN_SCALE, NAN_SCALE, tl.minimum(tl.maximum(tight, 1), 254)))
     factor = power_of_two(tl.minimum(tl.maximum(byte - unit, -64), 64))
-    _store_segment(folded, units, pack_e4m3(elements * factor[:, None], SM), unit, row, tile, K)
+    _store_quantized(folded, units, pack_e4m3(elements * factor[:, None], SM), unit, row, tile, K, FOLDED, K // 32)
