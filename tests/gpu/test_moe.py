@@ -87,6 +87,16 @@ def test_many_experts_in_graphs_that_replay_with_new_routing(monkeypatch, device
         assert_matches(*map(torch.cat, zip(*samples, strict=True)), recipe)
 
 
+@recipes("w8a8", "w4a8")
+def test_small_experts_at_both_ends_of_every_width(device, tiles_of, recipe):
+    """Down has the shortest K and many tiles a block, so the thread that draws them runs far ahead."""
+    counts = torch.tensor([edge + more for edge in range(0, 289, 32) for more in (0, 1)], device=device)
+    checkpoint = Checkpoint.random(shape := Shape(len(counts), 1, 8192, 64), recipe, device)
+    x, _, weights = random_tokens(int(counts.sum()), shape, device)
+    ids = torch.repeat_interleave(counts)[torch.randperm(len(x)), None].int()
+    check_each_gemm(checkpoint, checkpoint.prepare("cutlass"), "cutlass", x, ids, weights, tiles_of)
+
+
 def test_same_sign_operands_do_not_drift_in_tritons_accumulator(device, long_shape, tiles_of):
     checkpoint = Checkpoint.random(long_shape, RECIPES["w8a8"], device)
     for payload in (checkpoint.gate_up, checkpoint.down):

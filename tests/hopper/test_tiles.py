@@ -49,7 +49,7 @@ def test_high_m_tiles(problem, m, capacities):
 @given(st.integers(1, 180))
 def test_one_tile_holds_an_expert_with_a_little_more_than_the_mean(m):
     """A second one would read its weights again."""
-    assert m < grouped.default(m).tokens <= 2 * m + 32
+    assert m < grouped.default(m).tokens <= 2 * m + 64
 
 
 def test_the_shipped_tiles_are_still_candidates():

@@ -24,12 +24,12 @@ struct Epilogue {
   template <class Mainloop>
   CUTLASS_DEVICE void add_segment(Mainloop& mainloop, int k_tiles, Barrier& scales_full, int phase,
                                   Total& total) const {
-    auto acc = Mainloop::make_accumulator();
+    auto acc = Mainloop::template make_accumulator<T::kTokens>();
     [[maybe_unused]] float sums[2 * kPairs] = {};
     mainloop.prepare();
 #pragma unroll 1
     for (int left = k_tiles; left > 0; left -= kRun) {
-      mainloop.multiply(acc, left > kRun);
+      mainloop.template multiply<T::kTokens>(acc, left > kRun);
       if constexpr (T::kNarrow) {
 #pragma unroll
         for (int index = 0; index < 2 * kPairs; ++index) sums[index] += acc(index);

@@ -40,11 +40,13 @@ CUTLASS_DEVICE void decode(const Packed& packed, Fragment& fragment, int first, 
 
 template <class T>
 struct Mainloop {
-  using Shape = cute::Shape<cute::Int<kTileN>, cute::Int<T::kTokens>, cute::Int<kTileK>>;
+  template <int Width>
+  using Shape = cute::Shape<cute::Int<kTileN>, cute::Int<Width>, cute::Int<kTileK>>;
   using Decoded = cutlass::float_e5m2_t;
+  template <int Width>
   using Mma = decltype(cute::make_tiled_mma(
-      std::conditional_t<T::kFp4, decltype(cute::GMMA::rs_op_selector<Decoded, Element, float, Shape>()),
-                         decltype(cute::GMMA::ss_op_selector<Element, Element, float, Shape>())>{}));
+      std::conditional_t<T::kFp4, decltype(cute::GMMA::rs_op_selector<Decoded, Element, float, Shape<Width>>()),
+                         decltype(cute::GMMA::ss_op_selector<Element, Element, float, Shape<Width>>())>{}));
   using Fragment = decltype(cute::make_tensor<Decoded>(cute::Shape<cute::_16, cute::_1, cute::_4>{}));
   using State = typename T::State;
 
@@ -61,7 +63,10 @@ struct Mainloop {
   }
 
   // Element 4 * j + 2 * half + i is weight row 8 * half and token 8 * j + i, from this thread's first.
-  static CUTLASS_DEVICE auto make_accumulator() { return cute::partition_fragment_C(Mma{}, cute::take<0, 2>(Shape{})); }
+  template <int Width>
+  static CUTLASS_DEVICE auto make_accumulator() {
+    return cute::partition_fragment_C(Mma<Width>{}, cute::take<0, 2>(Shape<Width>{}));
+  }
 
   template <int Rows, int Slots>
   static CUTLASS_DEVICE auto swizzled(void* data) {
@@ -101,14 +106,16 @@ struct Mainloop {
     if constexpr (T::kAhead > 0) decode(packed = fetch(state), weight, 0, T::kAhead);
   }
 
-  // Sets `acc` to the product over a run: the next two stages.
-  template <class Accumulator>
+  // Sets `acc` to the product over a run: the first `Width` tokens of the next two stages.
+  template <int Width, class Accumulator>
   CUTLASS_DEVICE void multiply(Accumulator& acc, bool more) {
     using namespace cute;
-    Mma mma;
+    Mma<Width> mma;
+    static_assert(get<1>(typename Mma<Width>::AtomShape_MNK{}) == Width, "CuTe has no instruction of this width");
     mma.accumulate_ = GMMA::ScaleOut::Zero;
     const auto whole = mma.get_slice(0);
-    const auto x = whole.make_fragment_B(whole.partition_B(swizzled<T::kTokens, T::kStages>(s.x)));
+    const auto tokens = swizzled<T::kTokens, T::kStages>(s.x).compose(Layout<Int<Width>>{}, _, _);
+    const auto x = whole.make_fragment_B(whole.partition_B(tokens));
     const auto issue = [&](const auto& tile, const State& at) {
       warpgroup_arrive();
 #pragma unroll

@@ -15,7 +15,7 @@ struct Work {
   int first_token, first_row;
 
   CUTLASS_DEVICE Work(const Params& p, const Place& place, int index) {
-    const BandOrder<T::kTokens> order(index, p.token_tiles, p.row_groups);
+    const BandOrder order(index, p.token_tiles, p.row_groups, 2048 / T::kTokens);
     first_token = (order.band + order.in_band()) * T::kTokens;
     first_row = (order.row_group() * p.args.pair + place.member) * kRows;
   }
@@ -29,9 +29,11 @@ CUTLASS_DEVICE void for_each_tile(const Params& p, Body body) {
   }
 }
 
+// Begins to fill a stage, which the caller completes with `tokens` rows of the activation.
 template <class T>
-CUTLASS_DEVICE void load_weights(const Params& p, typename T::Storage& s, int stage, int first_row, int k_tile) {
-  s.full[stage].arrive_and_expect_tx(T::kStageBytes);
+CUTLASS_DEVICE void load_weights(const Params& p, typename T::Storage& s, int stage, int first_row, int k_tile,
+                                 uint64_t hint, int tokens = T::kTokens) {
+  s.full[stage].arrive_and_expect_tx(kGroups * T::kWeightBytes + tokens * kTileK);
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     const int64_t row_tile = min(first_row / kTileN + group, p.row_tiles - 1);  // past N, the store is clipped
@@ -39,7 +41,7 @@ CUTLASS_DEVICE void load_weights(const Params& p, typename T::Storage& s, int st
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
             "r"(cute::cast_smem_ptr_to_uint(s.weight[stage][group])),
         "l"(p.args.weight + (row_tile * p.k_tiles + min(k_tile, p.k_tiles - 1)) * T::kWeightBytes),
-        "n"(T::kWeightBytes), "r"(cute::cast_smem_ptr_to_uint(&s.full[stage])), "l"(p.weight_hint)
+        "n"(T::kWeightBytes), "r"(cute::cast_smem_ptr_to_uint(&s.full[stage])), "l"(hint)
         : "memory");
   }
 }
@@ -51,7 +53,8 @@ CUTLASS_DEVICE void copy_operands(const Params& p, typename T::Storage& s) {
   int early = min(T::kStages, place.end - place.begin);
   const int first_row = Work<T>(p, place, cute::cluster_id_in_grid().x).first_row;
 #pragma unroll 1
-  for (int stage = 0; stage < early; ++stage) load_weights<T>(p, s, stage, first_row, place.begin + stage);
+  for (int stage = 0; stage < early; ++stage)
+    load_weights<T>(p, s, stage, first_row, place.begin + stage, p.weight_hint);
   cutlass::arch::wait_on_dependent_grids();
 
   typename T::State state(0, 1, 0);
@@ -65,7 +68,7 @@ CUTLASS_DEVICE void copy_operands(const Params& p, typename T::Storage& s) {
         --early;
       } else {
         s.empty[stage].wait(state.phase());
-        load_weights<T>(p, s, stage, work.first_row, k_tile);
+        load_weights<T>(p, s, stage, work.first_row, k_tile, p.weight_hint);
       }
       if (p.args.pair == 1) {
         cute::SM90_TMA_LOAD_2D::copy(&p.x_map, raw(s.full[stage]), hint, s.x[stage], k_tile * kTileK, work.first_token);

@@ -113,14 +113,12 @@ struct Tile {
 CUTLASS_DEVICE int token_slot(int token) { return (token & ~30) | (token & 6) << 2 | (token & 24) >> 2; }
 
 // The grid sweeps all weight rows for a band of token tiles at a time, so that the band stays in L2.
-template <int Tokens>
 struct BandOrder {
-  static constexpr int kBand = 2048 / Tokens;
   int band, width, inside;  // the band's first token tile, its number of them, and the index within it
 
-  CUTLASS_DEVICE BandOrder(int index, int token_tiles, int row_groups)
-      : band(index / (kBand * row_groups) * kBand),
-        width(min(kBand, token_tiles - band)),
+  CUTLASS_DEVICE BandOrder(int index, int token_tiles, int row_groups, int widest)
+      : band(index / (widest * row_groups) * widest),
+        width(min(widest, token_tiles - band)),
         inside(index - band * row_groups) {}
 
   CUTLASS_DEVICE int in_band() const { return inside % width; }

@@ -3,8 +3,6 @@
 import ctypes
 import dataclasses
 import functools
-import math
-import statistics
 from pathlib import Path
 
 import torch
@@ -19,7 +17,7 @@ from mx_kernels.options import Options
 
 _SOURCE = Path(__file__).with_name("csrc") / "grouped_gemm.cu"
 _POINTERS = ("x", "x_scales", "weight", "weight_scales", "table", "pairs", "factors", "out")
-_NUMBERS = ("out_dtype", "rows", "n", "k", "experts", "scales", "down", "streaming", "blocks")
+_NUMBERS = ("out_dtype", "rows", "n", "k", "experts", "scales", "down", "streaming", "band", "blocks")
 
 
 class _Arguments(ctypes.Structure):
@@ -31,15 +29,13 @@ class Tile:
     tokens: int
 
 
-TILES = tuple(map(Tile, (32, 64, 96, 128, 192, 256)))
+TILES = tuple(map(Tile, (64, 128, 192, 256)))
 
 
 def default(m: int) -> Tile:
-    """The least work if counts scatter round ``m`` twice as widely as by chance. A tile costs its width plus 48."""
-    counts = statistics.NormalDist(m, 2 * m**0.5).quantiles(32)
-    return min(
-        TILES, key=lambda tile: (tile.tokens + 48) * sum(math.ceil(max(each, 1) / tile.tokens) for each in counts)
-    )
+    """Room to spare is nearly free. But the widest tile has the fewest stages, so it needs many tokens to pay."""
+    wanted = 256 if m >= 1024 else min(192, 1.5 * m + 16)
+    return next(tile for tile in TILES if tile.tokens >= wanted)
 
 
 def builds(format: str) -> list[jit.Build]:
@@ -68,7 +64,8 @@ class Gemm:
     def __init__(self, layer: Layer, options: Options, device: torch.device) -> None:
         self.layer, self.problem, self.device = layer, layer.problem, device
         self.kernels = _kernels(layer.format, options, device)
-        self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        properties = torch.cuda.get_device_properties(device)
+        self.multiprocessors, self.l2_bytes = properties.multi_processor_count, properties.L2_cache_size
 
     def default(self, m: int) -> Tile:
         return default(m)
@@ -82,10 +79,14 @@ class Gemm:
     def run(self, tile: Tile, call: GroupedOperands) -> None:
         layer, (n, k), rows = self.layer, self.layer.shape(call.down), len(call.payload)
         tensors = call.payload, call.scales, call.weight, call.weight_scales, *call.groups, call.out
+        # Evicting weights first keeps the other operands in L2, but slows the writing of an output that cannot stay.
+        streaming = not call.down or call.out.nbytes <= self.l2_bytes
+        band = min(ceil_div(rows, tile.tokens * (layer.mapped or layer.experts)), 2048 // tile.tokens)
         arguments = _Arguments(
             *(each.data_ptr() for each in tensors),
             *(DTYPE_CODES[call.out.dtype], rows, n, k, layer.experts, layer.scale_counts[call.down], call.down),
-            rows <= tile.tokens * (layer.mapped or layer.experts),
+            streaming,
+            band,
             min(self.multiprocessors, (len(call.groups.table) - 1) * ceil_div(n, ROWS)),
         )
         stream = torch.cuda.current_stream(self.device).cuda_stream

@@ -6,22 +6,28 @@
 
 namespace mx::grouped {
 
-// Run by one thread, in a block that has work. The down GEMM's first weights do not wait for the preceding kernel.
+// Run by one thread. The down GEMM's first weights do not wait for the preceding kernel.
 template <class T>
-CUTLASS_DEVICE void copy_operands(const Params& p, typename T::Storage& s, const WorkList<T>& list) {
-  const auto first_row = [&](const Work& work) { return work.expert * p.padded_n + work.first_row; };
-  Work next = list[blockIdx.x];
-  int early = min(T::kStages, p.dense.stages) * p.args.down;
+CUTLASS_DEVICE void copy_operands(const Params& p, typename T::Storage& s) {
+  using Hint = cute::TMA::CacheHintSm90;
+  const WorkList list(p.args.table, p.args.down, p.dense.row_groups, p.args.band);
+  Work work = list.at<true>(blockIdx.x), next;
+  int sent = 0;
+  s.ring.send(sent++, work);
+  const auto chunks = [&] { return (work.size + kChunk - 1) / kChunk; };
+  const auto begin_stage = [&](int stage, int k_tile) {
+    const auto hint = uint64_t(p.args.streaming && work.sole ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+    load_weights<T>(p.dense, s, stage, work.expert * p.padded_n + work.first_row, k_tile, hint, chunks() * kChunk);
+  };
+  int early = work.size > 0 && p.args.down ? min(T::kStages, p.dense.stages) : 0;
 #pragma unroll 1
-  for (int stage = 0; stage < early; ++stage) load_weights<T>(p.dense, s, stage, first_row(next), stage);
+  for (int stage = 0; stage < early; ++stage) begin_stage(stage, stage);
   cutlass::arch::wait_on_dependent_grids();
 
   typename T::State state(0, 1, 0);
-  const auto hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  int ticket = int(blockIdx.x) - int(gridDim.x);  // counts from the third round of tiles
 #pragma unroll 1
-  for (int index = blockIdx.x; index < list.size(); index += gridDim.x) {
-    const Work work = next;
-    next = list[min(index + int(gridDim.x), list.size() - 1)];
+  for (; work.size > 0; work = next) {
 #pragma unroll 1
     for (int k_tile = 0; k_tile < p.dense.stages; ++k_tile, ++state) {
       const int stage = state.index();
@@ -29,25 +35,32 @@ CUTLASS_DEVICE void copy_operands(const Params& p, typename T::Storage& s, const
         --early;
       } else {
         s.empty[stage].wait(state.phase());
-        load_weights<T>(p.dense, s, stage, first_row(work), k_tile);
+        begin_stage(stage, k_tile);
       }
       // The box may run on into other experts' rows. Each token has its own accumulators, and theirs are not stored.
-      cute::SM90_TMA_LOAD_2D::copy(&p.dense.x_map, raw(s.full[stage]), hint, s.x[stage], k_tile * kTileK, work.first);
+      cute::SM90_TMA_LOAD_2D::copy(&p.x_maps[chunks() - 1], raw(s.full[stage]), uint64_t(Hint::EVICT_NORMAL),
+                                   s.x[stage], k_tile * kTileK, work.first);
+      // Late, so that a slow block takes on little, but in time for the scale warps.
+      if (k_tile == max(p.dense.stages - 4, 1)) {
+        s.ring.send(sent++, next = list.at(2 * gridDim.x + ticket));
+        if (next.size > 0) ticket = list.draw();
+      }
     }
   }
+  for (int warp = 1; warp < kScaleWarps; ++warp) s.ring.send(sent++, work);  // each may look one further for the end
 }
 
 // Each warp fills its own slot for every third segment, since a short K leaves one no time to reach global memory.
 template <class T>
-CUTLASS_DEVICE void prepare_scales(const Params& p, typename T::Storage& s, const WorkList<T>& list, int warp) {
+CUTLASS_DEVICE void prepare_scales(const Params& p, typename T::Storage& s, int warp) {
   const int lane = threadIdx.x % 32, segments = p.dense.segments;
   auto& slot = s.slots[warp];
   cutlass::arch::wait_on_dependent_grids();
 #pragma unroll 1
   for (int item = warp, phase = 1;; item += kScaleWarps, phase ^= 1) {
-    const int index = blockIdx.x + item / segments * gridDim.x, segment = item % segments;
-    if (index >= list.size()) break;
-    const Work work = list[index];
+    const Work work = s.ring.receive(item / segments);
+    const int segment = item % segments;
+    if (work.size == 0) break;
     s.scales_empty[warp].wait(phase);
     float row_scales[kRows / 32];
 #pragma unroll
@@ -71,7 +84,7 @@ CUTLASS_DEVICE void prepare_scales(const Params& p, typename T::Storage& s, cons
     }
 #pragma unroll
     for (int part = 0; part < kRows / 32; ++part) slot.scales.row[32 * part + lane] = {row_scales[part], 0.f};
-    if (lane == 0) slot.scales.first_row = work.first_row, slot.size = work.size;
+    if (lane == 0) slot.scales.first_row = work.first_row;
     s.scales_full[warp].arrive();
   }
 }
