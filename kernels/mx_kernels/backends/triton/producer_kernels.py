@@ -130,6 +130,24 @@ def _store_quantized(
 
 
 @triton.jit
+def _quantize_and_store(
+    x: tl.tensor,
+    payload: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    tile: tl.tensor,
+    carry: tl.tensor,
+    K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    words, byte = _quantize(x, carry, FORMAT, LAYOUT, SM)
+    _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
+
+
+@triton.jit
 def _clear_padding(
     scales: tl.tensor,
     row: tl.tensor,
@@ -202,8 +220,7 @@ def mx_quantize(
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
     else:
         values = _load(x + row * _stride(x_stride, ACCESS), x_step, _columns(tile, BLOCKS, 32), K, ACCESS)
-        words, byte = _quantize(values.to(tl.float32), carry, FORMAT, LAYOUT, SM)
-        _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
+        _quantize_and_store(values.to(tl.float32), payload, scales, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
 
 
 @triton.jit
@@ -249,8 +266,7 @@ def mx_act_mul_and_quant(
             u = _load(up + row * _stride(up_stride, ACCESS), up_step, _columns(tile, BLOCKS, 32), K, ACCESS)
         product = _act_mul(g.to(tl.float32), u.to(tl.float32), ACTIVATION, LIMIT, ALPHA, BETA, SM)
         values = _round_to(product, g.dtype, SM)
-        words, byte = _quantize(values, carry, FORMAT, LAYOUT, SM)
-        _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
+        _quantize_and_store(values, payload, scales, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
 
 
 @triton.jit
@@ -318,14 +334,12 @@ def mx_rms_norm_and_quant(
         inverse = tl.rsqrt(tl.sum(tl.reshape(squares, (BLOCKS * 32,))) * (1.0 / K) + eps)
         for held in tl.static_range(HELD):
             values = _normalize(sums[held], inverse, gains[held], total_row, _columns(held, BLOCKS, 32), K, ADD, SM)
-            words, byte = _quantize(values, carry, FORMAT, LAYOUT, SM)
-            _store_quantized(payload, scales, words, byte, row, held, K, LAYOUT, COLUMNS)
+            _quantize_and_store(values, payload, scales, row, held, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
         for tile in range(HELD, TILES):
             columns = _columns(tile, BLOCKS, 32)
             again = _load_sum(x_row, x_step, residual_row, residual_step, columns, K, ACCESS, ADD)
             values = _normalize(again, inverse, _load(weight, 1, columns, K, "dense"), total_row, columns, K, ADD, SM)
-            words, byte = _quantize(values, carry, FORMAT, LAYOUT, SM)
-            _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
+            _quantize_and_store(values, payload, scales, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
 
 
 @triton.jit
