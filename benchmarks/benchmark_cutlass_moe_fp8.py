@@ -24,7 +24,10 @@ from benchmarks import moe_peers, moe_tuning
 from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
 from benchmarks.moe_peers import Run
 from fusion_passes.cli import arguments
-from mx_kernels import formats, machine, timing, tuning
+from mx_kernels.build import machine
+from mx_kernels.plan import tuning
+from mx_kernels.spec import formats
+from mx_kernels.tools import timing
 
 MODELS = {
     "Llama-4-Maverick-17B-128E-Instruct-FP8": Shape(experts=128, top_k=1, hidden=5120, intermediate=8192),

@@ -21,7 +21,8 @@ from tqdm import tqdm
 from benchmarks import blocks, mlp_report
 from benchmarks.blocks import Case
 from fusion_passes.cli import arguments, models, projections
-from mx_kernels import formats, timing
+from mx_kernels.spec import formats
+from mx_kernels.tools import timing
 
 MODELS = {"llama-8b": (4096, 14336), "llama-70b": (8192, 28672), "llama-70b-tp8": (8192, 3584)}
 MS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)

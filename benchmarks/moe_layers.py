@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 import mx_kernels as mx
-from mx_kernels import formats
-from mx_kernels import reference as dense
-from mx_kernels.moe import reference
-from mx_kernels.moe.experts import Experts
-from mx_kernels.options import encode
+from mx_kernels.ops.experts import Experts
+from mx_kernels.plan.options import encode
+from mx_kernels.spec import experts as reference
+from mx_kernels.spec import formats
+from mx_kernels.spec import reference as dense
 
 
 @dataclass(frozen=True)

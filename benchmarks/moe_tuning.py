@@ -10,10 +10,12 @@ from torch import Tensor
 
 from benchmarks.moe_layers import Checkpoint
 from benchmarks.moe_peers import Run
-from mx_kernels import options, tuner, tuning
-from mx_kernels.moe import ops, reference
-from mx_kernels.moe.layer import Routing
-from mx_kernels.moe.pipeline import Pipeline
+from mx_kernels.backends.experts import Routing
+from mx_kernels.ops import moe as ops
+from mx_kernels.plan import options, tuning
+from mx_kernels.plan.pipeline import Pipeline
+from mx_kernels.spec import experts as reference
+from mx_kernels.tools import tuner
 
 Choice = tuple[str, Any]
 """A backend and one of its tiles, or None for whichever its rule picks."""

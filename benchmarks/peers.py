@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mx_kernels import formats
+from mx_kernels.spec import formats
 
 Linear = Callable[[Tensor], Tensor]
 

@@ -19,8 +19,9 @@ from torch import Tensor
 import mx_kernels as mx
 from benchmarks.mlp_report import markdown
 from fusion_passes.cli import arguments
-from mx_kernels import formats, reference, timing
-from mx_kernels.formats import BLOCK, FOLDED, MXFP8
+from mx_kernels.spec import formats, reference
+from mx_kernels.spec.formats import BLOCK, FOLDED, MXFP8
+from mx_kernels.tools import timing
 
 Quantizer = Callable[[Tensor], tuple[Tensor, Tensor]]
 MAX_ERROR = {"mxfp8": 0.04, "mxfp4": 0.2}

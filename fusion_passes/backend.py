@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 from fusion_passes.fusion_pass import FusionPass
 from fusion_passes.integrations.torchao import ExposeQuantize
 from fusion_passes.patterns.scalars import SpecializeScalars
-from mx_kernels.options import Options
+from mx_kernels.plan.options import Options
 
 SLOT = "post_grad_custom_post_pass"
 

@@ -9,7 +9,7 @@ from fusion_passes.graph import Editor, aten, is_float_cast, is_reshape, is_tens
 from fusion_passes.patterns.lookalikes import lookalike
 from fusion_passes.report import Site, locate
 from fusion_passes.sites import Consumer, Half, Miss, Produced, Producer, Quantize
-from mx_kernels.formats import FLOAT_DTYPES
+from mx_kernels.spec.formats import FLOAT_DTYPES
 
 
 def _quantizations(editor: Editor, consumers: Sequence[Consumer]) -> Iterator[Quantize]:

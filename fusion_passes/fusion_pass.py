@@ -18,9 +18,10 @@ import mx_kernels
 from fusion_passes import fusion, lowering, patterns, sites
 from fusion_passes.graph import Editor
 from fusion_passes.report import Report
-from mx_kernels import dispatch, machine, support, tuning
-from mx_kernels import options as settings
 from mx_kernels.backends import Problem
+from mx_kernels.build import machine
+from mx_kernels.plan import dispatch, support, tuning
+from mx_kernels.plan import options as settings
 
 logger = logging.getLogger("fusion_passes")
 
@@ -28,7 +29,7 @@ logger = logging.getLogger("fusion_passes")
 @functools.cache
 def _code_hash(subclass: type) -> str:
     """Covers the passes, the integrations, and the operators and dispatch rules that a rewritten graph relies on."""
-    files = {*Path(__file__).parent.rglob("*.py"), *Path(mx_kernels.__file__).parent.glob("*.py")}
+    files = {*Path(__file__).parent.rglob("*.py"), *Path(mx_kernels.__file__).parent.rglob("*.py")}
     files.add(Path(inspect.getfile(subclass)))
     return hashlib.sha256(b"".join(sorted(hashlib.sha256(file.read_bytes()).digest() for file in files))).hexdigest()
 

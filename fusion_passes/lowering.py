@@ -10,9 +10,11 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from fusion_passes.graph import Editor, arguments, look_through, readers, results, same, value
 from fusion_passes.report import Gemm
-from mx_kernels import dispatch, formats, ops
+from mx_kernels import ops
 from mx_kernels.backends import Problem
-from mx_kernels.options import Options
+from mx_kernels.plan import dispatch
+from mx_kernels.plan.options import Options
+from mx_kernels.spec import formats
 
 FUSED_OPERATORS = (ops.act_mul_and_quant, ops.rms_norm_and_quant, ops.add_rms_norm_and_quant)
 QUANTIZERS = (ops.quantize, *FUSED_OPERATORS)

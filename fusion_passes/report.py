@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 import mx_kernels
-from mx_kernels.dispatch import Buckets
+from mx_kernels.plan.dispatch import Buckets
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARIES = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, mx_kernels))

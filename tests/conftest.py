@@ -4,8 +4,9 @@ import os
 import pytest
 import torch
 
-from mx_kernels import dispatch, machine
 from mx_kernels.backends import cpu
+from mx_kernels.build import machine
+from mx_kernels.plan import dispatch
 
 gc.set_threshold(200_000)  # Tracing makes so many objects that the default spends much of its time collecting.
 

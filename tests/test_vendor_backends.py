@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from mx_kernels import machine
+from mx_kernels.build import machine
 from tests import vendors
 
 

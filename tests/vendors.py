@@ -11,8 +11,8 @@ import types
 import torch
 import torch.nn.functional as F
 
-from mx_kernels import reference
-from mx_kernels.formats import MXFP4, MXFP8
+from mx_kernels.spec import reference
+from mx_kernels.spec.formats import MXFP4, MXFP8
 
 calls = []
 """``(kernel, M)`` for each call."""

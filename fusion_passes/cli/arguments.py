@@ -2,7 +2,8 @@
 
 import argparse
 
-from mx_kernels import formats, support
+from mx_kernels.plan import support
+from mx_kernels.spec import formats
 
 
 def name(text: str) -> str:

@@ -15,7 +15,9 @@ import fusion_passes
 import mx_kernels as mx
 from fusion_passes.cli import arguments, generation, models
 from fusion_passes.cli.recording import Recorder, print_profile, relative_error
-from mx_kernels import formats, machine, timing
+from mx_kernels.build import machine
+from mx_kernels.spec import formats
+from mx_kernels.tools import timing
 
 _HIDDEN, _INTERMEDIATE = 1024, 2816
 _ROWS = (64, 1, 32, 33, 512)

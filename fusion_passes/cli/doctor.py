@@ -9,8 +9,11 @@ from importlib import metadata
 import torch
 
 import mx_kernels as mx
-from mx_kernels import dispatch, formats, machine, ops, options, reference, support
+from mx_kernels import ops
 from mx_kernels.backends import Problem
+from mx_kernels.build import machine
+from mx_kernels.plan import dispatch, options, support
+from mx_kernels.spec import formats, reference
 
 _PACKAGES = (
     "mx-fusion-passes",

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 
 from fusion_passes.cli.models import size
-from mx_kernels import formats
-from mx_kernels.moe import experts, reference
-from mx_kernels.moe.layer import Layer
-from mx_kernels.options import Options
+from mx_kernels.backends.experts import Layer
+from mx_kernels.ops import experts
+from mx_kernels.plan.options import Options
+from mx_kernels.spec import experts as reference
+from mx_kernels.spec import formats
 
 
 def count(config: Any) -> int:

@@ -14,9 +14,10 @@ from fusion_passes import inspection
 from fusion_passes.cli import arguments, models
 from fusion_passes.fusion_pass import FusionPass
 from fusion_passes.report import Site
-from mx_kernels import dispatch, machine
 from mx_kernels.backends import Problem
-from mx_kernels.options import Options
+from mx_kernels.build import machine
+from mx_kernels.plan import dispatch
+from mx_kernels.plan.options import Options
 
 
 class _PassForArch(FusionPass):

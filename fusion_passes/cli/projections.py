@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from fusion_passes.cli import arguments, experts, models
-from mx_kernels import formats
+from mx_kernels.spec import formats
 
 
 def of_config(config: Any, tp: int, merged: bool = True) -> dict[str, tuple[int, int]]:

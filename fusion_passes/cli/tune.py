@@ -8,7 +8,9 @@ import torch
 from tqdm import tqdm
 
 from fusion_passes.cli import arguments, projections
-from mx_kernels import machine, options, tuner, tuning
+from mx_kernels.build import machine
+from mx_kernels.plan import options, tuning
+from mx_kernels.tools import tuner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +26,7 @@ def _table(path: Path, device: torch.device) -> tuning.Table:
     arch, gpu = machine.device_arch(device), torch.cuda.get_device_name(device)
     if arch != "sm_90":
         raise RuntimeError(f"only the Hopper kernels are tuned, and {gpu} is {arch}")
-    for module in ("cutedsl_sm90", "cutlass_sm90"):
+    for module in ("hopper.cutedsl", "hopper.cutlass"):
         if reason := machine.missing(module):
             raise RuntimeError(reason)
     if not os.access(path.parent, os.W_OK):

@@ -8,7 +8,9 @@ import torch
 from tqdm import tqdm
 
 from fusion_passes.cli import arguments, experts, models, projections
-from mx_kernels import formats, jit, machine, options
+from mx_kernels.build import jit, machine
+from mx_kernels.plan import options
+from mx_kernels.spec import formats
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _ACTIVATIONS = {
@@ -59,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     shapes, config = projections.from_arguments(args), args.model and models.load_config(args.model)
     dtype = args.dtype or ("float16" if getattr(config, "dtype", None) == torch.float16 else "bfloat16")
 
-    from mx_kernels import warmup  # It imports Triton, which the other commands can do without.
+    from mx_kernels.tools import warmup  # It imports Triton, which the other commands can do without.
 
     kernels = warmup.Kernels(arch, _DTYPES[dtype], settings)
     for weights in args.weights:
@@ -72,6 +74,6 @@ def run(args: argparse.Namespace) -> None:
     print(f"{total} kernels for {' and '.join(args.weights)} weights, in {dtype}, on {arch}", flush=True)
     for _ in tqdm(kernels.build(jobs), total=total, unit="kernel"):
         pass
-    print(f"They are in {jit.cache_dir(settings)}")
+    print(f"They are in {jit.cache_dir(settings.cache_dir)}")
     for vendor in sorted(kernels.left_to):
         print(f"{vendor} builds its own GEMMs, at the first start on the GPU")

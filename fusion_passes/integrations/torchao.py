@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
 
-from mx_kernels import formats, ops
+from mx_kernels import ops
+from mx_kernels.spec import formats
 
 _MODULE = "torchao.prototype.mx_formats.mx_tensor"
 _FORMATS = {torch.float8_e4m3fn: "mxfp8", torch.float4_e2m1fn_x2: "mxfp4"}

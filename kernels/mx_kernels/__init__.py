@@ -1,13 +1,13 @@
 """MXFP8 and MXFP4 quantization and GEMM operators. Importing this needs no GPU and no compiler."""
 
-from mx_kernels.checkpoint import load_model
-from mx_kernels.convert import quantize_model
-from mx_kernels.dispatch import select_backend
-from mx_kernels.functional import act_mul_and_quant, dequantize, gemm, quantize
 from mx_kernels.linear import MXLinear
-from mx_kernels.moe.experts import prepare_experts
-from mx_kernels.moe.ops import fused_experts
-from mx_kernels.weights import prepare_weight
+from mx_kernels.models.checkpoint import load_model
+from mx_kernels.models.convert import quantize_model
+from mx_kernels.ops.experts import prepare_experts
+from mx_kernels.ops.functional import act_mul_and_quant, dequantize, gemm, quantize
+from mx_kernels.ops.moe import fused_experts
+from mx_kernels.ops.weights import prepare_weight
+from mx_kernels.plan.dispatch import select_backend
 
 __all__ = [
     "MXLinear",

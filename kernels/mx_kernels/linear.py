@@ -10,9 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from mx_kernels import checks, dispatch, formats, machine, ops
-from mx_kernels import options as settings
-from mx_kernels.weights import Weight, dequantize_weight, prepare_weight
+from mx_kernels import ops
+from mx_kernels.build import machine
+from mx_kernels.ops.weights import Weight, dequantize_weight, prepare_weight
+from mx_kernels.plan import dispatch
+from mx_kernels.plan import options as settings
+from mx_kernels.spec import checks, formats
 
 logger = logging.getLogger("mx_kernels")
 

@@ -9,8 +9,8 @@ import transformers
 
 import mx_kernels as mx
 from fusion_passes.cli import demo, generation, main
-from mx_kernels import machine
 from mx_kernels.backends import cpu
+from mx_kernels.build import machine
 
 CONFIG = {
     "model_type": "llama",
@@ -118,7 +118,7 @@ def test_doctor_checks_each_usable_backend(run, simulate, arch, monkeypatch):
 def test_doctor_reports_a_missing_backend_and_a_wrong_one(run, simulate, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     simulate("sm_90")
-    monkeypatch.setattr(machine, "missing", lambda module: "install nvcc" if module == "cutlass_sm90" else None)
+    monkeypatch.setattr(machine, "missing", lambda module: "install nvcc" if module == "hopper.cutlass" else None)
     monkeypatch.setattr(cpu, "_launch", lambda call: call.out.zero_())
     text = run("doctor", status=1)
     assert "cutlass install nvcc" in text and "cutlass GEMM" not in text and "FAILED: error 1.0e+00" in text

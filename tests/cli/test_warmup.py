@@ -17,14 +17,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
 from fusion_passes.cli import experts, main, projections
-from mx_kernels import dispatch, jit, machine, ops, options, warmup
+from mx_kernels import ops
 from mx_kernels.backends import cpu
-from mx_kernels.backends.cutlass_sm90 import grouped as cutlass_grouped
+from mx_kernels.backends.experts import Routing
+from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
 from mx_kernels.backends.triton import gemm, launch, producers
-from mx_kernels.moe.layer import Routing
-from mx_kernels.moe.ops import layer_of
-from mx_kernels.moe.pipeline import Pipeline
-from mx_kernels.moe.reference import SILU
+from mx_kernels.build import jit, machine
+from mx_kernels.ops.moe import layer_of
+from mx_kernels.plan import dispatch, options
+from mx_kernels.plan.pipeline import Pipeline
+from mx_kernels.spec.experts import SILU
+from mx_kernels.tools import warmup
 from tests.passes.helpers import Captured
 
 CONFIG = {

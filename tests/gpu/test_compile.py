@@ -6,7 +6,7 @@ import mx_kernels as mx
 from fusion_passes.cli import main
 from fusion_passes.cli.demo import GatedMLP
 from fusion_passes.cli.recording import kernels_of
-from mx_kernels import reference
+from mx_kernels.spec import reference
 from tests.passes.helpers import error
 
 pytestmark = pytest.mark.gpu

@@ -7,9 +7,10 @@ import torch
 
 import mx_kernels as mx
 from fusion_passes import cli
-from mx_kernels import dispatch, jit, options, tuning
 from mx_kernels.backends import Operands, Problem
-from mx_kernels.formats import FOLDED
+from mx_kernels.build import jit
+from mx_kernels.plan import dispatch, options, tuning
+from mx_kernels.spec.formats import FOLDED
 from tests.matrix import matrix
 
 pytestmark = pytest.mark.gpu
@@ -41,7 +42,7 @@ def weight_of(values, format, **settings):
 
 def gemm_of(backend, weights, n, k):
     problem = Problem("sm_90", weights, "mxfp8", n, k, FOLDED)
-    return dispatch.load_backend(f"{backend}_sm90").Gemm(problem, options.resolve(), torch.device("cuda", 0))
+    return dispatch.load_backend(f"hopper.{backend}").Gemm(problem, options.resolve(), torch.device("cuda", 0))
 
 
 def linear(x, weight, bias=None, format="mxfp8"):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import mx_kernels as mx
-from mx_kernels.formats import FOLDED
+from mx_kernels.spec.formats import FOLDED
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
 
 pytestmark = pytest.mark.gpu

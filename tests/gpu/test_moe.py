@@ -8,8 +8,9 @@ import torch
 
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Shape, random_tokens
-from mx_kernels import jit, options
 from mx_kernels.backends.triton import launch
+from mx_kernels.build import jit
+from mx_kernels.plan import options
 from tests.moe.cases import (  # noqa: F401
     RECIPES,
     SMALL,

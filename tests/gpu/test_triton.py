@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from mx_kernels import ops, reference
+from mx_kernels import ops
 from mx_kernels.backends.triton import launch
-from mx_kernels.formats import FOLDED, MXFP8, get_format
+from mx_kernels.spec import reference
+from mx_kernels.spec.formats import FOLDED, MXFP8, get_format
 from tests.matrix import matrix
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
 from tests.runtime.triton_cases import TestGemm, TestProducers, assert_nearly_same, poisoned  # noqa: F401

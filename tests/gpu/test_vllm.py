@@ -20,7 +20,8 @@ import torch
 from benchmarks import accuracy
 from benchmarks.checkpoints import write_checkpoint
 from benchmarks.servers import Server
-from mx_kernels import jit, options
+from mx_kernels.build import jit
+from mx_kernels.plan import options
 
 MODEL = Path(os.environ.get("MX_TEST_MODEL", ""))
 TIMEOUT = float(os.environ.get("MX_TEST_TIMEOUT", 600))
@@ -187,7 +188,7 @@ def test_a_reply_does_not_depend_on_its_batch(fleet, name):
 
 
 def built_kernels():
-    files = jit.cache_dir(options.resolve()).rglob("*")
+    files = jit.cache_dir(options.resolve().cache_dir).rglob("*")
     return {path: path.stat().st_mtime_ns for path in files if path.suffix in (".cubin", ".o", ".so")}
 
 

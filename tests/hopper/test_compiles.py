@@ -5,9 +5,12 @@ import ctypes
 import pytest
 import torch
 
-from mx_kernels import jit, machine, options
-from mx_kernels.backends import Problem, cutedsl_sm90, cutlass_sm90
-from mx_kernels.formats import FOLDED
+from mx_kernels.backends import Problem
+from mx_kernels.backends.hopper import cutedsl as cutedsl_sm90
+from mx_kernels.backends.hopper import cutlass as cutlass_sm90
+from mx_kernels.build import jit, machine
+from mx_kernels.plan import options
+from mx_kernels.spec.formats import FOLDED
 from tests.matrix import matrix
 
 pytestmark = pytest.mark.skipif(machine.cutlass_headers() is None, reason="the Hopper compilers install on Linux only")
@@ -21,7 +24,7 @@ VARIANTS = [
 
 def built(backend, weights, which, dtype=torch.bfloat16):
     builds = backend.builds(Problem("sm_90", weights, "mxfp8", 4096, 4096, FOLDED, dtype))
-    return list(jit.ensure(builds[which] if isinstance(which, slice) else [builds[which]], options.resolve()))
+    return list(jit.ensure(builds[which] if isinstance(which, slice) else [builds[which]], options.resolve().cache_dir))
 
 
 @pytest.mark.parametrize(("weights", "which"), VARIANTS)

@@ -11,7 +11,8 @@ from multiprocessing import get_context
 
 import pytest
 
-from mx_kernels import jit, options
+from mx_kernels.build import jit
+from mx_kernels.plan import options
 
 COMPILER = """
 import pathlib, sys, time
@@ -32,7 +33,7 @@ def build(tmp_path):
 
 
 def ensure(build, cache="cache"):
-    return next(jit.ensure([build], options.resolve(cache_dir=build.sources[0].parent / cache)))
+    return next(jit.ensure([build], options.resolve(cache_dir=build.sources[0].parent / cache).cache_dir))
 
 
 def runs(build):

@@ -5,12 +5,12 @@ import dataclasses
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mx_kernels import tuning
 from mx_kernels.backends import Problem
-from mx_kernels.backends.cutedsl_sm90 import tiles as low
-from mx_kernels.backends.cutlass_sm90 import grouped
-from mx_kernels.backends.cutlass_sm90 import tiles as high
-from mx_kernels.formats import FOLDED, ceil_div
+from mx_kernels.backends.hopper.cutedsl import tiles as low
+from mx_kernels.backends.hopper.cutlass import grouped
+from mx_kernels.backends.hopper.cutlass import tiles as high
+from mx_kernels.plan import tuning
+from mx_kernels.spec.formats import FOLDED, ceil_div
 
 H100 = (132, 66, 39, 30, 22, 17, 15, 15)
 SMALL_SLICE = (16, 8, 5, 4, 3, 2, 2, 0)

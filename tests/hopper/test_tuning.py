@@ -12,9 +12,10 @@ import transformers
 import mx_kernels as mx
 from fusion_passes import cli
 from fusion_passes.cli import projections
-from mx_kernels import options, tuner, tuning
 from mx_kernels.backends import Problem
-from mx_kernels.formats import FOLDED
+from mx_kernels.plan import options, tuning
+from mx_kernels.spec.formats import FOLDED
+from mx_kernels.tools import tuner
 
 VERSION_1 = """{"version": 1, "arch": "sm_90", "gpu": "NVIDIA H200", "shapes": [
   {"weights": "mxfp4", "n": 512, "k": 1024, "low_m_max": 64, "tiles": [{"backend": "cutlass", "m": 128, "split": 2}]}

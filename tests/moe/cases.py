@@ -7,12 +7,13 @@ import torch
 
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
-from mx_kernels import options
+from mx_kernels.backends.experts import GroupedOperands, Routing
 from mx_kernels.backends.triton import moe
-from mx_kernels.formats import FOLDED
-from mx_kernels.moe import ops, pipeline, reference
-from mx_kernels.moe.layer import GroupedOperands, Routing
-from mx_kernels.reference import act_mul
+from mx_kernels.ops import moe as ops
+from mx_kernels.plan import options, pipeline
+from mx_kernels.spec import experts as reference
+from mx_kernels.spec.formats import FOLDED
+from mx_kernels.spec.reference import act_mul
 from tests.runtime.data import row_error
 
 RECIPES = {

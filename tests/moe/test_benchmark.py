@@ -9,9 +9,10 @@ import pytest
 from benchmarks import benchmark_cutlass_moe_fp8 as benchmark
 from benchmarks import moe_peers
 from benchmarks.moe_layers import Recipe, Shape, random_tokens
-from mx_kernels import machine, timing, tuning
 from mx_kernels.backends.triton import grouped
-from mx_kernels.moe import pipeline
+from mx_kernels.build import machine
+from mx_kernels.plan import pipeline, tuning
+from mx_kernels.tools import timing
 from tests.moe.test_interpreted import interpret, pytestmark  # noqa: F401
 from tests.runtime.data import row_error
 
@@ -46,7 +47,7 @@ def test_each_switch_reaches_the_kernels(device, per_token, per_channel):
 
 
 def test_a_backend_that_cannot_run_or_is_wrong_shows_nan_and_the_rest_are_timed(device, monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(machine, "missing", {"cutlass_sm90": "nvcc was not found"}.get)
+    monkeypatch.setattr(machine, "missing", {"hopper.cutlass": "nvcc was not found"}.get)
     monkeypatch.setitem(moe_peers.FP8_PEERS, "vLLM CUTLASS", lambda checkpoint: lambda x, ids, weights: x * 0)
     flags = "--model tiny --tp-sizes 1 --batch-size 2 --per-act-token-opts true --per-out-ch-opts false --output"
     benchmark.run(benchmark.parse([*flags.split(), str(tmp_path / "out.json")]), device)

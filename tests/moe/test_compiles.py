@@ -5,14 +5,15 @@ import ctypes
 import pytest
 import torch
 
-from mx_kernels import jit, machine, options
-from mx_kernels.backends.cutlass_sm90 import grouped as cutlass_grouped
+from mx_kernels.backends.experts import Layer
+from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
 from mx_kernels.backends.triton import grouped, launch, moe
-from mx_kernels.formats import FOLDED
-from mx_kernels.moe.experts import problem_of
-from mx_kernels.moe.layer import Layer
-from mx_kernels.moe.reference import SILU
-from mx_kernels.options import Options
+from mx_kernels.build import jit, machine
+from mx_kernels.ops.experts import problem_of
+from mx_kernels.plan import options
+from mx_kernels.plan.options import Options
+from mx_kernels.spec.experts import SILU
+from mx_kernels.spec.formats import FOLDED
 from tests.runtime.test_triton_compiles import compiled  # noqa: F401
 
 CPU = torch.device("cpu")
@@ -58,6 +59,6 @@ def test_triton(arch, compiled, format, layout):  # noqa: F811
     ],
 )
 def test_cutlass(format, which):
-    for path in jit.ensure(cutlass_grouped.builds(format)[which], options.resolve()):
+    for path in jit.ensure(cutlass_grouped.builds(format)[which], options.resolve().cache_dir):
         assert b"sm_90a" in path.read_bytes() and b"GroupedGemm" in path.read_bytes()
         assert ctypes.CDLL(str(path)).mx_grouped_gemm

@@ -6,9 +6,10 @@ import torch
 
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Shape, random_tokens
-from mx_kernels import machine
 from mx_kernels.backends.triton import moe
-from mx_kernels.moe import ops, pipeline
+from mx_kernels.build import machine
+from mx_kernels.ops import moe as ops
+from mx_kernels.plan import pipeline
 from tests.moe.cases import SMALL, TestExactPath, TestKernels, assert_matches, recipes  # noqa: F401
 from tests.runtime import interpreter
 

@@ -9,11 +9,13 @@ import torch.nn.functional as F
 
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, random_tokens
-from mx_kernels import dispatch, machine, options, tuning
-from mx_kernels.formats import FOLDED
-from mx_kernels.moe import ops, pipeline, reference
-from mx_kernels.moe.experts import problem_of
-from mx_kernels.moe.layer import Routing
+from mx_kernels.backends.experts import Routing
+from mx_kernels.build import machine
+from mx_kernels.ops import moe as ops
+from mx_kernels.ops.experts import problem_of
+from mx_kernels.plan import dispatch, options, pipeline, tuning
+from mx_kernels.spec import experts as reference
+from mx_kernels.spec.formats import FOLDED
 from tests.moe.cases import RECIPES, SMALL, recipes
 from tests.runtime.data import row_error
 
@@ -143,7 +145,7 @@ def test_forcing_triton_at_load_leaves_mx_experts_unfolded(simulate):
 
 
 def test_without_nvcc_triton_takes_every_batch_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(machine, "missing", {"cutlass_sm90": "nvcc was not found"}.get)
+    monkeypatch.setattr(machine, "missing", {"hopper.cutlass": "nvcc was not found"}.get)
     settings = options.resolve()
     buckets = dispatch.buckets(problem_of("sm_90", "fp8", FOLDED, 5120, 1024, torch.bfloat16, settings), settings)
     assert buckets.at(1).name == buckets.at(999).name == "triton" and "nvcc was not found" in caplog.text

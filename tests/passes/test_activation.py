@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import mx_kernels as mx
-from mx_kernels import formats, ops, reference
+from mx_kernels import ops
+from mx_kernels.spec import formats, reference
 from tests.matrix import matrix
 from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, linear, quantize, randn
 

@@ -19,7 +19,8 @@ import mx_kernels as mx
 from fusion_passes import fusion_pass
 from fusion_passes.backend import SLOT
 from fusion_passes.fusion_pass import FusionPass
-from mx_kernels import machine, tuning
+from mx_kernels.build import machine
+from mx_kernels.plan import tuning
 from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, error, quantize, randn
 
 

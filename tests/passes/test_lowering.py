@@ -7,8 +7,10 @@ import torch.nn.functional as F
 import fusion_passes
 import mx_kernels as mx
 from fusion_passes.fusion_pass import FusionPass
-from mx_kernels import machine, ops, reference
-from mx_kernels.formats import FOLDED
+from mx_kernels import ops
+from mx_kernels.build import machine
+from mx_kernels.spec import reference
+from mx_kernels.spec.formats import FOLDED
 from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, error, linear, randn
 
 
@@ -163,7 +165,7 @@ def test_a_layout_that_anything_else_can_see_is_kept(use, simulate):
 def test_a_backend_that_is_missing(simulate, monkeypatch):
     simulate("sm_90")
     model, x = MLP(), randn(64, K)
-    monkeypatch.setattr(machine, "missing", lambda module: "nvcc was not found" if module == "cutlass_sm90" else None)
+    monkeypatch.setattr(machine, "missing", lambda module: "nvcc was not found" if module == "hopper.cutlass" else None)
     (captured := Captured(model))(x)
     assert lowered(captured) == {"cutedsl"}
     for options in ({"strict": True}, {"gemm_backend": "cutlass"}):

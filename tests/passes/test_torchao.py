@@ -5,7 +5,8 @@ from torch import nn
 from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 
 import fusion_passes
-from mx_kernels import formats, ops
+from mx_kernels import ops
+from mx_kernels.spec import formats
 from tests.matrix import matrix
 from tests.passes.helpers import Captured, K, error, randn
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from mx_kernels import formats
+from mx_kernels.spec import formats
 
 FORMATS = list(formats.FORMATS)
 LAYOUTS = [*formats.LAYOUTS, formats.FOLDED]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from mx_kernels import machine
+from mx_kernels.build import machine
 
 
 def run(weight, *sizes, format="mxfp8", **keywords):
@@ -83,7 +83,7 @@ def test_a_backend_forced_after_loading_applies_to_every_call(simulate, monkeypa
 
 def test_a_fallback_is_logged_once_and_is_an_error_when_strict_or_forced(simulate, monkeypatch, caplog):
     calls = simulate("sm_90")
-    monkeypatch.setattr(machine, "missing", lambda module: "nvcc was not found" if module == "cutlass_sm90" else None)
+    monkeypatch.setattr(machine, "missing", lambda module: "nvcc was not found" if module == "hopper.cutlass" else None)
     run(prepared(), 512, 512)
     assert calls == [("cutedsl", 512)] * 2
     assert caplog.text.count("nvcc was not found") == 1

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import mx_kernels as mx
-from mx_kernels import linear, machine
-from mx_kernels.formats import FOLDED
+from mx_kernels import linear
+from mx_kernels.build import machine
+from mx_kernels.spec.formats import FOLDED
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
 
 

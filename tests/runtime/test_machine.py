@@ -8,9 +8,10 @@ from importlib import metadata
 import pytest
 import torch
 
-from mx_kernels import dispatch, machine, options
 from mx_kernels.backends import Problem
-from mx_kernels.formats import FOLDED
+from mx_kernels.build import machine
+from mx_kernels.plan import dispatch, options
+from mx_kernels.spec.formats import FOLDED
 
 missing = machine.missing.__wrapped__
 
@@ -26,13 +27,13 @@ def install_nvcc(home, release, monkeypatch):
 @pytest.mark.parametrize(("release", "shown"), [("11.8, V11.8.89", "11.8"), ("12.2, V12.2.140", "12.2"), ("?", "0.0")])
 def test_an_old_nvcc(tmp_path, monkeypatch, release, shown):
     path = install_nvcc(tmp_path, release, monkeypatch)
-    assert missing("cutlass_sm90").startswith(f"{path} is release {shown}: install CUDA toolkit 12.3 or later")
+    assert missing("hopper.cutlass").startswith(f"{path} is release {shown}: install CUDA toolkit 12.3 or later")
 
 
 @pytest.mark.parametrize("release", ["12.3", "12.10", "13.0"])
 def test_a_recent_nvcc(tmp_path, monkeypatch, release):
     install_nvcc(tmp_path, release, monkeypatch)
-    assert missing("cutlass_sm90") is None
+    assert missing("hopper.cutlass") is None
 
 
 def test_with_no_nvcc_cutedsl_takes_every_m(monkeypatch):
@@ -47,7 +48,7 @@ def test_the_nvcc_extra_is_found_with_no_toolkit(monkeypatch):
         pytest.skip("needs the nvcc extra, beside a CUDA 13 build of torch")
     which = shutil.which
     monkeypatch.setattr(shutil, "which", lambda name, path: which(name, path=path.rpartition(":")[2]))
-    assert machine.nvcc().endswith("nvidia/cu13/bin/nvcc") and missing("cutlass_sm90") is None
+    assert machine.nvcc().endswith("nvidia/cu13/bin/nvcc") and missing("hopper.cutlass") is None
 
 
 def test_the_unrelated_aiter_package_is_neither_imported_nor_used(tmp_path, monkeypatch):
@@ -64,6 +65,6 @@ def test_the_unrelated_aiter_package_is_neither_imported_nor_used(tmp_path, monk
 
 def test_a_missing_package_is_named_as_pip_knows_it(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert missing("cutedsl_sm90").endswith("pip install nvidia-cutlass-dsl apache-tvm-ffi")
-    assert missing("cutlass_sm90").endswith("pip install nvidia-cutlass")
+    assert missing("hopper.cutedsl").endswith("pip install nvidia-cutlass-dsl apache-tvm-ffi")
+    assert missing("hopper.cutlass").endswith("pip install nvidia-cutlass")
     assert missing("flashinfer").endswith("pip install flashinfer-python")

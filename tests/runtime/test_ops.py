@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from mx_kernels import checks, ops
-from mx_kernels.formats import FOLDED
+from mx_kernels import ops
+from mx_kernels.spec import checks
+from mx_kernels.spec.formats import FOLDED
 from tests.matrix import matrix
 from tests.runtime.data import FORMATS, LAYOUTS, assert_same_bytes
 

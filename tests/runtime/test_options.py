@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from mx_kernels import options
+from mx_kernels.plan import options
 
 
 @pytest.mark.parametrize(

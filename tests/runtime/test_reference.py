@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mx_kernels as mx
-from mx_kernels import formats, reference
-from mx_kernels.formats import FLOAT_DTYPES, FOLDED, ROUNDINGS
+from mx_kernels.spec import formats, reference
+from mx_kernels.spec.formats import FLOAT_DTYPES, FOLDED, ROUNDINGS
 from tests.runtime.data import FORMATS, LAYOUTS, as_bytes, assert_same_bytes, row_error, varied
 
 MAXIMA = [1, 1.5, 1.625, 1.75, 1.875, 1.9375, 6, 6.5, 7, 448, 480]

@@ -6,8 +6,8 @@ import torch
 from mx_kernels.backends import Problem
 from mx_kernels.backends import triton as kernels
 from mx_kernels.backends.triton import launch, producers
-from mx_kernels.formats import FOLDED, MXFP4, MXFP8
-from mx_kernels.options import Options
+from mx_kernels.plan.options import Options
+from mx_kernels.spec.formats import FOLDED, MXFP4, MXFP8
 
 SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "sm_120": 99 * 1024, "gfx950": 65536}
 ARCHS = ["sm_90", "sm_100", "gfx950", "sm_80", pytest.param("sm_120", marks=pytest.mark.full)]

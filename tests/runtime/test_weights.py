@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mx_kernels as mx
-from mx_kernels import formats, reference, sm90_weights
-from mx_kernels.formats import E2M1_VALUES, FOLDED
+from mx_kernels.backends.hopper import folding
+from mx_kernels.spec import formats, reference
+from mx_kernels.spec.formats import E2M1_VALUES, FOLDED
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
 
 
@@ -30,7 +31,7 @@ def mxfp4_element(tile, r, k):
 def test_tiles_follow_the_documented_formulas(format, element):
     quantized = mx.quantize(torch.randint(-6, 7, (70, 160)) * varied(70, 160).abs()[:, :1].log2().ceil().exp2(), format)
     quantized[1].add_(torch.randint(0, 4, (70, 5), dtype=torch.uint8))
-    folded, values = sm90_weights.fold(*quantized), mx.dequantize(*quantized, format)
+    folded, values = folding.fold(*quantized), mx.dequantize(*quantized, format)
     assert folded.tiles.shape[:2] == (2, 2)
     for n, k in itertools.product(range(128), range(0, 256, 3)):
         stored = element(folded.tiles[n // 64, k // 128], n % 64, k % 128)
@@ -44,16 +45,16 @@ def test_any_bytes_come_back(format, n, blocks, lowest, span):
     element = formats.get_format(format)
     payload = torch.randint(0, 256, (n, blocks * 32 // element.per_byte), dtype=torch.uint8).view(element.dtype)
     scales = torch.randint(lowest, lowest + span + 1, (n, blocks)).clamp(max=255).byte()
-    folded = sm90_weights.fold(payload, scales)
-    assert_same_bytes(sm90_weights.unfold(folded.tiles, folded.row_scales, folded.residue), (payload, scales))
+    folded = folding.fold(payload, scales)
+    assert_same_bytes(folding.unfold(folded.tiles, folded.row_scales, folded.residue), (payload, scales))
 
 
 def test_an_mxfp4_row_gives_up_only_the_range_that_its_heaviest_run_needs():
     weight = torch.zeros(4, 800)
     weight[:, 0] = 6
     weight[1:, 512:768] = torch.tensor([[2], [-3], [6]])
-    folded = sm90_weights.fold(*mx.quantize(weight, "mxfp4"))
-    elements = sm90_weights.folded_elements(folded.tiles, *weight.shape)
+    folded = folding.fold(*mx.quantize(weight, "mxfp4"))
+    elements = folding.folded_elements(folded.tiles, *weight.shape)
     assert torch.equal(elements * folded.row_scales[:, None], weight)
     assert elements[:, 0].tolist() == [384, 384, 192, 96]
     assert elements[:, 512:768].abs().sum(-1).max() == 2**15
@@ -62,11 +63,11 @@ def test_an_mxfp4_row_gives_up_only_the_range_that_its_heaviest_run_needs():
 @pytest.mark.parametrize("format", FORMATS)
 def test_folding_in_chunks_changes_nothing(monkeypatch, format):
     quantized = mx.quantize(varied(200, 96, spread=10), format)
-    whole = sm90_weights.fold(*quantized)
-    monkeypatch.setattr(sm90_weights, "_CHUNK_ELEMENTS", 1)
-    chunked = sm90_weights.fold(*quantized)
+    whole = folding.fold(*quantized)
+    monkeypatch.setattr(folding, "_CHUNK_ELEMENTS", 1)
+    chunked = folding.fold(*quantized)
     assert_same_bytes((chunked.tiles, chunked.row_scales), (whole.tiles, whole.row_scales))
-    assert_same_bytes(sm90_weights.unfold(chunked.tiles, chunked.row_scales, chunked.residue), quantized)
+    assert_same_bytes(folding.unfold(chunked.tiles, chunked.row_scales, chunked.residue), quantized)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -6,12 +6,13 @@ import random
 import pytest
 import torch
 
-from mx_kernels import formats, reference, sm90_weights
 from mx_kernels.backends import Operands, Problem
 from mx_kernels.backends import triton as kernels
+from mx_kernels.backends.hopper import folding
 from mx_kernels.backends.triton import gemm, producers
-from mx_kernels.formats import FLOAT_DTYPES, FOLDED, MXFP4, MXFP8, ROUNDINGS, get_format
-from mx_kernels.options import Options
+from mx_kernels.plan.options import Options
+from mx_kernels.spec import formats, reference
+from mx_kernels.spec.formats import FLOAT_DTYPES, FOLDED, MXFP4, MXFP8, ROUNDINGS, get_format
 from tests.matrix import matrix
 from tests.runtime.data import FORMATS, LAYOUTS, assert_same_bytes, hostile, row_error, varied
 
@@ -178,9 +179,9 @@ def multiplier(device, weight, weights, activations, weight_layout, out_dtype=to
     """A function that runs the GEMM on an activation, and the float64 weight that it multiplies by."""
     n, k = weight.shape
     if weight_layout == FOLDED:
-        folded = sm90_weights.fold(*reference.quantize(weight, get_format(weights), "rceil", "row_major"))
+        folded = folding.fold(*reference.quantize(weight, get_format(weights), "rceil", "row_major"))
         stored = folded.tiles, folded.row_scales
-        exact = sm90_weights.folded_elements(folded.tiles, n, k).double() * folded.row_scales[:, None]
+        exact = folding.folded_elements(folded.tiles, n, k).double() * folded.row_scales[:, None]
     else:
         stored = reference.quantize(weight, get_format(weights), "rceil", weight_layout)
         exact = reference.dequantize(*stored, weight_layout, torch.float64)

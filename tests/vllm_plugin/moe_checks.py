@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fusion_passes.cli import experts
-from mx_kernels.options import Options
+from mx_kernels.plan.options import Options
 from tests.vllm_plugin import cases, moe_cases
 from tests.vllm_plugin.moe_cases import MoeCase
 from tests.vllm_plugin.results import BOUNDS

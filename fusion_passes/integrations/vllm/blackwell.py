@@ -9,7 +9,7 @@ from fusion_passes.report import Gemm
 from fusion_passes.sites import Quantize
 from mx_kernels import ops
 from mx_kernels.backends import Problem
-from mx_kernels.formats import BLOCK
+from mx_kernels.spec.formats import BLOCK
 
 LAYOUT = "swizzle_128x4"
 

@@ -18,9 +18,9 @@ from vllm.config import get_current_vllm_config_or_none
 import mx_kernels as mx
 from fusion_passes.integrations.vllm import hooks, linear, summary
 from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass, installed
-from mx_kernels import dispatch
-from mx_kernels.moe.experts import Experts, problem_of
-from mx_kernels.options import Options
+from mx_kernels.ops.experts import Experts, problem_of
+from mx_kernels.plan import dispatch
+from mx_kernels.plan.options import Options
 
 logger = logging.getLogger("fusion_passes")
 

@@ -14,9 +14,11 @@ from vllm.platforms import current_platform
 import mx_kernels as mx
 from fusion_passes.integrations.vllm import hooks
 from fusion_passes.integrations.vllm.graph_pass import installed
-from mx_kernels import dispatch, machine, ops
+from mx_kernels import ops
 from mx_kernels.backends import Problem
-from mx_kernels.options import Options
+from mx_kernels.build import machine
+from mx_kernels.plan import dispatch
+from mx_kernels.plan.options import Options
 
 logger = logging.getLogger("fusion_passes")
 

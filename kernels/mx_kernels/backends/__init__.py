@@ -6,10 +6,17 @@ from typing import Protocol
 
 import torch
 
-from mx_kernels.options import Options
-
 DTYPE_CODES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 """How the Hopper kernels are told a dtype at run time; 0 is an absent tensor."""
+
+
+class Settings(Protocol):
+    """The settings that a backend may read."""
+
+    @property
+    def cache_dir(self) -> str | None: ...
+    @property
+    def batch_invariant(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ Launcher = Callable[[Operands], None]
 
 
 class Backend(Protocol):
-    def prepare(self, problem: Problem, options: Options, device: torch.device, name: str) -> Launcher:
+    def prepare(self, problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
         """Builds all that any M needs, so that the launcher, which fills ``out``, never compiles or synchronises.
 
         ``name`` is the backend's name in dispatch, for a module that serves several.

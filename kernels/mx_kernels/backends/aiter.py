@@ -3,14 +3,13 @@
 import torch
 from aiter.ops.triton.gemm_afp4wfp4 import _get_config, gemm_afp4wfp4
 
-from mx_kernels.backends import Launcher, Operands, Problem
-from mx_kernels.formats import BLOCK
-from mx_kernels.options import Options
+from mx_kernels.backends import Launcher, Operands, Problem, Settings
+from mx_kernels.spec.formats import BLOCK
 
 LARGEST_WARM_M = 512
 
 
-def prepare(problem: Problem, options: Options, device: torch.device, name: str) -> Launcher:
+def prepare(problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
     # AITER's tables change the tiles and the split of K with M, and so the order of a row's sum.
     fixed = None
     if options.batch_invariant:

@@ -2,21 +2,21 @@
 
 import torch
 
-from mx_kernels import reference, sm90_weights
-from mx_kernels.backends import Launcher, Operands, Problem
-from mx_kernels.formats import FOLDED
-from mx_kernels.options import Options
+from mx_kernels.backends import Launcher, Operands, Problem, Settings
+from mx_kernels.backends.hopper import folding
+from mx_kernels.spec import reference
+from mx_kernels.spec.formats import FOLDED
 
 
 def _launch(call: Operands) -> None:
     x = reference.dequantize(call.payload, call.scales, call.layout, torch.float64)
     if call.weight_layout == FOLDED:
-        elements = sm90_weights.folded_elements(call.weight, call.out.shape[1], x.shape[1])
+        elements = folding.folded_elements(call.weight, call.out.shape[1], x.shape[1])
         weight = elements.double() * call.weight_scales[:, None]
     else:
         weight = reference.dequantize(call.weight, call.weight_scales, call.weight_layout, torch.float64)
     call.out.copy_(reference.gemm(x, weight, call.bias, call.out.dtype))
 
 
-def prepare(problem: Problem, options: Options, device: torch.device, name: str) -> Launcher:
+def prepare(problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
     return _launch

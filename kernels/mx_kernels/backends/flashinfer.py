@@ -7,9 +7,10 @@ import flashinfer
 import torch
 from flashinfer.autotuner import AutoTuner
 
-from mx_kernels import formats, support, tuning
 from mx_kernels.backends import Launcher, Operands, Problem
-from mx_kernels.options import Options
+from mx_kernels.plan import support, tuning
+from mx_kernels.plan.options import Options
+from mx_kernels.spec import formats
 
 LAYOUT = "swizzle_128x4"
 VENDOR_NAMES = {"cutedsl": "cute-dsl", "cutlass": "cutlass", "cudnn": "cudnn"}

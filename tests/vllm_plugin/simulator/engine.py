@@ -27,7 +27,8 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 from vllm.v1.worker.worker_base import WorkerBase
 
-from mx_kernels import dispatch, reference
+from mx_kernels.plan import dispatch
+from mx_kernels.spec import reference
 from tests import vendors
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.results import Result

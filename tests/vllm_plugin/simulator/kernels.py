@@ -9,8 +9,10 @@ from vllm.model_executor.layers import layernorm
 from vllm.model_executor.models import registry
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
-from mx_kernels import dispatch, machine, reference
 from mx_kernels.backends import cpu
+from mx_kernels.build import machine
+from mx_kernels.plan import dispatch
+from mx_kernels.spec import reference
 from tests import vendors
 
 _library = torch.library.Library("_C", "IMPL")

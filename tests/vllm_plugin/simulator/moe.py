@@ -8,7 +8,8 @@ from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from fusion_passes.integrations.vllm import experts
-from mx_kernels.moe import ops, reference
+from mx_kernels.ops import moe as ops
+from mx_kernels.spec import experts as reference
 from tests import vendors
 from tests.vllm_plugin import cases, moe_cases
 from tests.vllm_plugin.simulator import engine

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from mx_kernels import formats
+from mx_kernels.spec import formats
 
 FOLDED = tl.constexpr(formats.FOLDED)
 SEGMENT = tl.constexpr(formats.SEGMENT)

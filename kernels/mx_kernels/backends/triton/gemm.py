@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from mx_kernels import formats
-from mx_kernels.backends import Launcher, Operands, Problem
+from mx_kernels.backends import Launcher, Operands, Problem, Settings
 from mx_kernels.backends.triton import gemm_kernels, launch
 from mx_kernels.backends.triton.launch import TYPES, Variant
-from mx_kernels.formats import BLOCK, ceil_div
-from mx_kernels.options import Options
+from mx_kernels.spec import formats
+from mx_kernels.spec.formats import BLOCK, ceil_div
 
 _DECODE_BLOCKS, _SUM_TILE = 32, 512
 _ENOUGH_PROGRAMS = 256
@@ -66,14 +65,14 @@ def _decoder(problem: Problem) -> Variant:
     return Variant(gemm_kernels.mx_decode, signature, (problem.activations, _DECODE_BLOCKS), 4)
 
 
-def variants(problem: Problem, options: Options) -> list[Variant]:
+def variants(problem: Problem, options: Settings) -> list[Variant]:
     """Every kernel that a problem launches."""
     chosen = tilings(problem, options.batch_invariant)
     adders = [_adder(problem, each.splits) for each in chosen if each.splits > 1]
     return [_decoder(problem), *(_multiplier(problem, each) for each in chosen), *adders]
 
 
-def prepare(problem: Problem, options: Options, device: torch.device, name: str) -> Launcher:
+def prepare(problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
     n, k, blocks = problem.n, problem.k, problem.k // BLOCK
     loaded = {each: launch.load(each, device) for each in variants(problem, options)}
     decode = loaded[_decoder(problem)]

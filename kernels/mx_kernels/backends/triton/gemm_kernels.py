@@ -6,7 +6,7 @@ The activation is decoded once. The weight is decoded as it streams, and takes t
 import triton
 import triton.language as tl
 
-from mx_kernels import formats
+from mx_kernels.backends.hopper.folding import FP4_BIAS, TILE_BYTES
 from mx_kernels.backends.triton.elements import (
     FOLDED,
     SEGMENT,
@@ -17,7 +17,7 @@ from mx_kernels.backends.triton.elements import (
     scale_offset,
     scale_value,
 )
-from mx_kernels.sm90_weights import FP4_BIAS, TILE_BYTES
+from mx_kernels.spec import formats
 
 LAYOUTS = ("row_major", "swizzle_128x4", "swizzle_8x4", "aiter_shuffle", formats.FOLDED)
 _FP4_BIAS = tl.constexpr(FP4_BIAS)
@@ -85,7 +85,7 @@ def _folded_weight(
     FORMAT: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
-    """Reads the tiles that ``sm90_weights`` describes, without the row scales."""
+    """Reads the tiles that ``folding`` describes, without the row scales."""
     block = (step * BLOCKS + tl.arange(0, BLOCKS))[None, :, None]
     r, inside = (n & 63)[:, None, None], block < blocks
     tile = (n >> 6).to(tl.int64)[:, None, None] * tl.cdiv(blocks, 4) + (block >> 2)

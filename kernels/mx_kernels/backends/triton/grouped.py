@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
-from mx_kernels import formats
+from mx_kernels.backends import Settings
+from mx_kernels.backends.experts import GroupedOperands, Layer
 from mx_kernels.backends.triton import grouped_kernels, launch
 from mx_kernels.backends.triton.launch import TYPES, Variant
-from mx_kernels.formats import FOLDED, ceil_div
-from mx_kernels.moe.experts import ELEMENTS
-from mx_kernels.moe.layer import GroupedOperands, Layer
-from mx_kernels.options import Options
+from mx_kernels.ops.experts import ELEMENTS
+from mx_kernels.spec import formats
+from mx_kernels.spec.formats import FOLDED, ceil_div
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def variants(layer: Layer) -> dict[tuple[Tile, bool], Variant]:
 class Gemm:
     """One layer on one device."""
 
-    def __init__(self, layer: Layer, options: Options, device: torch.device) -> None:
+    def __init__(self, layer: Layer, options: Settings, device: torch.device) -> None:
         self.problem, self.device, self.tiles = layer.problem, device, _tiles(layer)
         self.kernels = {key: launch.load(each, device) for key, each in variants(layer).items()}
 

@@ -7,11 +7,11 @@ Row-major operands multiply exactly, as bfloat16.
 import triton
 import triton.language as tl
 
+from mx_kernels.backends.hopper.folding import TILE_BYTES, TILE_K
 from mx_kernels.backends.triton.elements import FOLDED, SEGMENT, decode
 from mx_kernels.backends.triton.gemm_kernels import _block_scaled_weight
 from mx_kernels.backends.triton.producer_kernels import _start
-from mx_kernels.formats import MXFP4, MXFP8
-from mx_kernels.sm90_weights import TILE_BYTES, TILE_K
+from mx_kernels.spec.formats import MXFP4, MXFP8
 
 _STEP = tl.constexpr(TILE_K)
 _FP8_TILE_BYTES, _FP4_TILE_BYTES = tl.constexpr(TILE_BYTES[MXFP8]), tl.constexpr(TILE_BYTES[MXFP4])

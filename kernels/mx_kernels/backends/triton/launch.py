@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas_version
 from triton.compiler import ASTSource, CompiledKernel
 
-from mx_kernels import jit, machine, options
+from mx_kernels.build import jit, machine
+from mx_kernels.plan import options
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.uint8: "u8"}
 
@@ -78,7 +79,7 @@ def compile_variant(variant: Variant, arch: str) -> CompiledKernel:
 
 def cache_dir() -> Path:
     """Not Triton's own cache, which Inductor and vLLM move about, so that a later start would miss."""
-    return jit.cache_dir(options.resolve()) / "triton"
+    return jit.cache_dir(options.resolve().cache_dir) / "triton"
 
 
 @contextlib.contextmanager

@@ -8,13 +8,13 @@ import torch
 import triton
 from torch import Tensor
 
-from mx_kernels import formats
+from mx_kernels.backends.experts import Groups, Layer, Routing
 from mx_kernels.backends.triton import launch, moe_kernels
 from mx_kernels.backends.triton.launch import Launch, Variant
-from mx_kernels.formats import BLOCK, SEGMENT, ceil_div
-from mx_kernels.moe.experts import ELEMENTS
-from mx_kernels.moe.layer import Groups, Layer, Routing
-from mx_kernels.reference import Quantized
+from mx_kernels.ops.experts import ELEMENTS
+from mx_kernels.spec import formats
+from mx_kernels.spec.formats import BLOCK, SEGMENT, ceil_div
+from mx_kernels.spec.reference import Quantized
 
 _TYPES = {**launch.TYPES, torch.int32: "i32", torch.int64: "i64"}
 _FEW_PAIRS = moe_kernels.FEW_PAIRS.value

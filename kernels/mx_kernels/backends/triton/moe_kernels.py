@@ -9,7 +9,6 @@ Nothing depends on the order in which programs run: a pair's row is the number o
 import triton
 import triton.language as tl
 
-from mx_kernels import formats
 from mx_kernels.backends.triton.elements import SEGMENT, pack_e4m3
 from mx_kernels.backends.triton.producer_kernels import (
     _act_mul,
@@ -21,6 +20,7 @@ from mx_kernels.backends.triton.producer_kernels import (
     _store_quantized,
     _store_words,
 )
+from mx_kernels.spec import formats
 
 FEW_PAIRS = tl.constexpr(512)
 """Up to this many, each pair finds its own row, which saves the launch of ``mx_moe_sort``."""

@@ -10,7 +10,6 @@ turn, and "strided" ones are anything else. A tile in the folded layout is a who
 import triton
 import triton.language as tl
 
-from mx_kernels import formats
 from mx_kernels.backends.triton.elements import (
     FOLDED,
     NAN_SCALE,
@@ -24,6 +23,7 @@ from mx_kernels.backends.triton.elements import (
     scale_offset,
     scale_value,
 )
+from mx_kernels.spec import formats
 
 PADDING_ROWS = tl.constexpr(8)
 """The rows of scale padding that each program past the last row clears."""

@@ -8,12 +8,12 @@ import torch
 import triton
 from torch import Tensor
 
-from mx_kernels import formats
 from mx_kernels.backends import aligned
 from mx_kernels.backends.triton import launch, producer_kernels
 from mx_kernels.backends.triton.launch import TYPES, Launch, Variant
-from mx_kernels.formats import BLOCK, FOLDED, SEGMENT, Format, ceil_div, round_up
-from mx_kernels.reference import Quantized
+from mx_kernels.spec import formats
+from mx_kernels.spec.formats import BLOCK, FOLDED, SEGMENT, Format, ceil_div, round_up
+from mx_kernels.spec.reference import Quantized
 
 FEW_ROWS = 64
 _KERNELS = {

@@ -1,0 +1,1 @@
+"""The sm_90 GEMMs, and the folded weights that they read."""

@@ -1,0 +1,87 @@
+"""Builds, loads and launches the low-M Hopper GEMM of ``kernel.py``."""
+
+import ctypes
+import functools
+import importlib.metadata
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from mx_kernels.backends import DTYPE_CODES, Launcher, Operands, Problem, Settings
+from mx_kernels.backends.hopper.cutedsl import tiles
+from mx_kernels.backends.hopper.cutedsl.tiles import Tile
+from mx_kernels.build import jit
+from mx_kernels.plan import tuning
+
+_SOURCE = Path(__file__).with_name("kernel.py")
+
+
+def _build(problem: Problem, tokens: int) -> jit.Build:
+    half = problem.out_dtype == torch.float16
+    variant = json.dumps({"fp4": problem.weights == "mxfp4", "tokens": tokens, "half": half})
+    versions = map(importlib.metadata.version, ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
+    return jit.Build(
+        name=f"cutedsl-{problem.weights}-{tokens}-{'fp16' if half else 'bf16'}",
+        suffix=".o",
+        command=(sys.executable, "-P", str(_SOURCE), variant),
+        sources=(_SOURCE,),
+        key=(variant, *versions),
+        environment=(("CUTE_DSL_ARCH", "sm_90a"),),
+    )
+
+
+def builds(problem: Problem) -> list[jit.Build]:
+    return [_build(problem, tokens) for tokens in tiles.TOKENS]
+
+
+@functools.cache
+def _load(path: Path) -> Callable[..., None]:
+    import cutlass.cute
+
+    return cutlass.cute.runtime.load_module(str(path), enable_tvm_ffi=True)["launch"]
+
+
+class Gemm:
+    """One problem on one device."""
+
+    def __init__(self, problem: Problem, options: Settings, device: torch.device) -> None:
+        self.problem, self.device = problem, device
+        self.sms = torch.cuda.get_device_properties(device).multi_processor_count
+        self.kernels = dict(zip(tiles.TOKENS, map(_load, jit.ensure(builds(problem), options.cache_dir)), strict=True))
+
+    def default(self, m: int) -> Tile:
+        return tiles.default(self.problem, m, self.sms)
+
+    def invariant(self) -> Tile:
+        return self.default(32)
+
+    def candidates(self, m: int) -> list[Tile]:
+        return tiles.candidates(self.problem, m, self.sms)
+
+    def run(self, tile: Tile, call: Operands) -> None:
+        bias, (m, n) = call.bias, call.out.shape
+        self.kernels[tile.tokens](
+            call.payload.data_ptr(),
+            call.scales.data_ptr(),
+            call.weight.data_ptr(),
+            call.weight_scales.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            0 if bias is None else DTYPE_CODES[bias.dtype],
+            call.out.data_ptr(),
+            m,
+            n,
+            self.problem.k,
+            tile.split,
+            tile.stages,
+            tile.row_blocks,
+            tile.prefetch,
+            tile.shared_bytes(self.problem),
+            ctypes.c_void_p(torch.cuda.current_stream(self.device).cuda_stream),
+        )
+
+
+def prepare(problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
+    return tuning.launcher(Gemm(problem, options, device), options, name)

@@ -1,0 +1,111 @@
+"""Builds, loads and launches the high-M Hopper GEMM of ``csrc``."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import torch
+
+from mx_kernels.backends import DTYPE_CODES, Launcher, Operands, Problem, Settings
+from mx_kernels.backends.hopper.cutlass import tiles
+from mx_kernels.backends.hopper.cutlass.tiles import Tile
+from mx_kernels.build import jit, machine
+from mx_kernels.plan import tuning
+from mx_kernels.spec.formats import round_up
+
+_SOURCES = Path(__file__).with_name("csrc")
+_FLAGS = (
+    *("-std=c++17", "-O3", "-DNDEBUG", "-DCUTLASS_ENABLE_GDC_FOR_SM90", "--expt-relaxed-constexpr"),
+    *("-gencode=arch=compute_90a,code=sm_90a", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"),
+)
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("x", "x_scales", "weight", "row_scales", "bias", "out")),
+        *((name, ctypes.c_int) for name in ("bias_dtype", "out_dtype", "m", "n", "k", "out_stride")),
+        *((name, ctypes.c_int) for name in ("pair", "split", "clusters")),
+    )
+
+
+def build(name: str, source: Path, weights: str, tokens: int) -> jit.Build:
+    """One variant of a kernel, which may include the headers beside its source and those of ``csrc``."""
+    nvcc, headers = str(machine.nvcc()), Path(str(machine.cutlass_headers()))
+    flags = (*_FLAGS, f"-DMX_FP4={int(weights == 'mxfp4')}", f"-DMX_TOKENS={tokens}")
+    # NVIDIA's wheels keep the run-time library where nvcc does not look.
+    libraries = Path(nvcc).parent.parent / "lib"
+    own = (file for folder in dict.fromkeys([_SOURCES, source.parent]) for file in sorted(folder.iterdir()))
+    return jit.Build(
+        name=f"{name}-{weights}-{tokens}",
+        suffix=".so",
+        command=(nvcc, *flags, f"-I{headers}", f"-I{_SOURCES}", f"-L{libraries}", str(source), "-o"),
+        sources=(*own, headers / "cutlass/version.h"),
+        key=(*flags, str(machine.nvcc_version(nvcc))),
+    )
+
+
+def builds(problem: Problem) -> list[jit.Build]:
+    return [build("cutlass", _SOURCES / "sm90_gemm.cu", problem.weights, tokens) for tokens in tiles.TOKENS]
+
+
+def _check(message: bytes | None) -> None:
+    if message:
+        raise RuntimeError(f"the CUTLASS GEMM could not start: {message.decode()}")
+
+
+@functools.cache
+def _load(path: Path, device: torch.device) -> tuple[ctypes.CDLL, tuple[int, ...]]:
+    """A library, and how many clusters of each size from 1 to 8 the device runs at once."""
+    library, capacities = ctypes.CDLL(str(path)), (ctypes.c_int * 8)()
+    library.mx_load.restype = library.mx_gemm.restype = ctypes.c_char_p
+    library.mx_gemm.argtypes = (ctypes.POINTER(_Arguments), ctypes.c_void_p)
+    with torch.cuda.device(device):
+        _check(library.mx_load(capacities))
+    return library, tuple(capacities)
+
+
+class Gemm:
+    """One problem on one device."""
+
+    def __init__(self, problem: Problem, options: Settings, device: torch.device) -> None:
+        self.problem, self.device = problem, device
+        loaded = [_load(path, device) for path in jit.ensure(builds(problem), options.cache_dir)]
+        self.kernels = {tokens: library.mx_gemm for tokens, (library, _) in zip(tiles.TOKENS, loaded, strict=True)}
+        self.capacities = loaded[-1][1]  # the same for every variant, since each fills a multiprocessor
+
+    def default(self, m: int) -> Tile:
+        return tiles.default(self.problem, m, self.capacities)
+
+    def invariant(self) -> Tile:
+        return Tile(128, 1, 1)
+
+    def candidates(self, m: int) -> list[Tile]:
+        return tiles.candidates(self.problem, m, self.capacities)
+
+    def run(self, tile: Tile, call: Operands) -> None:
+        bias, (m, n) = call.bias, call.out.shape
+        out = call.out if n % 8 == 0 else call.out.new_empty(m, round_up(n, 8))  # the copy engine's row alignment
+        arguments = _Arguments(
+            call.payload.data_ptr(),
+            call.scales.data_ptr(),
+            call.weight.data_ptr(),
+            call.weight_scales.data_ptr(),
+            None if bias is None else bias.data_ptr(),
+            out.data_ptr(),
+            0 if bias is None else DTYPE_CODES[bias.dtype],
+            DTYPE_CODES[out.dtype],
+            m,
+            n,
+            self.problem.k,
+            out.shape[1],
+            tile.pair,
+            tile.split,
+            tile.clusters(self.problem, m, self.capacities),
+        )
+        _check(self.kernels[tile.tokens](arguments, torch.cuda.current_stream(self.device).cuda_stream))
+        if out is not call.out:
+            call.out.copy_(out[:, :n])
+
+
+def prepare(problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
+    return tuning.launcher(Gemm(problem, options, device), options, name)

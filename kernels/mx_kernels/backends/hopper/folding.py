@@ -1,0 +1,191 @@
+"""Folds MX weights against one exponent a row, and packs them in the tiles that both Hopper GEMMs stream.
+
+A packed weight is ``[ceil(N / 64), ceil(K / 128), bytes of a tile]`` with a float32 scale for each of the N rows. A
+tile covers 64 rows and 128 columns, padded with zeros, so that a pipeline stage is one bulk copy.
+
+MXFP8, 8192 bytes: the folded e4m3 elements as wgmma reads them from shared memory. Element (r, k) is at
+``r * 128 + (k // 16 ^ r % 8) * 16 + k % 16``.
+
+MXFP4, 4224 bytes: e2m1 codes in the order of wgmma's register fragments, then 4-bit block exponents. With
+``r = 16 * warp + 8 * half + group`` and ``k = 32 * block + 16 * high + 4 * quad + i``:
+
+- 32-bit word ``512 * half + 4 * (32 * warp + 4 * group + quad) + block`` holds the magnitude of element (r, k) at bit
+  ``16 * high + 4 * i``, where a byte permute takes its selector, and the sign at bit ``8 * i + 7 - 4 * high``.
+- Nibble ``half`` of byte ``4096 + 4 * (8 * warp + group) + block`` holds an exponent s from 0 to 11. The folded element
+  is ``code * 2 ** (s - 5)``, which is always a normal e4m3 number or zero.
+- The magnitudes in each run of 256 columns add up to at most 2^15. The CUTLASS GEMM relies on that to convert a run's
+  sum to fp16 without scaling it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from mx_kernels.spec import reference
+from mx_kernels.spec.formats import BLOCK, MXFP4, MXFP8, NAN_SCALE, Format, ceil_div, format_of, round_up
+
+TILE_N, TILE_K = 64, 128
+RUN = 2 * TILE_K
+"""Columns between restarts of the tensor cores' accumulator."""
+TILE_BYTES = {MXFP8: 8192, MXFP4: 4224}
+FP4_WINDOW, FP4_BIAS, FP4_RUN_LIMIT = 11, 5, 2**15
+MAX_COLUMN_CHANGE = 0.01
+"""A weight is not folded if that would change a group of 32 input columns by more than this, in relative L2 norm."""
+_CHUNK_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True, eq=False)
+class Residue:
+    """What folding forgot, kept on the host: the block scales, and the payload bytes that it altered."""
+
+    scales: torch.Tensor
+    positions: torch.Tensor
+    values: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Folded:
+    tiles: torch.Tensor
+    row_scales: torch.Tensor
+    residue: Residue
+    column_change: float
+
+
+def _to_tiles(x: torch.Tensor, width: int) -> torch.Tensor:
+    """``[rows, columns]`` as ``[row tiles, column tiles, TILE_N, width]``."""
+    rows, columns = x.shape
+    x = F.pad(x, (0, round_up(columns, width) - columns, 0, round_up(rows, TILE_N) - rows))
+    return x.view(-1, TILE_N, ceil_div(columns, width), width).transpose(1, 2)
+
+
+def _from_tiles(tiles: torch.Tensor) -> torch.Tensor:
+    return tiles.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def _swizzle(tiles: torch.Tensor) -> torch.Tensor:
+    """Applies or undoes the 128-byte swizzle of ``[..., 8192]`` tiles."""
+    chunk = torch.arange(TILE_N * 8, device=tiles.device)
+    return tiles.unflatten(-1, (-1, 16))[..., chunk ^ (chunk // 8 % 8), :].flatten(-2)
+
+
+def tile_e4m3(elements: torch.Tensor) -> torch.Tensor:
+    return _swizzle(_to_tiles(elements.view(torch.uint8), TILE_K).flatten(2)).view(MXFP8.dtype)
+
+
+def _fp4_bit_positions(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Where the magnitude and the sign of element ``4 * high + i`` of a word lie."""
+    element = torch.arange(8, dtype=torch.int32, device=device)
+    return 4 * element, 8 * (element % 4) + 7 - 4 * (element // 4)
+
+
+def _pack_fp4(codes: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
+    tiles = _to_tiles(codes, TILE_K)
+    grid = tiles.shape[:2]
+    # (warp, half, group, block, high, quad, i) -> (half, warp, group, quad, block, high, i)
+    elements = tiles.reshape(-1, 4, 2, 8, 4, 2, 4, 4).permute(0, 2, 1, 3, 6, 4, 5, 7).reshape(*grid, -1, 8).int()
+    magnitude_at, sign_at = _fp4_bit_positions(codes.device)
+    words = ((elements & 7) << magnitude_at | (elements >> 3) << sign_at).sum(-1, dtype=torch.int32)
+    halves = _to_tiles(exponents, TILE_K // BLOCK).reshape(*grid, 4, 2, 32)
+    return torch.cat([words.view(torch.uint8), (halves[..., 0, :] | halves[..., 1, :] << 4).flatten(2)], dim=-1)
+
+
+def _unpack_fp4(tiles: torch.Tensor) -> torch.Tensor:
+    grid, code_bytes = tiles.shape[:2], TILE_N * TILE_K // 2
+    words = tiles[..., :code_bytes].contiguous().view(torch.int32)[..., None]
+    magnitude_at, sign_at = _fp4_bit_positions(tiles.device)
+    elements = (words >> magnitude_at & 7 | (words >> sign_at & 1) << 3).to(torch.uint8)
+    codes = elements.view(-1, 2, 4, 8, 4, 4, 2, 4).permute(0, 2, 1, 3, 5, 6, 4, 7).reshape(*grid, TILE_N, TILE_K)
+    codes = _from_tiles(codes)
+    pairs = tiles[..., code_bytes:].reshape(*grid, 4, 32)
+    exponents = _from_tiles(torch.stack([pairs & 15, pairs >> 4], dim=-2).view(*grid, TILE_N, TILE_K // BLOCK))
+    return _shift(reference.decode(codes[:, 0::2] | codes[:, 1::2] << 4), exponents.int() - FP4_BIAS)
+
+
+def _shift(elements: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
+    """Multiplies each block by a power of two. Past 2^64 either way, every element saturates or vanishes alike."""
+    return (reference.blocks(elements) * reference.power_of_two(exponents.clamp(-64, 64))[..., None]).flatten(-2)
+
+
+def folded_elements(tiles: torch.Tensor, n: int, k: int) -> torch.Tensor:
+    """The ``[n, k]`` float32 values that the tensor cores multiply, before the row scales."""
+    if format_of(tiles) == MXFP4:
+        return _unpack_fp4(tiles)[:n, :k]
+    rows = _from_tiles(_swizzle(tiles.view(torch.uint8)).unflatten(-1, (TILE_N, TILE_K)))
+    return rows[:n, :k].view(MXFP8.dtype).float()
+
+
+def _fp4_units(elements: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Each row's largest block gets the top of the window, or up to two steps less if a run is nearly as large."""
+    sums = reference.blocks(elements).abs().sum(-1)
+    units = ((scales * (sums > 0)).amax(-1, keepdim=True) - (FP4_WINDOW - FP4_BIAS)).clamp(min=1)
+    sums = F.pad(sums * reference.power_of_two((scales - units).clamp(-64, 64)), (0, -sums.shape[1] % (RUN // BLOCK)))
+    heaviest = sums.unflatten(1, (-1, RUN // BLOCK)).sum(-1).amax(-1, keepdim=True)
+    return units + (heaviest > FP4_RUN_LIMIT) + (heaviest > 2 * FP4_RUN_LIMIT)
+
+
+def _fold_rows(elements: torch.Tensor, scales: torch.Tensor, format: Format) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tiles of some rows, and each row's unit as a scale byte."""
+    if format == MXFP8:
+        units = reference.tight_scales(elements, scales).amax(-1, keepdim=True).clamp(1, 254)
+        return tile_e4m3(reference.encode(_shift(elements, scales - units), MXFP8)), units
+    units = _fp4_units(elements, scales)
+    exponents = scales - units + FP4_BIAS
+    codes = reference.unpack_nibbles(reference.encode(_shift(elements, exponents.clamp(max=0)), MXFP4))
+    return _pack_fp4(codes, exponents.clamp(0, FP4_WINDOW).to(torch.uint8)), units
+
+
+def _row_chunks(n: int, k: int) -> list[slice]:
+    """Whole tiles of rows, few enough at a time that the float32 temporaries stay small."""
+    step = round_up(max(1, _CHUNK_ELEMENTS // k), TILE_N)
+    return [slice(start, min(n, start + step)) for start in range(0, n, step)]
+
+
+def _tile_rows(rows: slice) -> slice:
+    return slice(rows.start // TILE_N, ceil_div(rows.stop, TILE_N))
+
+
+def _unfold(tiles: torch.Tensor, units: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Folded rows as float32 elements under their original block scales."""
+    n, columns = scales.shape
+    return _shift(folded_elements(tiles, n, columns * BLOCK), units - scales)
+
+
+def fold(payload: torch.Tensor, scales: torch.Tensor) -> Folded:
+    """Folds a row-major ``[N, K]`` MX weight on its own device."""
+    format = format_of(payload)
+    n, k = payload.shape[0], payload.shape[1] * format.per_byte
+    tiles = payload.new_empty(ceil_div(n, TILE_N), ceil_div(k, TILE_K), TILE_BYTES[format])
+    row_scales = payload.new_empty(n, dtype=torch.float32)
+    change, size = payload.new_zeros(2, k // BLOCK, dtype=torch.float64)
+    positions, values = [], []
+    for rows in _row_chunks(n, k):
+        original, block_scales = payload[rows].contiguous(), scales[rows].int()
+        elements = reference.decode(original)
+        packed, units = _fold_rows(elements, block_scales, format)
+        spoiled = (block_scales == NAN_SCALE).any(-1, keepdim=True)
+        units = torch.where(spoiled, NAN_SCALE, units)
+        tiles[_tile_rows(rows)], row_scales[rows] = packed, reference.decode_scales(units[:, 0])
+
+        restored = _unfold(packed, units, block_scales)
+        weights = torch.where(spoiled, 0, reference.decode_scales(block_scales).double().square())
+        change += (reference.blocks(restored - elements).square().nansum(-1) * weights).sum(0)
+        size += (reference.blocks(elements).square().nansum(-1) * weights).sum(0)
+        original = original.view(torch.uint8).flatten()
+        altered = (reference.encode(restored, format).view(torch.uint8).flatten() != original).nonzero()[:, 0]
+        positions.append(altered.cpu() + rows.start * payload.shape[1])
+        values.append(original[altered].cpu())
+    residue = Residue(scales.to("cpu", copy=True).contiguous(), torch.cat(positions), torch.cat(values))
+    return Folded(tiles, row_scales, residue, (change / size).nan_to_num(0).max().sqrt().item())
+
+
+def unfold(tiles: torch.Tensor, row_scales: torch.Tensor, residue: Residue) -> tuple[torch.Tensor, torch.Tensor]:
+    """The row-major payload and scales that ``fold`` was given, on the tiles' device."""
+    format, scales = format_of(tiles), residue.scales.to(tiles.device, copy=True)
+    n, k = scales.shape[0], scales.shape[1] * BLOCK
+    units = (row_scales.view(torch.int32) >> 23 & 255)[:, None]
+    payload = tiles.new_empty(n, k // format.per_byte)
+    for rows in _row_chunks(n, k):
+        payload[rows] = reference.encode(_unfold(tiles[_tile_rows(rows)], units[rows], scales[rows].int()), format)
+    payload.view(torch.uint8).view(-1)[residue.positions.to(tiles.device)] = residue.values.to(tiles.device)
+    return payload, scales

@@ -1,0 +1,1 @@
+"""Whole models: quantizing, loading and saving."""

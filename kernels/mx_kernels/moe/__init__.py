@@ -1,1 +1,0 @@
-"""Mixture-of-experts layers: prepared experts, the fused operator, and its reference."""

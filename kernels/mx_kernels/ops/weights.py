@@ -1,0 +1,94 @@
+"""Prepares an MX weight, once, in the form that its device's GEMMs read."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from mx_kernels.backends.hopper import folding
+from mx_kernels.build import machine
+from mx_kernels.plan import dispatch
+from mx_kernels.plan import options as settings
+from mx_kernels.spec import checks, formats, reference
+from mx_kernels.spec.formats import FOLDED
+
+logger = logging.getLogger("mx_kernels")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """An ``[n, k]`` MX weight from ``prepare_weight``. ``data`` and ``scales`` are private to the kernels."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    format: str
+    layout: str
+    n: int
+    k: int
+    options: str = "{}"
+    residue: folding.Residue | None = None
+
+    def unpack(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The payload and row-major scales from which this was prepared, byte for byte.
+
+        A folded weight with no residue is a meta or fake tensor, which has only a shape to give back.
+        """
+        if self.residue is not None:
+            return folding.unfold(self.data, self.scales, self.residue)
+        if self.layout == FOLDED:
+            values = self.data.new_empty(self.n, self.k)
+            return formats.empty_quantized(values, formats.get_format(self.format), "row_major")
+        return self.data, reference.row_major_scales(self.data, self.scales, self.layout)
+
+
+def dequantize_weight(
+    data: torch.Tensor, scales: torch.Tensor, layout: str, k: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """The ``[N, k]`` values that the GEMM multiplies."""
+    if layout == FOLDED:
+        return (folding.folded_elements(data, scales.shape[0], k) * scales[:, None]).to(dtype)
+    return reference.dequantize(data, scales, layout, dtype)
+
+
+def is_faithful(folded: folding.Folded, name: str, options: settings.Options) -> bool:
+    """Whether a folded weight may be used. If not, that is logged, or is an error where no fallback is allowed."""
+    if folded.column_change <= folding.MAX_COLUMN_CHANGE:
+        return True
+    reason = (
+        f"folding {name} would change a group of 32 input columns by {folded.column_change:.1%}, so it needs the "
+        "exact and slower Triton GEMM"
+    )
+    if options.strict or options.gemm_backend != "auto":
+        setting = "strict mode" if options.strict else f"gemm_backend={options.gemm_backend!r}"
+        raise RuntimeError(f"{setting}: {reason}")
+    logger.warning(reason)
+    return False
+
+
+def prepare_weight(
+    payload: torch.Tensor, scales: torch.Tensor, format: str, *, layout: str = "row_major", **options: object
+) -> Weight:
+    """Prepares an ``[N, K]`` MX weight for ``gemm`` on the device where it lies. ``options`` apply to its GEMMs."""
+    overrides = settings.encode(**options)
+    resolved = settings.from_json(overrides)
+    formats.check_choice("layout", layout, formats.LAYOUTS)
+    checks.payload_dtype(payload, format)
+    if payload.dim() != 2 or payload.shape[0] == 0:
+        raise ValueError(f"payload has shape {list(payload.shape)}; a weight is [N, K] with N of 1 or more")
+    scales = formats.scale_bytes_of(scales)
+    n, k = payload.shape[0], checks.quantized(payload, scales, layout)
+    payload, scales = payload.detach().contiguous(), reference.row_major_scales(payload, scales, layout)
+
+    arch = machine.device_arch(payload.device)
+    activations = dispatch.default_activations(arch, format, resolved)
+    wanted = dispatch.weight_layout(arch, format, activations, n, k, resolved, machine.missing)
+    if wanted == FOLDED and (payload.is_meta or is_fake(payload)):
+        tiles = payload.new_empty(checks.tiled_shape(formats.get_format(format), n, k))
+        return Weight(tiles, payload.new_empty(n, dtype=torch.float32), format, FOLDED, n, k, overrides)
+    if wanted == FOLDED:
+        folded = folding.fold(payload, scales)
+        if is_faithful(folded, f"the {format} weight of N={n}, K={k}", resolved):
+            return Weight(folded.tiles, folded.row_scales, format, FOLDED, n, k, overrides, folded.residue)
+        wanted = "row_major"
+    return Weight(payload, reference.arrange_scales(scales, wanted), format, wanted, n, k, overrides)

@@ -1,0 +1,1 @@
+"""Decides once how a problem runs: settings, backends and tiles."""

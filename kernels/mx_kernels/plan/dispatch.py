@@ -1,0 +1,203 @@
+"""Chooses the GEMM backend for each M, and runs it."""
+
+import functools
+import importlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from mx_kernels.backends import Backend, Launcher, Operands, Problem, aligned
+from mx_kernels.build import machine
+from mx_kernels.plan import options as settings
+from mx_kernels.plan import support, tuning
+from mx_kernels.plan.options import Options
+from mx_kernels.plan.support import Candidate
+from mx_kernels.spec import formats, reference
+from mx_kernels.spec.formats import FOLDED
+
+logger = logging.getLogger("mx_kernels")
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """The backend for ``M <= low_m_max``, the one above, and why any that comes first was passed over."""
+
+    low: Candidate
+    high: Candidate
+    low_m_max: int
+    passed_over: tuple[str, ...] = ()
+
+    def at(self, m: int) -> Candidate:
+        return self.low if m <= self.low_m_max else self.high
+
+    def over(self, lowest: int, highest: float) -> str:
+        """The backend for a whole range of M, or "auto" if the choice must wait until run time."""
+        if highest <= self.low_m_max:
+            return self.low.name
+        return self.high.name if lowest > self.low_m_max or self.low == self.high else "auto"
+
+    @property
+    def reached(self) -> tuple[Candidate, ...]:
+        """The backends that some M goes to."""
+        return tuple(dict.fromkeys([self.at(1), self.high]))
+
+    @property
+    def layout(self) -> str:
+        """The layout in which a producer should write the activation."""
+        return self.high.layout or "row_major"
+
+    @property
+    def fell_back(self) -> bool:
+        return bool(self.passed_over)
+
+
+def _describe(problem: Problem) -> str:
+    return f"{problem.weights} weights of N={problem.n}, K={problem.k} on {problem.arch}"
+
+
+def choose(problem: Problem, options: Options, missing: Callable[[str], str | None] = lambda module: None) -> Buckets:
+    """The buckets of a problem. ``missing`` says why a backend's module cannot run; by default all can."""
+    known = support.candidates(problem.arch, problem.weights)
+    reasons = {each.name: missing(each.module) or support.refusal(each, problem) for each in known}
+    usable = [each for each in known if reasons[each.name] is None]
+    if (forced := options.gemm_backend) != "auto":
+        if reason := reasons.get(forced, f"{problem.arch} has no such backend"):
+            raise RuntimeError(f"gemm_backend={forced!r} cannot run {_describe(problem)}: {reason}")
+        usable = [each for each in usable if each.name == forced]
+        return Buckets(usable[0], usable[0], 0)
+    # A backend that has no kernel for the format was never in the running, so leaving it out is no fallback.
+    expected = [each.name for each in known if problem.weights in each.formats]
+    passed_over = tuple(f"{name}: {reasons[name]}" for name in expected if reasons[name])
+    if not usable:
+        raise RuntimeError(f"no backend can run {_describe(problem)}: {'; '.join(passed_over)}")
+    high = next((each for each in usable if each.name == "cutlass"), usable[0])
+    low = high if options.batch_invariant else usable[0]
+    return Buckets(low, high, tuning.low_m_max(problem, options) if low != high else 0, passed_over)
+
+
+@functools.cache
+def buckets(problem: Problem, options: Options) -> Buckets:
+    """The buckets on this machine. A fallback is logged once, or is an error in strict mode."""
+    chosen = choose(problem, options, machine.missing)
+    if chosen.fell_back:
+        names = " and ".join(dict.fromkeys([chosen.low.name, chosen.high.name]))
+        message = f"{_describe(problem)} fall back to {names} ({'; '.join(chosen.passed_over)})"
+        if options.strict:
+            raise RuntimeError(f"strict mode: {message}")
+        logger.warning(message)
+    return chosen
+
+
+def weight_layout(
+    arch: str,
+    weights: str,
+    activations: str,
+    n: int,
+    k: int,
+    options: Options,
+    missing: Callable[[str], str | None] = lambda module: None,
+) -> str:
+    """The layout in which to prepare a weight: that of the first backend that will be able to run it."""
+    for each in support.candidates(arch):
+        layout = each.layout or "row_major"
+        problem = Problem(arch, weights, activations, n, k, layout)
+        if options.gemm_backend in ("auto", each.name) and not (support.refusal(each, problem) or missing(each.module)):
+            return layout
+    return "row_major"
+
+
+def default_activations(arch: str, weights: str, options: Options) -> str:
+    """MXFP4 activations only where the hardware multiplies them natively: elsewhere they are no faster, and coarser."""
+    if options.activations != "auto":
+        return options.activations
+    return weights if any(each.module in ("flashinfer", "aiter") for each in support.candidates(arch)) else "mxfp8"
+
+
+def select_backend(
+    arch: str, weights: str, m: int, n: int, k: int, *, activations: str | None = None, **options: object
+) -> str:
+    """The name of the backend that runs an ``[m, k]`` by ``[n, k]`` GEMM on ``arch``, with everything installed.
+
+    This depends on its arguments and the settings alone, and needs no GPU.
+    """
+    arch, resolved = support.canonical_arch(arch), settings.resolve(activations=activations, **options)
+    formats.get_format(weights, "weights")
+    for name, value, least in (("m", m, 0), ("n", n, 1), ("k", k, 1)):
+        if not isinstance(value, int) or value < least:
+            raise ValueError(f"{name}={value!r} is not a whole number of {least} or more")
+    if k % formats.BLOCK:
+        raise ValueError(f"k={k} is not a multiple of {formats.BLOCK}")
+    activations = default_activations(arch, weights, resolved)
+    layout = weight_layout(arch, weights, activations, n, k, resolved)
+    return choose(Problem(arch, weights, activations, n, k, layout), resolved).at(m).name
+
+
+def problem_of(
+    arch: str, payload: torch.Tensor, weight: torch.Tensor, weight_layout: str, n: int, out_dtype: torch.dtype
+) -> Problem:
+    """The problem that the ``gemm`` operator's arguments pose."""
+    stored = formats.format_of(payload)
+    k = int(payload.shape[-1]) * stored.per_byte
+    return Problem(arch, formats.format_of(weight).name, stored.name, int(n), k, weight_layout, out_dtype)
+
+
+def load_backend(module: str) -> Backend:
+    return importlib.import_module(f"mx_kernels.backends.{module}")
+
+
+@functools.cache
+def launchers(problem: Problem, options: Options, device: torch.device) -> tuple[Buckets, dict[str, Launcher]]:
+    """Builds both buckets' kernels at a problem's first call, whatever its M, so that graph capture finds them."""
+    chosen = buckets(problem, options)
+    both = dict.fromkeys([chosen.low, chosen.high])
+    return chosen, {each.name: load_backend(each.module).prepare(problem, options, device, each.name) for each in both}
+
+
+def _convert(payload: torch.Tensor, scales: torch.Tensor, layout: str, wanted: str) -> reference.Quantized:
+    """An activation in the layout that a backend reads. A compiled graph has its producer write that directly."""
+    if wanted == FOLDED:
+        kernels = importlib.import_module("mx_kernels.backends.triton") if payload.is_cuda else reference
+        return kernels.fold(payload, scales, layout)
+    if layout == FOLDED:
+        raise ValueError(f"layout={layout!r} cannot be converted to {wanted}")
+    return payload, reference.arrange_scales(reference.row_major_scales(payload, scales, layout), wanted)
+
+
+def gemm(
+    payload: torch.Tensor,
+    scales: torch.Tensor,
+    layout: str,
+    weight: torch.Tensor,
+    weight_scales: torch.Tensor,
+    weight_layout: str,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    backend: str,
+    options: str,
+) -> None:
+    """Fills ``out``. The operator has checked the arguments."""
+    n = out.shape[-1]
+    problem = problem_of(machine.device_arch(out.device), payload, weight, weight_layout, n, out.dtype)
+    chosen, ready = launchers(problem, settings.from_json(options), out.device)
+    if out.numel() == 0:
+        return
+    m = out.numel() // n
+    name = chosen.at(m).name if backend == "auto" else backend
+    formats.check_choice("backend", name, ready)
+    if (wanted := chosen.high.layout) not in (None, layout):
+        payload, scales = _convert(payload, scales, layout, chosen.layout)
+        layout = wanted
+    call = Operands(
+        aligned(payload).view(m, -1),
+        scales.contiguous().view(m, -1) if layout in (FOLDED, "row_major") else scales.contiguous(),
+        layout,
+        aligned(weight),
+        aligned(weight_scales),
+        weight_layout,
+        None if bias is None else bias.contiguous(),
+        out.view(m, n),
+    )
+    with torch.cuda.device(out.get_device()):
+        ready[name](call)

@@ -1,0 +1,183 @@
+"""Tuning tables: for each measured weight shape, where the low-M bucket ends and which tiles beat the rule's."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from mx_kernels.backends import Launcher, Problem
+from mx_kernels.plan.options import Options
+from mx_kernels.spec import formats
+
+logger = logging.getLogger("mx_kernels")
+
+VERSION = 1
+DEFAULT_LOW_M_MAX = 32
+_SHIPPED = str(Path(__file__).with_name("tables") / "sm_90.json")
+
+Shape = tuple[str, int, int]
+"""A weight's format, N and K."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    low_m_max: int
+    tiles: dict[str, dict[int, dict[str, int]]] = field(default_factory=dict)
+    """A tile's fields, by backend and then by ``bucket``."""
+
+
+@dataclass(frozen=True)
+class Table:
+    arch: str
+    gpu: str
+    entries: dict[Shape, Entry]
+
+
+class Tunable(Protocol):
+    """A Hopper GEMM for one problem on one device. Its tiles are frozen dataclasses of integers."""
+
+    problem: Problem
+    device: torch.device
+
+    def default(self, m: int) -> Any: ...
+    def invariant(self) -> Any: ...
+    def candidates(self, m: int) -> Sequence[Any]: ...
+    def run(self, tile: Any, call: Any) -> None: ...
+
+
+def bucket(m: int) -> int:
+    """The largest M that shares a table's tile with ``m``: no dense tile's token count tells them apart."""
+    return formats.round_up(m, 64) if m > 32 else max(8, 1 << (m - 1).bit_length())
+
+
+def _whole(value: object, name: str, least: int) -> int:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} is {value!r}, not a whole number of {least} or more")
+    return value
+
+
+def _parse(document: dict[str, Any]) -> Table:
+    if document["version"] != VERSION:
+        raise ValueError(f"it has version {document['version']!r}, and this release reads version {VERSION}")
+    entries = {}
+    for row in document["shapes"]:
+        grouped = row["weights"] in formats.EXPERT_FORMATS
+        weights = row["weights"] if grouped else formats.get_format(row["weights"], "weights").name
+        shape = (weights, _whole(row["n"], "n", 1), _whole(row["k"], "k", 1))
+        if shape in entries:
+            raise ValueError(f"it lists {shape} twice")
+        entry = entries[shape] = Entry(_whole(row["low_m_max"], "low_m_max", 0))
+        for tile in map(dict, row.get("tiles", ())):
+            formats.check_choice(
+                "backend", backend := tile.pop("backend"), ("triton" if grouped else "cutedsl", "cutlass")
+            )
+            entry.tiles.setdefault(backend, {})[bucket(_whole(tile.pop("m"), "m", 1))] = tile
+    return Table(str(document["arch"]), str(document["gpu"]), entries)
+
+
+def _unusable(path: object, cause: object) -> ValueError:
+    return ValueError(f"the tuning table {path} is unusable: {cause}. Write a new one with `mx-fusion tune`")
+
+
+def read(path: str | Path) -> Table:
+    try:
+        return _parse(json.loads(Path(path).read_bytes()))
+    except KeyError as missing:
+        raise _unusable(path, f"it lacks the field {missing}") from None
+    except (OSError, TypeError, ValueError) as cause:
+        raise _unusable(path, cause) from None
+
+
+def to_extend(path: Path, arch: str, gpu: str) -> Table:
+    """The table at ``path``, or an empty one, to which measurements of ``gpu`` may be added."""
+    table = read(path) if path.exists() else Table(arch, gpu, {})
+    if table.gpu != gpu:
+        raise ValueError(f"{path} holds measurements of {table.gpu}, not {gpu}; name another file")
+    return table
+
+
+def write(path: str | Path, table: Table) -> None:
+    """Replaces the file in one step, so that a reader sees the old table or the new one."""
+    shapes = [
+        {
+            "weights": weights,
+            "n": n,
+            "k": k,
+            "low_m_max": entry.low_m_max,
+            "tiles": [
+                {"backend": backend, "m": m, **tile}
+                for backend, by_m in entry.tiles.items()
+                for m, tile in by_m.items()
+            ],
+        }
+        for (weights, n, k), entry in sorted(table.entries.items())
+    ]
+    head = json.dumps({"version": VERSION, "arch": table.arch, "gpu": table.gpu})[:-1]
+    rows = ",\n  ".join(map(json.dumps, shapes))
+    draft = Path(f"{path}.{os.getpid()}.tmp")
+    draft.write_text(f'{head}, "shapes": [\n  {rows}\n]}}\n')
+    draft.replace(path)
+
+
+def _measured(problem: Problem, options: Options) -> tuple[Table, Entry] | None:
+    """A shape's entry in the user's table, or else in the shipped one."""
+    for path in filter(None, (options.tuning_table, _SHIPPED)):
+        table = read(path)
+        if table.arch == problem.arch:
+            if entry := table.entries.get((problem.weights, problem.n, problem.k)):
+                return table, entry
+        elif path != _SHIPPED:
+            raise _unusable(path, f"it was measured on {table.arch}, not {problem.arch}")
+    return None
+
+
+def low_m_max(problem: Problem, options: Options) -> int:
+    """For experts it counts tokens per expert, and is where Triton's bucket ends. Only a table gives it one."""
+    grouped = problem.weights in formats.EXPERT_FORMATS
+    if options.low_m_max is not None and not grouped:
+        return options.low_m_max
+    measured = _measured(problem, options)
+    return measured[1].low_m_max if measured else 0 if grouped else DEFAULT_LOW_M_MAX
+
+
+def fingerprint(options: Options) -> str:
+    """What a compile cache must key on, beside the options themselves: the contents of the tables in force."""
+    tables = [read(path) for path in filter(None, (options.tuning_table, _SHIPPED))]
+    return hashlib.sha256(repr((DEFAULT_LOW_M_MAX, tables)).encode()).hexdigest()
+
+
+def _measured_tiles(gemm: Tunable, options: Options, backend: str) -> dict[int, Any]:
+    gpu, path = torch.cuda.get_device_name(gemm.device), options.tuning_table
+    if path and (other := read(path).gpu) != gpu:
+        raise _unusable(path, f"it was measured on {other}, not {gpu}")
+    measured = _measured(gemm.problem, options)
+    stored = measured[1].tiles.get(backend, {}) if measured and measured[0].gpu == gpu else {}
+    # Only a candidate is safe to launch. Cards of one name can differ in the clusters that fit, so others are no error.
+    tiles = {m: tile for m in stored for tile in gemm.candidates(m) if dataclasses.asdict(tile) == stored[m]}
+    for m in stored.keys() - tiles.keys():
+        logger.warning("the tuned %s tile %s for M=%d does not fit this GPU; using the rule's", backend, stored[m], m)
+    return tiles
+
+
+def tile_chooser(gemm: Tunable, options: Options, backend: str) -> Callable[[int], Any]:
+    """Gives the measured tile for each M, or else the rule's. Batch invariance needs one tile for all."""
+    measured = _measured_tiles(gemm, options, backend)
+
+    @functools.cache
+    def tile(m: int) -> Any:
+        return gemm.invariant() if options.batch_invariant else measured.get(bucket(m)) or gemm.default(m)
+
+    return tile
+
+
+def launcher(gemm: Tunable, options: Options, backend: str) -> Launcher:
+    tile = tile_chooser(gemm, options, backend)
+    return lambda call: gemm.run(tile(bucket(call.out.shape[0])), call)

@@ -1,0 +1,1 @@
+"""The specification: formats, argument checks, and every operator in plain PyTorch."""

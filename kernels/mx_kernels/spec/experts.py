@@ -1,0 +1,64 @@
+"""The specification of the fused experts, one expert at a time in plain PyTorch. It is also the CPU backend."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mx_kernels.spec import formats, reference
+from mx_kernels.spec.formats import MXFP8
+
+Gating = tuple[str, float | None, float, float]
+"""The activation, limit, alpha and beta of ``act_mul_and_quant``."""
+SILU: Gating = ("silu", None, 1.0, 0.0)
+
+
+def quantize_fp8(x: Tensor, scale: Tensor | None = None) -> reference.Quantized:
+    """Plain e4m3 with a float32 scale. Unless one is given, each row has its own."""
+    if scale is None:
+        scale = (x.float().abs().amax(-1, keepdim=True) * (1 / MXFP8.largest)).clamp(min=2.0**-126)
+    return reference.encode(x.float() * scale.reciprocal(), MXFP8), scale
+
+
+def rounded(x: Tensor, activations: str, scale: Tensor | None = None) -> Tensor:
+    """The float64 values that a GEMM sees of ``x``."""
+    if activations == "fp8":
+        payload, scale = quantize_fp8(x, scale)
+        return payload.double() * scale
+    quantized = reference.quantize(x, formats.get_format(activations), "rceil", "row_major")
+    return reference.dequantize(*quantized, "row_major", torch.float64)
+
+
+def local_experts(topk_ids: Tensor, expert_map: Tensor | None, experts: int) -> Tensor:
+    """The local expert of each (token, slot) pair, or -1 where there is none."""
+    ids = topk_ids.flatten().long()
+    if expert_map is not None:
+        ids = torch.where((ids >= 0) & (ids < len(expert_map)), expert_map[ids.clamp(0, len(expert_map) - 1)], -1)
+    return torch.where((ids >= 0) & (ids < experts), ids, -1)
+
+
+def fused_experts(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    weights_of: Callable[[int], tuple[Tensor, Tensor]],
+    experts: int,
+    activations: str,
+    activation_scales: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    weight_on_input: bool = False,
+    gating: Gating = SILU,
+) -> Tensor:
+    """``weights_of`` gives an expert's gate_up and down values in float64. Each step rounds once to x's dtype."""
+    top_k, routing = topk_ids.shape[1], topk_weights.reshape(-1, 1).float()
+    first_scale, second_scale = (None, None) if activation_scales is None else activation_scales
+    local, parts = local_experts(topk_ids, expert_map, experts), x.new_zeros(len(x) * top_k, x.shape[1])
+    for expert in local[local >= 0].unique().tolist():
+        (pairs,), (gate_up, down) = torch.where(local == expert), weights_of(expert)
+        rows = x[pairs // top_k]
+        if weight_on_input:
+            rows = (rows * routing[pairs]).to(x.dtype)
+        gate, up = (rounded(rows, activations, first_scale) @ gate_up.T).to(x.dtype).chunk(2, -1)
+        result = rounded(reference.act_mul(gate, up, *gating), activations, second_scale) @ down.T
+        parts[pairs] = (result if weight_on_input else result * routing[pairs]).to(x.dtype)
+    return parts.view(len(x), top_k, x.shape[1]).float().sum(1).to(x.dtype)

@@ -1,0 +1,170 @@
+"""The specification of every operator, in plain PyTorch. It is also the CPU backend."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from mx_kernels.spec.formats import (
+    BLOCK,
+    E2M1_VALUES,
+    FOLDED,
+    MXFP4,
+    MXFP8,
+    NAN_SCALE,
+    SEGMENT,
+    Format,
+    format_of,
+    round_up,
+    scale_carry,
+    scale_offsets,
+    scale_shape,
+)
+
+Quantized = tuple[torch.Tensor, torch.Tensor]
+
+
+def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
+    """``2 ** exponent`` in float32, exactly, for integers from -127 to 127."""
+    return ((exponent.int() + 127) << 23).clamp(min=1 << 22).view(torch.float32)
+
+
+def decode_scales(scales: torch.Tensor) -> torch.Tensor:
+    return torch.where(scales == NAN_SCALE, math.nan, power_of_two(scales.int() - 127))
+
+
+def scale_bytes(amax: torch.Tensor, format: Format, rounding: str) -> torch.Tensor:
+    """The E8M0 scale of each float32 maximum, as int32."""
+    finite = amax.isfinite()
+    bits = torch.where(finite, amax, 0).view(torch.int32)
+    scales = ((bits + scale_carry(format, rounding)) >> 23) - format.max_exponent
+    return torch.where(finite, scales.clamp(0, 254), NAN_SCALE)
+
+
+def encode(values: torch.Tensor, format: Format) -> torch.Tensor:
+    """Rounds float32 values to the format's elements: to nearest even, saturating."""
+    if format == MXFP8:
+        return values.clamp(-format.largest, format.largest).to(format.dtype)
+    size = values.abs()
+    codes = values.signbit().to(torch.uint8) << 3
+    for code in range(1, len(E2M1_VALUES)):
+        midpoint = (E2M1_VALUES[code - 1] + E2M1_VALUES[code]) / 2
+        codes += size > midpoint if code % 2 else size >= midpoint
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def unpack_nibbles(payload: torch.Tensor) -> torch.Tensor:
+    return torch.stack([payload & 15, payload >> 4], dim=-1).flatten(-2)
+
+
+def decode(payload: torch.Tensor) -> torch.Tensor:
+    """A payload's elements in float32, without their scales."""
+    if format_of(payload) == MXFP8:
+        return payload.float()
+    values = torch.tensor(E2M1_VALUES, dtype=torch.float32, device=payload.device)
+    return torch.cat([values, -values])[unpack_nibbles(payload).int()]
+
+
+def blocks(x: torch.Tensor, size: int = BLOCK) -> torch.Tensor:
+    return x.unflatten(-1, (x.shape[-1] // size, size))
+
+
+def arrange_scales(scales: torch.Tensor, layout: str) -> torch.Tensor:
+    """Row-major scales in ``layout``, with zeros as padding."""
+    if layout == "row_major":
+        return scales.contiguous()
+    *leading, columns = scales.shape
+    rows = math.prod(leading)
+    arranged = scales.new_zeros(scale_shape(layout, leading, columns * BLOCK))
+    arranged.view(-1)[scale_offsets(layout, rows, columns, scales.device)] = scales.reshape(rows, columns)
+    return arranged
+
+
+def row_major_scales(payload: torch.Tensor, scales: torch.Tensor, layout: str) -> torch.Tensor:
+    if layout == "row_major":
+        return scales
+    *leading, width = payload.shape
+    columns = width * format_of(payload).per_byte // BLOCK
+    offsets = scale_offsets(layout, math.prod(leading), columns, scales.device)
+    return scales.reshape(-1)[offsets].view(*leading, columns)
+
+
+def _segment_maxima(per_block: torch.Tensor) -> torch.Tensor:
+    size, columns = SEGMENT // BLOCK, per_block.shape[-1]
+    return blocks(F.pad(per_block, (0, round_up(columns, size) - columns)), size).amax(-1)
+
+
+def _fold(payload: torch.Tensor, scales: torch.Tensor, units: torch.Tensor) -> Quantized:
+    """Expresses row-major MX values in ``units``, one scale byte for each segment."""
+    units = torch.where(_segment_maxima(scales) == NAN_SCALE, NAN_SCALE, units.clamp(1, 254))
+    block_units = units.repeat_interleave(SEGMENT // BLOCK, -1)[..., : scales.shape[-1]]
+    values = blocks(decode(payload)) * power_of_two((scales - block_units).clamp(-64, 64))[..., None]
+    values = torch.where((block_units == NAN_SCALE)[..., None], 0, values)
+    return encode(values.flatten(-2), MXFP8), decode_scales(units)
+
+
+def quantize(x: torch.Tensor, format: Format, rounding: str, layout: str) -> Quantized:
+    """A block that holds NaN or Inf gets scale byte 255 and a payload of zeros; folded, its segment does."""
+    values = blocks(x.float().contiguous())
+    scales = scale_bytes(values.abs().amax(-1), format, rounding)
+    scaled = values * power_of_two(127 - scales.clamp(max=254))[..., None]
+    payload = encode(torch.where((scales == NAN_SCALE)[..., None], 0, scaled).flatten(-2), format)
+    if layout == FOLDED:
+        headroom = MXFP8.max_exponent - MXFP4.max_exponent if format == MXFP4 else 0
+        return _fold(payload, scales, _segment_maxima(scales) - headroom)
+    return payload, arrange_scales(scales.to(torch.uint8), layout)
+
+
+def tight_scales(elements: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """For each block of float32 ``elements``, the least scale byte at which its values fit e4m3; 0 if all are zero."""
+    amax = blocks(elements).abs().nan_to_num(0).amax(-1)
+    return torch.where(amax == 0, 0, scales.int() + scale_bytes(amax, MXFP8, "rceil") - 127)
+
+
+def fold(payload: torch.Tensor, scales: torch.Tensor, layout: str) -> Quantized:
+    """Folds an MX activation. Its values set the units, since its producer may not have used the elements' range."""
+    scales = row_major_scales(payload, scales, layout).int()
+    return _fold(payload, scales, _segment_maxima(tight_scales(decode(payload), scales)))
+
+
+def dequantize(payload: torch.Tensor, scales: torch.Tensor, layout: str, dtype: torch.dtype) -> torch.Tensor:
+    wide = torch.promote_types(dtype, torch.float32)
+    elements = decode(payload).to(wide)
+    if layout == FOLDED:
+        factors = scales.repeat_interleave(SEGMENT, -1)[..., : payload.shape[-1]]
+    else:
+        factors = decode_scales(row_major_scales(payload, scales, layout)).repeat_interleave(BLOCK, -1)
+    return (elements * factors).to(dtype).contiguous()
+
+
+def act_mul(
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    activation: str = "silu",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+) -> torch.Tensor:
+    """``act(min(gate, limit)) * (clamp(up, -limit, limit) + beta)``, rounded once; silu is ``g * sigmoid(alpha g)``."""
+    g, u = gate.float(), up.float()
+    if limit is not None:
+        g, u = g.clamp(max=limit), u.clamp(-limit, limit)
+    if activation != "silu":
+        g = F.gelu(g, approximate="tanh" if activation == "gelu_tanh" else "none")
+    else:
+        g = F.silu(g) if alpha == 1 else g * torch.sigmoid(alpha * g)
+    return (g * (u + beta if beta else u)).to(gate.dtype)
+
+
+def rms_norm(
+    x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The norm of ``x + residual`` times ``weight``, and that sum. Both are computed in float32 and rounded once."""
+    total = x.float() if residual is None else x.float() + residual.float()
+    normed = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + eps) * weight.float()
+    return normed.to(x.dtype), total.to(x.dtype).contiguous()
+
+
+def gemm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+    """The product of dequantized operands, rounded once."""
+    return F.linear(x, weight, None if bias is None else bias.to(x.dtype)).to(out_dtype)

@@ -1,0 +1,1 @@
+"""Tuning, warming the cache, and timing."""

@@ -1,0 +1,115 @@
+"""Measures both Hopper GEMMs and their tiles on one weight shape."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mx_kernels import ops
+from mx_kernels.backends import Operands, Problem
+from mx_kernels.backends.hopper import cutedsl as cutedsl_sm90
+from mx_kernels.backends.hopper import cutlass as cutlass_sm90
+from mx_kernels.backends.hopper import folding
+from mx_kernels.build import machine
+from mx_kernels.plan import tuning
+from mx_kernels.plan.options import Options
+from mx_kernels.spec import reference
+from mx_kernels.spec.formats import FOLDED, ceil_div, round_up
+from mx_kernels.tools import timing
+
+DEFAULT_MS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+MARGIN = 1.03
+"""How much faster than the rule's choice another must be to enter a table. Less would record noise."""
+_MAX_ERROR = 5e-3
+_OVERLAP_M_MAX = 128
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A backend's best tile at one M. ``tile`` is None where that is the rule's."""
+
+    microseconds: float
+    tile: Any
+
+
+class Tuner:
+    """Times a GEMM as a model runs it: after its quantizer, with a weight that is not in L2."""
+
+    def __init__(self, shape: tuning.Shape, options: Options, device: torch.device) -> None:
+        weights, self.n, self.k = shape
+        problem = Problem(machine.device_arch(device), weights, "mxfp8", self.n, self.k, FOLDED)
+        self.device = device
+        self.gemms: dict[str, tuning.Tunable] = {
+            "cutedsl": cutedsl_sm90.Gemm(problem, options, device),
+            "cutlass": cutlass_sm90.Gemm(problem, options, device),
+        }
+        quantized = ops.quantize(self._random(self.n), weights, "rceil", "row_major")
+        self.values = reference.dequantize(*quantized, "row_major", torch.float32)
+        self.weight = folding.fold(*quantized)
+        count = min(64, ceil_div(timing.COLD_BYTES, self.weight.tiles.numel()))
+        self.copies = [self.weight.tiles.clone() for _ in range(count)]
+
+    def _random(self, rows: int) -> torch.Tensor:
+        return torch.randn(rows, self.k, device=self.device, dtype=torch.bfloat16)
+
+    def _call(self, gemm: tuning.Tunable, tile: Any, x: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
+        out = x.new_empty(len(x), self.n)
+        payload, scales = ops.quantize(x, "mxfp8", "rceil", FOLDED)
+        gemm.run(tile, Operands(payload, scales, FOLDED, tiles, self.weight.row_scales, FOLDED, None, out))
+        return out
+
+    def _time(self, gemm: tuning.Tunable, tiles: Sequence[Any], x: torch.Tensor) -> list[float]:
+        """``tiles`` begins with the rule's. At low M neighbouring kernels overlap, so each alternates with that one."""
+        rows = slice(None, None, ceil_div(len(x), 16))
+        exact = (
+            reference.dequantize(*ops.quantize(x[rows], "mxfp8", "rceil", FOLDED), FOLDED, torch.float32)
+            @ self.values.T
+        )
+        count, alternate = round_up(max(len(self.copies), 12), 2) if len(x) <= 256 else 4, len(x) <= _OVERLAP_M_MAX
+        graphs = []
+        for tile in tiles:
+            error = ((self._call(gemm, tile, x, self.copies[0])[rows] - exact).norm() / exact.norm()).item()
+            if not error < _MAX_ERROR:
+                raise RuntimeError(f"{tile} is wrong at M={len(x)}, N={self.n}, K={self.k}: relative error {error:.2g}")
+            turns = zip([tile, tiles[0] if alternate else tile] * (count // 2), itertools.cycle(self.copies))
+            graphs.append(timing.capture([functools.partial(self._call, gemm, each, x, copy) for each, copy in turns]))
+        times = [time / count for time in timing.replay_times(graphs, repeats=5)]
+        return [2 * time - times[0] for time in times] if alternate else times
+
+    def measure(self, m: int) -> dict[str, Timing]:
+        x, results = self._random(m), {}
+        for name, gemm in self.gemms.items():
+            tiles = list(dict.fromkeys([gemm.default(m), *gemm.candidates(m)]))
+            results[name] = fastest(tiles, self._time(gemm, tiles, x))
+        return results
+
+
+def fastest(tiles: Sequence[Any], times: Sequence[float]) -> Timing:
+    """``tiles`` begins with the rule's, which wins unless another beats it by the margin."""
+    best = min(times)
+    return Timing(best, tiles[times.index(best)]) if best * MARGIN < times[0] else Timing(times[0], None)
+
+
+def summarize(
+    results: dict[int, dict[str, Timing]], low: str = "cutedsl", default: int = tuning.DEFAULT_LOW_M_MAX
+) -> tuning.Entry:
+    """The cut-off between ``low`` and CUTLASS that loses least over the measured values of M, with the tiles that beat
+    the rule's."""
+
+    def loss(cut: int) -> float:
+        return sum(
+            times[low if m <= cut else "cutlass"].microseconds / min(each.microseconds for each in times.values())
+            for m, times in results.items()
+        )
+
+    best = min([0, *results], key=loss)
+    entry = tuning.Entry(best if loss(default) - loss(best) > (MARGIN - 1) / 2 else default)
+    for m, times in results.items():
+        for name, each in times.items():
+            if each.tile is not None and (name == low) == (m <= entry.low_m_max):
+                entry.tiles.setdefault(name, {})[m] = dataclasses.asdict(each.tile)
+    return entry

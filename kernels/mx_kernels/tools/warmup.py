@@ -1,0 +1,94 @@
+"""Lists the kernels that a model's layers will launch on an architecture, and builds them with no GPU."""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+import torch
+
+from mx_kernels.backends import Problem
+from mx_kernels.backends.experts import Layer
+from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
+from mx_kernels.backends.triton import gemm, grouped, launch, moe, producers
+from mx_kernels.backends.triton.launch import Variant
+from mx_kernels.build import jit, machine
+from mx_kernels.plan import dispatch
+from mx_kernels.plan.options import Options
+from mx_kernels.spec import formats
+
+VENDORS = {"flashinfer": "FlashInfer", "aiter": "AITER"}
+"""The backends that build their own kernels, on a GPU."""
+
+
+def _require(module: str) -> None:
+    if reason := machine.missing(module):
+        raise RuntimeError(f"cannot build the kernels of {module}: {reason}")
+
+
+@dataclasses.dataclass
+class Kernels:
+    """What an architecture needs under some settings, for activations and outputs in ``dtype``."""
+
+    arch: str
+    dtype: torch.dtype
+    options: Options
+    needed: dict[jit.Build | Variant, None] = dataclasses.field(default_factory=dict)
+    left_to: set[str] = dataclasses.field(default_factory=set)
+    """The vendors whose GEMMs are needed too."""
+
+    def add(self, weights: str, n: int, k: int, after: Collection[str]) -> None:
+        """Adds a projection. ``after`` names what may be fused with its quantization: "norm", or an activation."""
+        activations = dispatch.default_activations(self.arch, weights, self.options)
+        layout = dispatch.weight_layout(self.arch, weights, activations, n, k, self.options)
+        stored = formats.payload_format(formats.get_format(activations), layout).name
+        self._add_gemm(Problem(self.arch, weights, stored, n, k, layout, self.dtype))
+
+        written = self.dtype, k, activations, layout
+        variants = producers.variants("quantize", *written)
+        variants += producers.variants("quantize", self.dtype, k, weights, "row_major")  # quantize_model's
+        for activation in sorted({*after} - {"norm"}):
+            variants += producers.variants("act", *written, more_constants=(activation, None, 1.0, 0.0))
+        for weight_dtype in (self.dtype, torch.float32) if "norm" in after else ():  # Gemma's 1 + w is float32
+            types = producers.norm_types(self.dtype, weight_dtype)
+            for residual in (False, True):
+                variants += producers.variants("norm", *written, more_types=types, more_constants=(residual,))
+        self.needed |= dict.fromkeys(variants)
+
+    def add_experts(self, layer: Layer) -> None:
+        self.needed |= dict.fromkeys(moe.variants(layer).values())
+        for backend in dispatch.choose(layer.problem, self.options).reached:
+            _require(backend.module)
+            is_triton = backend.module == "triton"
+            self.needed |= dict.fromkeys(
+                grouped.variants(layer).values() if is_triton else cutlass_grouped.builds(layer.format)
+            )
+
+    def _add_gemm(self, problem: Problem) -> None:
+        chosen = dispatch.choose(problem, self.options)
+        for module in (chosen.high.module, chosen.low.module):
+            if module in VENDORS:
+                self.left_to.add(VENDORS[module])
+                continue
+            _require(module)
+            if module == "triton":
+                self.needed |= dict.fromkeys(gemm.variants(problem, self.options))
+            else:
+                backend: Any = dispatch.load_backend(module)
+                self.needed |= dict.fromkeys(backend.builds(problem))
+
+    def _build_one(self, kernel: jit.Build | Variant) -> None:
+        if isinstance(kernel, Variant):
+            launch.compile_variant(kernel, self.arch)
+        else:
+            next(jit.ensure([kernel], self.options.cache_dir))
+
+    def build(self, jobs: int) -> Iterator[None]:
+        """Yields once for each kernel, when it is in its cache. The first failure stops those that have not begun."""
+        slowest_first = sorted(self.needed, key=lambda kernel: isinstance(kernel, Variant))
+        with launch.cached(), ThreadPoolExecutor(jobs) as pool:
+            try:
+                for done in as_completed([pool.submit(self._build_one, kernel) for kernel in slowest_first]):
+                    yield done.result()
+            finally:
+                pool.shutdown(cancel_futures=True)
