@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import mx_kernels as mx
 from mx_kernels.backends.hopper import folding
+from mx_kernels.ops.weights import prepare_in_layout
 from mx_kernels.spec import formats, reference
 from mx_kernels.spec.formats import E2M1_VALUES, FOLDED
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
@@ -115,3 +116,22 @@ def test_scales_may_come_in_any_layout_and_as_e8m0(simulate, arch, layout):
     payload, scales = mx.quantize(torch.randn(160, 160), "mxfp4")
     arranged = reference.arrange_scales(scales, layout).view(torch.float8_e8m0fnu)
     assert_same_bytes(mx.prepare_weight(payload, arranged, "mxfp4", layout=layout).unpack(), (payload, scales))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("layout", [FOLDED, *formats.LAYOUTS])
+def test_a_given_layout_has_the_same_shapes_for_any_values(caplog, format, layout):
+    good, bad = mx.quantize(torch.randn(8, 128), format), lopsided(format)
+    first = prepare_in_layout(layout, *good, format)
+    assert not caplog.text
+    second = prepare_in_layout(layout, *bad, format)
+    assert (second.layout, second.data.shape, second.scales.shape) == (layout, first.data.shape, first.scales.shape)
+    assert_same_bytes(second.unpack(), bad)
+    assert (f"{folding.fold(*bad).column_change:.1%}" in caplog.text and "captured" in caplog.text) == (
+        layout == FOLDED
+    )
+
+
+def test_a_bad_fold_into_a_given_layout_is_an_error_in_strict_mode():
+    with pytest.raises(RuntimeError, match="strict mode: folding"):
+        prepare_in_layout(FOLDED, *lopsided("mxfp8"), "mxfp8", strict=True)

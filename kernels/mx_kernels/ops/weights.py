@@ -1,7 +1,8 @@
 """Prepares an MX weight, once, in the form that its device's GEMMs read."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -66,29 +67,70 @@ def is_faithful(folded: folding.Folded, name: str, options: settings.Options) ->
     return False
 
 
-def prepare_weight(
-    payload: torch.Tensor, scales: torch.Tensor, format: str, *, layout: str = "row_major", **options: object
-) -> Weight:
-    """Prepares an ``[N, K]`` MX weight for ``gemm`` on the device where it lies. ``options`` apply to its GEMMs."""
-    overrides = settings.encode(**options)
-    resolved = settings.from_json(overrides)
+def warn_if_unfaithful(column_change: float, name: str, options: settings.Options) -> None:
+    """For a weight that must stay folded: logs that it folds badly, which is an error in strict mode."""
+    if column_change <= folding.MAX_COLUMN_CHANGE:
+        return
+    reason = (
+        f"folding {name} changes a group of 32 input columns by {column_change:.1%}, but it must keep the folded "
+        "layout that compiled and captured graphs read; load it into a new layer, or restart, to keep it exact"
+    )
+    if options.strict:
+        raise RuntimeError(f"strict mode: {reason}")
+    logger.warning(reason)
+
+
+def _checked(payload: torch.Tensor, scales: torch.Tensor, format: str, layout: str, overrides: str) -> Weight:
+    """A weight as it was given, with its scales in row-major order."""
     formats.check_choice("layout", layout, formats.LAYOUTS)
     checks.payload_dtype(payload, format)
     if payload.dim() != 2 or payload.shape[0] == 0:
         raise ValueError(f"payload has shape {list(payload.shape)}; a weight is [N, K] with N of 1 or more")
     scales = formats.scale_bytes_of(scales)
     n, k = payload.shape[0], checks.quantized(payload, scales, layout)
-    payload, scales = payload.detach().contiguous(), reference.row_major_scales(payload, scales, layout)
+    scales = reference.row_major_scales(payload, scales, layout)
+    return Weight(payload.detach().contiguous(), scales, format, "row_major", n, k, overrides)
 
-    arch = machine.device_arch(payload.device)
+
+def _arranged(plain: Weight, layout: str, accepts: Callable[[folding.Folded, str], bool]) -> Weight:
+    """A row-major weight in ``layout``. It stays row-major if ``accepts`` turns down its folded form."""
+    payload, n, k = plain.data, plain.n, plain.k
+    if layout != FOLDED:
+        return replace(plain, scales=reference.arrange_scales(plain.scales, layout), layout=layout)
+    if payload.is_meta or is_fake(payload):
+        tiles = payload.new_empty(checks.tiled_shape(formats.get_format(plain.format), n, k))
+        return replace(plain, data=tiles, scales=payload.new_empty(n, dtype=torch.float32), layout=FOLDED)
+    folded = folding.fold(payload, plain.scales)
+    if accepts(folded, f"the {plain.format} weight of N={n}, K={k}"):
+        return replace(plain, data=folded.tiles, scales=folded.row_scales, layout=FOLDED, residue=folded.residue)
+    return _arranged(plain, "row_major", accepts)
+
+
+def prepare_weight(
+    payload: torch.Tensor, scales: torch.Tensor, format: str, *, layout: str = "row_major", **options: object
+) -> Weight:
+    """Prepares an ``[N, K]`` MX weight for ``gemm`` on the device where it lies. ``options`` apply to its GEMMs."""
+    overrides = settings.encode(**options)
+    resolved = settings.from_json(overrides)
+    plain, arch = _checked(payload, scales, format, layout, overrides), machine.device_arch(payload.device)
     activations = dispatch.default_activations(arch, format, resolved)
-    wanted = dispatch.weight_layout(arch, format, activations, n, k, resolved, machine.missing)
-    if wanted == FOLDED and (payload.is_meta or is_fake(payload)):
-        tiles = payload.new_empty(checks.tiled_shape(formats.get_format(format), n, k))
-        return Weight(tiles, payload.new_empty(n, dtype=torch.float32), format, FOLDED, n, k, overrides)
-    if wanted == FOLDED:
-        folded = folding.fold(payload, scales)
-        if is_faithful(folded, f"the {format} weight of N={n}, K={k}", resolved):
-            return Weight(folded.tiles, folded.row_scales, format, FOLDED, n, k, overrides, folded.residue)
-        wanted = "row_major"
-    return Weight(payload, reference.arrange_scales(scales, wanted), format, wanted, n, k, overrides)
+    wanted = dispatch.weight_layout(arch, format, activations, plain.n, plain.k, resolved, machine.missing)
+    return _arranged(plain, wanted, lambda folded, name: is_faithful(folded, name, resolved))
+
+
+def prepare_in_layout(
+    layout: str, payload: torch.Tensor, scales: torch.Tensor, format: str, **options: object
+) -> Weight:
+    """``prepare_weight`` into a given layout whatever the values, from row-major scales.
+
+    The result's shapes depend on the layout alone, so it can be copied over a weight that captured graphs read.
+    """
+    checks.layout_name(layout)
+    overrides = settings.encode(**options)
+    resolved = settings.from_json(overrides)
+
+    def accepts(folded: folding.Folded, name: str) -> bool:
+        warn_if_unfaithful(folded.column_change, name, resolved)
+        return True
+
+    return _arranged(_checked(payload, scales, format, "row_major", overrides), layout, accepts)
