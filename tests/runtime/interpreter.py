@@ -1,7 +1,8 @@
 """Runs the Triton kernels on CPU tensors, through Triton's interpreter and the product's own launch code.
 
 The interpreter is given what it lacks: bfloat16, the PTX instructions that the kernels use, and a check that every
-access lies inside an argument and that every promise of alignment holds.
+access lies inside an argument and that every promise of alignment holds. An argument that is an address stands for the
+tensor, still allocated, whose ``data_ptr`` gave that address, or else for the latest one that contains it.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch.multiprocessing.reductions import StorageWeakRef
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -80,7 +82,7 @@ def fast_reduce(self, inputs):
 
 
 def argument(value, kind):
-    number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+    number = extent(value)[0] if isinstance(value, torch.Tensor) else value
     assert not kind.endswith(":16") or number % 16 == 0
     dtype = tl.str_to_ty(kind.removesuffix(":16"), None)
     return tl.tensor(TensorHandle(np.array([number], dtype=interpreter._get_np_dtype(dtype)), dtype), dtype)
@@ -88,7 +90,30 @@ def argument(value, kind):
 
 def extent(tensor):
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    start = torch._C.TensorBase.data_ptr(tensor)
+    return start, start + (last + 1) * tensor.element_size()
+
+
+def watch_addresses(monkeypatch):
+    """Returns a function that gives the extent of a pointer argument."""
+    seen = {}
+
+    def data_ptr(tensor):
+        start, end = extent(tensor)
+        seen.pop(start, None)
+        seen[start] = end, StorageWeakRef(tensor.untyped_storage())
+        return start
+
+    def extent_of(pointer):
+        if isinstance(pointer, torch.Tensor):
+            return extent(pointer)
+        live = {start: end for start, (end, storage) in reversed(seen.items()) if not storage.expired()}
+        holders = [(start, end) for start, end in live.items() if start <= pointer < end]
+        assert holders or not pointer, "an address lies in no live tensor"
+        return (pointer, live[pointer]) if pointer in live else holders[0] if holders else (0, 0)
+
+    monkeypatch.setattr(torch.Tensor, "data_ptr", data_ptr, raising=False)
+    return extent_of
 
 
 @functools.cache
@@ -102,7 +127,7 @@ def call(kernel, *args, **kwargs):
 
 def install(monkeypatch, sm):
     """Makes ``launch.load`` interpret kernels, as for the compute capability ``sm``."""
-    extents = []
+    extents, extent_of = [], watch_addresses(monkeypatch)
 
     def checked(access, mask_at):
         def run(self, pointers, *rest):
@@ -118,8 +143,9 @@ def install(monkeypatch, sm):
 
     def load(variant, device):
         def run(grid, *arguments):
-            extents[:] = [extent(each) for each in arguments if isinstance(each, torch.Tensor)]
-            values = [argument(*each) for each in zip(arguments, variant.signature, strict=True)]
+            typed = list(zip(arguments, variant.signature, strict=True))
+            extents[:] = [extent_of(each) for each, kind in typed if kind.startswith("*")]
+            values = [argument(*each) for each in typed]
             scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
             try:
                 interpreter.interpreter_builder.set_grid_dim(*grid)

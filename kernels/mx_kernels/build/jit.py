@@ -38,6 +38,11 @@ class Build:
         return cache_dir(cache) / f"{self.name}-{digest.hexdigest()[:16]}{self.suffix}"
 
 
+def expand(path: str) -> str | None:
+    """A path as someone typed it, made absolute; None if it is blank."""
+    return os.path.abspath(os.path.expanduser(path.strip())) if path.strip() else None
+
+
 def cache_dir(cache: str | None) -> Path:
     """``cache`` is the ``cache_dir`` setting."""
     return Path(cache or platformdirs.user_cache_dir("mx-fusion-passes"))

@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from mx_kernels.build import jit
+
 logger = logging.getLogger("mx_kernels")
 
 GEMM_BACKENDS = ("auto", "cutedsl", "cutlass", "triton")
@@ -51,8 +53,7 @@ def _count(value: object) -> int | None:
 def _path(value: object) -> str | None:
     if value is not None and not isinstance(value, str | os.PathLike):
         raise ValueError("is not a path")
-    text = "" if value is None else os.fspath(value).strip()
-    return os.path.abspath(os.path.expanduser(text)) if text else None
+    return None if value is None else jit.expand(os.fspath(value))
 
 
 def _fusions(value: object) -> tuple[str, ...]:

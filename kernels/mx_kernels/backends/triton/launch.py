@@ -18,12 +18,14 @@ from triton.backends.nvidia.compiler import get_ptxas_version
 from triton.compiler import ASTSource, CompiledKernel
 
 from mx_kernels.build import jit, machine
-from mx_kernels.plan import options
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.uint8: "u8"}
 
 Launch = Callable[..., None]
-"""Takes the grid as three numbers, then the kernel's run-time arguments."""
+"""Takes the grid as three numbers, then the kernel's run-time arguments.
+
+A pointer is a tensor or its address. An address is faster, since Triton asks the driver about each tensor.
+"""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def compile_variant(variant: Variant, arch: str) -> CompiledKernel:
 
 def cache_dir() -> Path:
     """Not Triton's own cache, which Inductor and vLLM move about, so that a later start would miss."""
-    return jit.cache_dir(options.resolve().cache_dir) / "triton"
+    return jit.cache_dir(jit.expand(os.environ.get("MX_FUSION_CACHE_DIR", ""))) / "triton"
 
 
 @contextlib.contextmanager
@@ -108,10 +110,19 @@ def load(variant: Variant, device: torch.device) -> Launch:
     with torch.cuda.device(device), cached() if os.access(cache_dir(), os.W_OK) else contextlib.nullcontext():
         index = torch.cuda.current_device()
         compiled[1, 1, 1]  # Indexing loads the binary.
+    _loaded[variant, device] = launcher(compiled, constants, index)
+    return _loaded[variant, device]
+
+
+def launcher(compiled: CompiledKernel, constants: tuple[object, ...], index: int) -> Launch:
+    """Calls a loaded kernel's own launcher as Inductor does, with no launch hooks. Every Triton backend has it."""
+    run, current_device, stream = compiled.run.__call__, torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
     def launch(grid: tuple[int, int, int], *arguments: object) -> None:
-        with torch.cuda.device(index):
-            compiled[grid](*arguments, *constants, stream=torch._C._cuda_getCurrentRawStream(index))
+        if current_device() != index:
+            with torch.cuda.device(index):
+                return launch(grid, *arguments)
+        # Naming ``compiled`` here keeps it alive, and Triton unloads a kernel that is not.
+        run(*grid, stream(index), compiled.function, compiled.packed_metadata, None, None, None, *arguments, *constants)
 
-    _loaded[variant, device] = launch
     return launch
