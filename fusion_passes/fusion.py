@@ -5,7 +5,20 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch.fx import Node
 
-from fusion_passes.graph import Editor, aten, is_float_cast, is_reshape, is_tensor, look_through, readers, same, value
+from fusion_passes.graph import (
+    Editor,
+    aten,
+    escapes,
+    is_contiguous,
+    is_float_cast,
+    is_reshape,
+    is_tensor,
+    is_view,
+    look_through,
+    readers,
+    same,
+    value,
+)
 from fusion_passes.patterns.lookalikes import lookalike
 from fusion_passes.report import Site, locate
 from fusion_passes.sites import Consumer, Half, Miss, Produced, Producer, Quantize
@@ -90,6 +103,8 @@ def _refusal(editor: Editor, quantize: Quantize, produced: Produced, result: Nod
     moved = (*produced.nodes, *produced.totals)
     if any(editor.writes_before[node] != editor.writes_before[quantize.node] for node in moved):
         return "an in-place operator runs before the quantization, and may change the inputs"
+    if not all(is_contiguous(node) for nodes in quantize.outputs() for node in nodes):
+        return "the quantization's results are not contiguous"
     return quantize.refusal(produced)
 
 
@@ -101,12 +116,15 @@ def _rewrite(editor: Editor, quantize: Quantize, produced: Produced) -> None:
     while editor.position[before] <= editor.position[last]:
         before = before.next
     payload, scales, *total = fused = quantize.emit(editor, before, produced)
-    for old in produced.totals:
-        for user in list(old.users):
-            if editor.position[user] >= editor.position[before]:
-                user.replace_input_with(old, total[0])
     quantize.replace(editor, payload, scales)
-    editor.erase([*produced.totals, quantize.node, quantize.input, *fused])
+    editor.erase([quantize.node, quantize.input])
+    for old in produced.totals:
+        later = [user for user in old.users if editor.position[user] >= editor.position[before]]
+        # An earlier view must go on sharing its memory with what the later users get.
+        if not any(is_view(user) and escapes(user) for user in old.users if user not in later):
+            for user in later:
+                user.replace_input_with(old, total[0])
+    editor.erase([*produced.totals, *fused])
 
 
 def fuse(

@@ -40,11 +40,33 @@ def same(left: Any, right: Any) -> bool:
     return statically_known_true(sym_eq(left, right))
 
 
+def is_contiguous(node: Node) -> bool:
+    """Whether a value lies in memory as our operators' results do, for every input.
+
+    Only such a value may be replaced by one of those: ``as_strided`` and in-place operators are traced with addresses.
+    """
+    tensor, plain, clamped = value(node), 1, 1
+    for size, stride in reversed(list(zip(tensor.shape, tensor.stride(), strict=True))):
+        if not (same(size, 1) or same(stride, plain) or same(stride, clamped)):
+            return False
+        plain, clamped = plain * size, clamped * torch.sym_max(size, 1)
+    return same(tensor.storage_offset(), 0)
+
+
 def is_reshape(node: Node) -> bool:
     """Whether a node holds its first argument's elements in the same order."""
     if node.target in (aten.slice.Tensor, aten.expand.default):
         return same(value(node).numel(), value(source(node)).numel())
     return node.target in _RESHAPES
+
+
+def is_view(node: Node) -> bool:
+    """Whether a node may share its first argument's memory."""
+    if node.target is operator.getitem:
+        return is_view(source(node))
+    return node.target in (aten._unsafe_view.default, aten.unsafe_split.Tensor) or getattr(
+        node.target, "is_view", False
+    )
 
 
 def is_float_cast(node: Node) -> bool:
@@ -89,6 +111,11 @@ def _mutates(node: Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverload):
         return node.target._schema.is_mutable
     return node.target is torch.ops.higher_order.triton_kernel_wrapper_mutation
+
+
+def escapes(node: Node) -> bool:
+    """Whether a value's memory, under any view, is returned or handed to an in-place operator."""
+    return any(user.op == "output" or _mutates(user) or (is_view(user) and escapes(user)) for user in node.users)
 
 
 class Editor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusion_passes.graph import Editor, arguments, aten, look_through, readers, results, value
+from fusion_passes.graph import Editor, arguments, aten, escapes, is_contiguous, look_through, results, value
 from mx_kernels import ops
 
 
@@ -54,6 +54,14 @@ class Produced:
         }
 
 
+@dataclass(frozen=True)
+class Miss:
+    """A computation that looks like a producer, and why it is not one."""
+
+    kind: str
+    reason: str
+
+
 def gated(
     nodes: Sequence[Node],
     gate: Node | Half,
@@ -71,20 +79,16 @@ def gated(
 
 def normed(
     nodes: Sequence[Node], x: Node, weight: Node, eps: float, residual: Node | None = None, totals: Sequence[Node] = ()
-) -> Produced:
-    """``reference.rms_norm`` of these arguments."""
+) -> Produced | Miss:
+    """``reference.rms_norm`` of these arguments. An add whose sum is not contiguous stays, and feeds the operator."""
+    if strided := next((total for total in totals if not is_contiguous(total)), None):
+        if strided.target is aten.add.Tensor:
+            return normed(nodes, strided, weight, eps)
+        return Miss("norm", "the residual sum is not contiguous")
     given = {"x": x, "weight": weight, "eps": eps}
     if residual is None:
         return Produced("norm", "rms_norm", ops.rms_norm_and_quant, given, nodes)
     return Produced("norm", "add+rms_norm", ops.add_rms_norm_and_quant, given | {"residual": residual}, nodes, totals)
-
-
-@dataclass(frozen=True)
-class Miss:
-    """A computation that looks like a producer, and why it is not one."""
-
-    kind: str
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ class Quantize:
 
     def key(self) -> Hashable | None:
         """Equal for quantizations of which one can serve for both. None keeps this one to itself."""
-        if any(user.op == "output" for nodes in self.outputs() for node in nodes for user, _ in readers(node)):
+        if any(escapes(node) or not is_contiguous(node) for nodes in self.outputs() for node in nodes):
             return None
         width = str(value(self.input).shape[-1])
         return self.node.target, look_through(self.input)[0], width, self.format, self.rounding, self.layout

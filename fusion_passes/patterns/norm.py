@@ -34,7 +34,7 @@ def rms_norm(node: Node, dtype: torch.dtype) -> Produced | Miss | None:
     if add and add.nodes == [x]:
         terms = add.kwargs["x"], add.kwargs["residual"]
         rounded = [user for user in x.users if is_float_cast(user) and value(user).dtype == dtype]
-        totals = [x] if value(x).dtype == dtype else rounded
+        totals = [x] if value(x).dtype == dtype else rounded[:1]  # Two results must not become one tensor.
         if all(value(term).dtype == dtype and same(value(term).shape, value(x).shape) for term in terms):
             return normed(found.nodes, terms[0], weight, eps, terms[1], totals)
     return normed(found.nodes, x, weight, eps)
