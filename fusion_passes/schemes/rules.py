@@ -1,0 +1,96 @@
+"""Whether a layer runs on our kernels or stays with vLLM. The plugin and the command line both ask here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusion_passes.schemes.scheme import UNQUANTIZED, Scheme
+from mx_kernels.plan.options import Options
+from mx_kernels.spec.formats import BLOCK
+
+WEIGHT_ONLY = "the checkpoint is weight-only; set MX_FUSION_ACTIVATIONS=mxfp8 to quantize its activations"
+_ASKED_16_BIT = "16-bit activations were asked for"
+
+GATES = {
+    "silu": ("silu", True),
+    "swigluoai": ("silu", True),
+    "swigluoai_uninterleave": ("silu", True),
+    "gelu": ("gelu", True),
+    "gelu_tanh": ("gelu_tanh", True),
+    "situ": ("situ", True),
+    "relu2_no_mul": ("relu2", False),
+}
+"""vLLM's activations that ``fused_experts`` computes, with its ``activation`` and whether the experts are gated."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    is_fallback: bool
+    """Whether strict mode makes it an error. Not if the user chose this, or the layer was never ours to take."""
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+def _first(by_choice: dict[str, bool], fallbacks: dict[str, bool]) -> Refusal | None:
+    refusals = (Refusal(reason, reason in fallbacks) for reason, holds in (by_choice | fallbacks).items() if holds)
+    return next(refusals, None)
+
+
+def _not_mx(scheme: Scheme) -> dict[str, bool]:
+    what = "not quantized" if scheme.weights == UNQUANTIZED.weights else f"{scheme.weights}, not MXFP8 or MXFP4"
+    return {f"the weights are {what}": not scheme.is_mx}
+
+
+def _partial_blocks(sizes: Sequence[int]) -> dict[str, bool]:
+    return {f"a rank's {size} input features are not a multiple of {BLOCK}": size % BLOCK != 0 for size in sizes}
+
+
+def dense_refusal(
+    scheme: Scheme,
+    arch: str,
+    options: Options,
+    *,
+    backend: str = "auto",
+    wants_16_bit: bool = False,
+    sizes: Sequence[int] = (),
+) -> Refusal | None:
+    """Why a linear layer keeps vLLM's GEMM, or None if it takes ours.
+
+    ``backend`` is the one that the user pinned in vLLM for this format, and ``wants_16_bit`` their request to leave
+    activations unquantized. ``sizes`` holds this rank's K, if it is known.
+    """
+    forced = options.gemm_backend != "auto" or options.activations not in ("auto", scheme.weights)
+    chosen = _not_mx(scheme) | {f"--linear-backend is {backend}": backend != "auto", _ASKED_16_BIT: wants_16_bit}
+    return _first(chosen, {WEIGHT_ONLY: scheme.weight_only and options.activations == "auto"}) or _first(
+        {f"vLLM keeps its own GEMM on {arch}": arch != "sm_90" and not forced}, _partial_blocks(sizes)
+    )
+
+
+def experts_refusal(
+    scheme: Scheme,
+    arch: str,
+    options: Options,
+    *,
+    activation: str = "silu",
+    backend: str = "auto",
+    wants_16_bit: bool = False,
+    sizes: Sequence[int] = (),
+) -> Refusal | None:
+    """Why a layer of experts keeps vLLM's kernel, or None if it runs ``fused_experts``.
+
+    ``activation`` is vLLM's name for it, and ``sizes`` holds this rank's H and I. The rest is as for a dense layer.
+    """
+    chosen = _not_mx(scheme) | {
+        "MX_FUSION_DISABLE names moe": "moe" in options.disable,
+        f"the GPU is {arch}, not sm_90": arch != "sm_90",
+        f"--moe-backend is {backend}": backend != "auto",
+        _ASKED_16_BIT: wants_16_bit,
+        "CuTeDSL is forced, and has no grouped GEMM": options.gemm_backend == "cutedsl",
+    }
+    fallbacks = {
+        f"the activation is {activation}": activation not in GATES,
+        "the experts' inputs are rotated": scheme.rotated,
+        WEIGHT_ONLY: scheme.weight_only and options.activations == "auto",
+    }
+    return _first(chosen, fallbacks | _partial_blocks(sizes))
