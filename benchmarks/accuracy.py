@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.checkpoints import write_checkpoint
 from benchmarks.servers import Server
+from mx_kernels.models.stream import quantize_checkpoint
 
 TOP = 20
 Scores = list[tuple[int, dict[int, float]]]
@@ -68,7 +68,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = arguments.model
         if arguments.quantize:
-            model = write_checkpoint(Path(model), Path(scratch, "model"), arguments.quantize)
+            quantize_checkpoint(model, model := Path(scratch, "model"), arguments.quantize)
         for side in ("stock", "ours"):
             with Server(
                 model, arguments.output / f"{side}.log", side == "ours", shlex.split(arguments.flags)

@@ -20,8 +20,8 @@ from typing import Any
 import torch
 
 import mx_kernels as mx
-from benchmarks.checkpoints import compressed_tensors_config
 from benchmarks.servers import QUIET, TOGGLE, tail
+from mx_kernels.models.stored import compressed_tensors
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -245,7 +245,7 @@ def main(argv: list[str] | None = None) -> int:
         models = {Path(arguments.model).name: arguments.model} if arguments.model else {}
         for format in () if arguments.model else arguments.formats:
             (folder := Path(scratch, format)).mkdir()
-            config = {**LLAMA_8B, "quantization_config": compressed_tensors_config(format)}
+            config = {**LLAMA_8B, "quantization_config": compressed_tensors(format)}
             (folder / "config.json").write_text(json.dumps(config))
             models[format] = str(folder)
         plan = list(enumerate((*model, SIDES[letter]) for model in models.items() for letter in arguments.order))

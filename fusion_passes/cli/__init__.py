@@ -3,14 +3,27 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
-from fusion_passes.cli import demo, doctor, explain, tune, warmup
+from fusion_passes.cli import demo, doctor, explain, quantize, tune, warmup
 
-COMMANDS = (demo, explain, doctor, warmup, tune)
+COMMANDS = (demo, quantize, explain, doctor, warmup, tune)
+_WORDED = (ImportError, OSError, RuntimeError, TypeError, ValueError)
+"""The errors whose message stands alone."""
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when asked, so that a checkout which is not installed runs every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        print(f"{parser.prog} {metadata.version('mx-fusion-passes')}")
+        parser.exit()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="mx-fusion", description="Fused MXFP8 and MXFP4 inference for torch.compile.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(dest="command", required=True)
     for module in COMMANDS:
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
@@ -20,6 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return args.run(args) or 0
-    except (ImportError, OSError, RuntimeError, TypeError, ValueError) as problem:
-        print(f"mx-fusion {args.command}: error: {problem}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print(f"mx-fusion {args.command}: interrupted", file=sys.stderr)
+        return 130
+    except Exception as problem:  # A mistake in a model's files reaches us from transformers as any kind of error.
+        if args.traceback:
+            raise
+        message = str(problem)
+        if not isinstance(problem, _WORDED):
+            message = f"{type(problem).__name__}: {message} (mx-fusion --traceback {args.command} ... shows where)"
+        print(f"mx-fusion {args.command}: error: {message}", file=sys.stderr)
         return 1

@@ -18,9 +18,9 @@ import safetensors.torch
 import torch
 
 from benchmarks import accuracy
-from benchmarks.checkpoints import write_checkpoint
 from benchmarks.servers import Server
 from mx_kernels.build import jit
+from mx_kernels.models.stream import quantize_checkpoint
 from mx_kernels.plan import options
 
 MODEL = Path(os.environ.get("MX_TEST_MODEL", ""))
@@ -82,7 +82,7 @@ class Fleet:
         self.layers = config["num_hidden_layers"]
         write_adapter(folder / "adapter", config)
         for format in {SETUPS[name].format for name in names}:
-            write_checkpoint(MODEL, folder / format, format)
+            quantize_checkpoint(MODEL, folder / format, format)
         pool = stack.enter_context(ThreadPoolExecutor(len(names)))
         self.servers = {name: self.start(name, name) for name in names}
         self.prompts = accuracy.passages(MODEL, PASSAGES)

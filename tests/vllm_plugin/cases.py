@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import safetensors.torch
 import torch
 
-from benchmarks.checkpoints import compressed_tensors_config, quantize_projections
+from tests.checkpoints import compressed_tensors_config, quantize_projections
 
 TOGGLE = "+act_mul_and_quant"
 OPS_ON = ("+rms_norm", "+silu_and_mul", TOGGLE)

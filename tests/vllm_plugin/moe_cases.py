@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import mx_kernels as mx
-from benchmarks.checkpoints import quantize_projections
+from tests.checkpoints import quantize_projections
 from tests.vllm_plugin import cases
 
 EXPERTS, TOP_K = 4, 2

@@ -1,9 +1,11 @@
 """The specification of every operator, in plain PyTorch. It is also the CPU backend."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import is_fake
 
 from mx_kernels.spec.formats import (
     BLOCK,
@@ -22,6 +24,7 @@ from mx_kernels.spec.formats import (
 )
 
 Quantized = tuple[torch.Tensor, torch.Tensor]
+_PIECE = 1 << 18
 
 
 def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
@@ -62,7 +65,8 @@ def decode(payload: torch.Tensor) -> torch.Tensor:
     if format_of(payload) == MXFP8:
         return payload.float()
     values = torch.tensor(E2M1_VALUES, dtype=torch.float32, device=payload.device)
-    return torch.cat([values, -values])[unpack_nibbles(payload).int()]
+    codes = unpack_nibbles(payload)
+    return torch.cat([values, -values]).index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def blocks(x: torch.Tensor, size: int = BLOCK) -> torch.Tensor:
@@ -103,16 +107,39 @@ def _fold(payload: torch.Tensor, scales: torch.Tensor, units: torch.Tensor) -> Q
     return encode(values.flatten(-2), MXFP8), decode_scales(units)
 
 
+def by_rows(function: Callable[..., tuple[torch.Tensor, ...]], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """A function that treats each row alone, applied a few rows at a time so that its temporaries stay small."""
+    first = inputs[0]
+    if torch.compiler.is_compiling() or is_fake(first) or first.is_meta or first.dim() < 2 or first.numel() <= _PIECE:
+        return function(*inputs)
+    if len(first) == 1:
+        return tuple(each[None] for each in by_rows(function, *(each[0] for each in inputs)))
+    outputs: list[torch.Tensor] = []
+    step = max(1, (_PIECE if first.is_cpu else 64 * _PIECE) // first[0].numel())
+    for start in range(0, len(first), step):
+        pieces = [each[start : start + step] for each in inputs]
+        results = by_rows(function, *pieces) if step == 1 else function(*pieces)
+        outputs = outputs or [each.new_empty(len(first), *each.shape[1:]) for each in results]
+        for output, result in zip(outputs, results, strict=True):
+            output[start : start + step] = result
+    return tuple(outputs)
+
+
 def quantize(x: torch.Tensor, format: Format, rounding: str, layout: str) -> Quantized:
     """A block that holds NaN or Inf gets scale byte 255 and a payload of zeros; folded, its segment does."""
+    payload, scales = by_rows(lambda rows: _quantize(rows, format, rounding, layout == FOLDED), x)
+    return payload, scales if layout == FOLDED else arrange_scales(scales, layout)
+
+
+def _quantize(x: torch.Tensor, format: Format, rounding: str, folded: bool) -> Quantized:
     values = blocks(x.float().contiguous())
     scales = scale_bytes(values.abs().amax(-1), format, rounding)
     scaled = values * power_of_two(127 - scales.clamp(max=254))[..., None]
     payload = encode(torch.where((scales == NAN_SCALE)[..., None], 0, scaled).flatten(-2), format)
-    if layout == FOLDED:
+    if folded:
         headroom = MXFP8.max_exponent - MXFP4.max_exponent if format == MXFP4 else 0
         return _fold(payload, scales, _segment_maxima(scales) - headroom)
-    return payload, arrange_scales(scales.to(torch.uint8), layout)
+    return payload, scales.to(torch.uint8)
 
 
 def tight_scales(elements: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -128,13 +155,15 @@ def fold(payload: torch.Tensor, scales: torch.Tensor, layout: str) -> Quantized:
 
 
 def dequantize(payload: torch.Tensor, scales: torch.Tensor, layout: str, dtype: torch.dtype) -> torch.Tensor:
-    wide = torch.promote_types(dtype, torch.float32)
-    elements = decode(payload).to(wide)
-    if layout == FOLDED:
-        factors = scales.repeat_interleave(SEGMENT, -1)[..., : payload.shape[-1]]
-    else:
-        factors = decode_scales(row_major_scales(payload, scales, layout)).repeat_interleave(BLOCK, -1)
-    return (elements * factors).to(dtype).contiguous()
+    def values(payload: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor]:
+        elements = decode(payload).to(torch.promote_types(dtype, torch.float32))
+        if layout == FOLDED:
+            scaled = elements * scales.repeat_interleave(SEGMENT, -1)[..., : payload.shape[-1]]
+        else:
+            scaled = (blocks(elements) * decode_scales(scales)[..., None]).flatten(-2)
+        return (scaled.to(dtype).contiguous(),)
+
+    return by_rows(values, payload, scales if layout == FOLDED else row_major_scales(payload, scales, layout))[0]
 
 
 def act_mul(

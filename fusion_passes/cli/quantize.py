@@ -1,0 +1,69 @@
+"""Write an MXFP8 or MXFP4 copy of a Hugging Face model, for vLLM, transformers and load_model."""
+
+import argparse
+from collections import defaultdict
+
+import torch
+from tqdm import tqdm
+
+from fusion_passes.cli import arguments
+from mx_kernels.models.names import EXPERT_NAMES
+from mx_kernels.models.stream import quantize_checkpoint
+from mx_kernels.spec import formats
+
+_LARGEST = 5
+_EXPERT_NAMES = {"gate_proj": EXPERT_NAMES, "w1": ("w1", "w3", "w2")}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def choice(flag: str, choices: list[str], default: str | None, help: str) -> None:
+        parser.add_argument(flag, type=arguments.name, choices=choices, default=default, help=help)
+
+    parser.add_argument("model", help="a Hugging Face name or folder, with safetensors weights")
+    parser.add_argument("output", help="a folder that is empty or does not exist")
+    choice("--weights", list(formats.FORMATS), "mxfp8", "default: %(default)s")
+    choice("--rounding", list(formats.ROUNDINGS), "even", "the rule for the weights' scales; default: %(default)s")
+    parser.add_argument(
+        "--ignore",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
+        help="also leave the layers whose name ends in a match for a shell pattern, such as 'layers.0.*'",
+    )
+    choice("--only", ["experts"], None, "leave everything but the routed experts")
+    choice(
+        "--expert-names",
+        list(_EXPERT_NAMES),
+        "gate_proj",
+        "for experts that the model stores stacked: gate_proj, up_proj and down_proj (the default), or w1, w3 and "
+        "w2, which vLLM 0.26 needs for Granite",
+    )
+    choice("--device", ["cpu", "cuda"], None, "default: the GPU if there is one")
+    parser.add_argument("--revision", help="a branch, tag or commit of a Hugging Face name")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: PyTorch sees no GPU")
+    outcome = quantize_checkpoint(
+        args.model,
+        args.output,
+        args.weights,
+        args.rounding,
+        ignore=args.ignore,
+        only_experts=args.only == "experts",
+        expert_names=_EXPERT_NAMES[args.expert_names],
+        device=args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
+        revision=args.revision,
+    )
+    before, after = (tqdm.format_sizeof(size, "B") for size in (outcome.bytes_before, outcome.bytes_after))
+    print(f"Wrote {args.output}: {after}, from {before}. {len(outcome.errors)} layers are {args.weights}.")
+    layers = defaultdict(list)
+    for name, reason in outcome.left.items():
+        layers[reason].append(name)
+    for reason, (first, *rest) in layers.items():
+        print(f"Left {first}{f' and {len(rest)} more' if rest else ''} alone: {reason}")
+    print("Largest errors in the weights (relative L2):")
+    for name, error in sorted(outcome.errors.items(), key=lambda each: -each[1])[:_LARGEST]:
+        print(f"  {error:.2%}  {name}")

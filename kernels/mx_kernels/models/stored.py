@@ -1,0 +1,123 @@
+"""How a checkpoint holds MX matrices, and the ``quantization_config`` that says so.
+
+The format is compressed-tensors. gpt-oss has one of its own, which is the only one that its loaders read.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from mx_kernels.models import selection
+from mx_kernels.models.names import EXPERT_NAMES, Matrix
+from mx_kernels.spec import formats
+
+_FORMATS = {"mxfp8": "mxfp8-quantized", "mxfp4": "mxfp4-pack-quantized"}
+_GPT_OSS = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+}
+
+
+def is_gpt_oss(model: Any) -> bool:
+    return model.config.model_type == "gpt_oss"
+
+
+def unfit_experts(model: Any, experts: Any) -> str | None:
+    """Why no loader would read this stack of experts from an MX checkpoint, or None."""
+    if not is_gpt_oss(model) and (experts.has_bias or not experts.is_concatenated):
+        return "compressed-tensors has no form for experts with biases or interleaved rows"
+    return selection.unfit_experts(experts)
+
+
+def compressed_tensors(format: str, ignore: Iterable[str] = ("lm_head",)) -> dict[str, Any]:
+    """The ``quantization_config`` of a model whose linear layers and experts are all in ``format``, but ``ignore``."""
+    try:
+        from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    except ImportError as problem:
+        raise ImportError("writing needs compressed-tensors: pip install 'mx-fusion-passes[quantize]'") from problem
+    scheme = preset_name_to_scheme(format.upper(), ["Linear"])
+    scheme.format = _FORMATS[format]
+    config = QuantizationConfig(
+        config_groups={"group_0": scheme}, format=scheme.format, quantization_status="compressed", ignore=list(ignore)
+    )
+    return config.model_dump(mode="json", exclude_none=True)
+
+
+def _everything_in(name: str) -> str:
+    """A pattern for a module's contents, whatever a loader puts before the block that it is in."""
+    tail = re.search(r"\w+\.\d+\..*", name)
+    return rf"re:(.*\.)?{re.escape(tail[0] if tail else name.rpartition('.')[2])}\..*"
+
+
+def towers(model: Any) -> list[str]:
+    """The modules of a multimodal model that lie beside its language model."""
+    if model.config.get_text_config() is model.config:
+        return []
+    decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
+    parts = decoder.split(".") if decoder else []
+    paths = [
+        (*parts[:depth], name)
+        for depth, part in enumerate(parts)
+        for name, child in model.get_submodule(".".join(parts[:depth])).named_children()
+        if name != part and child is not model.get_output_embeddings()
+    ]
+    return [".".join(path) for path in paths]
+
+
+def quantization_config(model: Any, format: str, chosen: set[str], plain: dict[str, str | None]) -> dict[str, Any]:
+    """``chosen`` are the layers in ``format``. ``plain`` gives the model's name for each other matrix's key.
+
+    What is left out is named as the checkpoint has it, for vLLM, and as transformers has it. That includes matrices
+    which only vLLM takes for linear layers, such as routers and draft layers.
+    """
+    if is_gpt_oss(model):
+        if format != "mxfp4" or chosen != {name for name, each in model.named_modules() if selection.is_experts(each)}:
+            raise ValueError(
+                "the loaders of gpt-oss read only MXFP4 in every layer's experts and nowhere else; quantize it with "
+                "--weights mxfp4 --only experts, or with weights='mxfp4', experts=True, ignore='self_attn.*'"
+            )
+        return _GPT_OSS
+    ignore = ["lm_head"]
+    ignore += [_everything_in(each) for each in towers(model) if not any(x.startswith(f"{each}.") for x in chosen)]
+    for name, module in model.named_modules():
+        if name not in chosen and (isinstance(module, nn.Linear) or selection.is_experts(module)):
+            ignore.append(name if isinstance(module, nn.Linear) else _everything_in(name))
+    for key, name in plain.items():
+        if stack := re.match(r"(.*\.experts)\.", key):
+            ignore.append(_everything_in(stack[1]))
+        elif not (name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)):
+            ignore.append(key.removesuffix(".weight"))
+    return compressed_tensors(format, dict.fromkeys(ignore))
+
+
+def split(key: str, matrix: Matrix, expert: int, names: Sequence[str] = EXPERT_NAMES) -> list[str]:
+    """The keys under which an expert of a stack is written: its gate's and its up's, or the one of another part."""
+    prefix = key.rpartition(".")[0] if key.endswith(f".{matrix.part}") else matrix.layer
+    parts = names[:2] if matrix.part == "gate_up_proj" else [names[EXPERT_NAMES.index(matrix.part)]]
+    return [f"{prefix}.{expert}.{part}.weight" for part in parts]
+
+
+def tensors(
+    model: Any, key: str, matrix: Matrix, payload: Tensor, scales: Tensor, names: Sequence[str] = EXPERT_NAMES
+) -> Iterator[tuple[str, Tensor]]:
+    """What stands for ``key`` in the checkpoint, from the MX bytes of ``matrix.shape``."""
+    if payload.dim() == 2:
+        yield f"{key}_packed" if formats.format_of(payload) == formats.MXFP4 else key, payload
+        yield f"{key}_scale", scales
+    elif is_gpt_oss(model):
+        yield f"{key}_blocks", payload.unflatten(-1, (scales.shape[-1], -1))
+        yield f"{key}_scales", scales
+    else:
+        for expert in range(len(payload)):
+            keys = split(key, matrix, expert, names)
+            for each, *pair in zip(
+                keys, payload[expert].chunk(len(keys)), scales[expert].chunk(len(keys)), strict=True
+            ):
+                yield from tensors(model, each, matrix, pair[0].clone(), pair[1].clone())
