@@ -6,7 +6,7 @@ import torch
 
 from mx_kernels.backends import cpu
 from mx_kernels.build import machine
-from mx_kernels.plan import dispatch
+from mx_kernels.plan import calls, dispatch
 
 gc.set_threshold(200_000)  # Tracing makes so many objects that the default spends much of its time collecting.
 
@@ -32,8 +32,7 @@ def clean_state(monkeypatch):
         if name.startswith("MX_FUSION_") and name != "MX_FUSION_CACHE_DIR":
             monkeypatch.delenv(name)
     torch.manual_seed(0)
-    dispatch.buckets.cache_clear()
-    dispatch.launchers.cache_clear()
+    calls.forget()
 
 
 @pytest.fixture
@@ -44,18 +43,18 @@ def simulate(monkeypatch):
     """
 
     def start(arch):
-        calls = []
+        launched = []
 
         class StandIn:
             @staticmethod
             def prepare(problem, options, device, name):
                 launch = cpu.prepare(problem, options, device, name)
-                return lambda call: (calls.append((name, call.out.shape[0])), launch(call))
+                return lambda call: (launched.append((name, call.out.shape[0])), launch(call))
 
         monkeypatch.setattr(machine, "device_arch", lambda device: arch)
         monkeypatch.setattr(machine, "missing", lambda module: None)
         monkeypatch.setattr(dispatch, "load_backend", lambda module: StandIn)
-        dispatch.launchers.cache_clear()
-        return calls
+        calls.forget()
+        return launched
 
     return start

@@ -13,7 +13,7 @@ import mx_kernels as mx
 from fusion_passes import cli
 from fusion_passes.cli import projections
 from mx_kernels.backends import Problem
-from mx_kernels.plan import options, tuning
+from mx_kernels.plan import dispatch, options, tuning
 from mx_kernels.spec.formats import FOLDED
 from mx_kernels.tools import tuner
 
@@ -104,9 +104,10 @@ def launched_splits(monkeypatch, gpu, splits, **settings):
         candidates=lambda m: map(Tile, splits),
         run=lambda tile, call: launched.append(tile.split),
     )
-    launch = tuning.launcher(gemm, options.resolve(**settings), "cutlass")
+    monkeypatch.setattr(dispatch, "load_backend", lambda module: SimpleNamespace(Gemm=lambda *arguments: gemm))
+    plan = dispatch.plan(gemm.problem, options.resolve(gemm_backend="cutlass", **settings), None)
     for m in (64, 65, 128, 129):
-        launch(SimpleNamespace(out=torch.empty(m, 0)))
+        plan.at(m)(None)
     return launched
 
 

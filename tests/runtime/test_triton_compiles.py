@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from mx_kernels.backends import Problem
-from mx_kernels.backends import triton as kernels
-from mx_kernels.backends.triton import launch, producers
+from mx_kernels.backends.triton import gemm, launch, producers
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.formats import FOLDED, MXFP4, MXFP8
+from tests.runtime import kernels
 
 SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "sm_120": 99 * 1024, "gfx950": 65536}
 ARCHS = ["sm_90", "sm_100", "gfx950", "sm_80", pytest.param("sm_120", marks=pytest.mark.full)]
@@ -57,5 +57,5 @@ def test_the_hot_kernel_loads_16_bytes_and_keeps_its_values_in_registers(compile
 @pytest.mark.parametrize("weights", ["mxfp8", "mxfp4"])
 def test_gemm(arch, compiled, weights):
     layout = {"sm_90": FOLDED, "sm_100": "swizzle_128x4"}.get(arch, "row_major")
-    kernels.prepare(Problem(arch, weights, weights, 136, 4096, layout), Options(), torch.device("cpu"), "triton")
+    gemm.prepare(Problem(arch, weights, weights, 136, 4096, layout), Options(), torch.device("cpu"), "triton")
     assert {each.name for each in compiled} == {"mx_decode", "mx_gemm", "mx_sum_splits"}

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from mx_kernels.backends import Operands, Problem
-from mx_kernels.backends import triton as kernels
 from mx_kernels.backends.hopper import folding
 from mx_kernels.backends.triton import gemm, producers
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats, reference
 from mx_kernels.spec.formats import FLOAT_DTYPES, FOLDED, MXFP4, MXFP8, ROUNDINGS, get_format
 from tests.matrix import matrix
+from tests.runtime import kernels
 from tests.runtime.data import FORMATS, LAYOUTS, assert_same_bytes, hostile, row_error, varied
 
 ACTIVATIONS = {
@@ -37,13 +37,13 @@ def assert_nearly_same(actual, expected, layout):
 @pytest.fixture
 def poisoned(monkeypatch):
     """Outputs start as 0xFF between guard bytes, which must survive."""
-    allocate, buffers = formats.empty_quantized, []
+    buffers = []
 
     def guarded(like):
         buffers.append(torch.full((like.nbytes + 512,), 0xFF, dtype=torch.uint8, device=like.device))
         return buffers[-1][256:-256].view(like.dtype).view(like.shape)
 
-    monkeypatch.setattr(formats, "empty_quantized", lambda *args: tuple(map(guarded, allocate(*args))))
+    monkeypatch.setattr(producers, "allocator", lambda like: lambda: guarded(like))
     yield
     assert buffers
     assert all((each[:256] == 0xFF).all() and (each[-256:] == 0xFF).all() for each in buffers)
@@ -163,6 +163,16 @@ class TestProducers:
         actual = kernels.fold(payload.to(device), scales.to(device), layout)
         assert_same_bytes(actual, reference.fold(payload, scales, layout))
 
+    def test_a_remembered_call_serves_only_inputs_that_lie_alike(self, device):
+        """The views in each list have one shape, and differ in their strides, alignment or distance."""
+        x, arguments = varied(3, 256, spread=1).to(device), (MXFP8, "rceil", "row_major")
+        for view in (x[:, :64], x[:, 64:128], x[:, 1:65], x[:, :128:2], x[:, :64].contiguous(), x[:, :64].float()):
+            assert_same_bytes(kernels.quantize(view, *arguments), reference.quantize(view.cpu(), *arguments))
+        gate = x[:, :128:2].fill_(32)
+        for up in (x[:, 1:128:2], x[:, 129::2], x[:, 128::2]):
+            actual = kernels.act_mul_and_quant(gate, up, *arguments)
+            assert_same_bytes(actual, reference.quantize(up.cpu() * 32, *arguments))
+
     def test_offsets_past_32_bits(self, device):
         x = torch.empty(2**31 + 64, dtype=torch.bfloat16, device=device).as_strided((3, 64), (2**30, 1))
         x.copy_(varied(3, 64))
@@ -187,7 +197,7 @@ def multiplier(device, weight, weights, activations, weight_layout, out_dtype=to
         exact = reference.dequantize(*stored, weight_layout, torch.float64)
     stored = [each.to(device) for each in stored]
     problem = Problem("sm_90", weights, activations, n, k, weight_layout, out_dtype)
-    launch = kernels.prepare(problem, Options(**options), device, "triton")
+    launch = gemm.prepare(problem, Options(**options), device, "triton")
 
     def multiply(payload, scales, layout, bias=None):
         out = torch.full((len(payload), n), math.nan, dtype=out_dtype, device=device)

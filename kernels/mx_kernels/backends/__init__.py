@@ -1,8 +1,9 @@
-"""GEMM backends. Each is imported on first use, none imports another, and each has the functions of ``Backend``."""
+"""GEMM backends. Each is imported on first use, and is a ``Backend`` or has a ``Tunable`` class named ``Gemm``."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -17,6 +18,9 @@ class Settings(Protocol):
     def cache_dir(self) -> str | None: ...
     @property
     def batch_invariant(self) -> bool: ...
+    @property
+    def low_m_max(self) -> int | None:
+        """A plan sets it to the end of its low bucket, or to 0 where one backend takes every M."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,37 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 else tensor.contiguous().clone()
 
 
-Launcher = Callable[[Operands], None]
+def allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Makes uninitialised contiguous tensors like this one. PyTorch parses separate sizes faster than a tuple."""
+    return functools.partial(torch.empty, *like.shape, dtype=like.dtype, device=like.device)
+
+
+def stream_getter(device: torch.device) -> Callable[[], int]:
+    """Gives the address of a GPU's current stream, without making a ``torch.cuda.Stream``."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return functools.partial(torch._C._cuda_getCurrentRawStream, index)
+
+
+_Result = TypeVar("_Result")
+
+
+def on_device(device: torch.device, function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Runs ``function`` with a tensor's device current, and switches only when another is."""
+    if device.type != "cuda":
+        return function
+    index, current = device.index, torch._C._cuda_getDevice
+
+    def guarded(*arguments: object) -> _Result:
+        if current() == index:
+            return function(*arguments)
+        with torch.cuda.device(index):
+            return function(*arguments)
+
+    return guarded
+
+
+Launcher = Callable[[Any], None]
+"""Runs one call: ``Operands`` for a dense layer."""
 
 
 class Backend(Protocol):
@@ -63,3 +97,15 @@ class Backend(Protocol):
 
         ``name`` is the backend's name in dispatch, for a module that serves several.
         """
+
+
+class Tunable(Protocol):
+    """``Gemm(problem, options, device)``, which loads all its kernels. Its tiles are frozen dataclasses of integers."""
+
+    problem: Problem
+    device: torch.device
+
+    def default(self, m: int) -> Any: ...
+    def invariant(self) -> Any: ...
+    def candidates(self, m: int) -> Sequence[Any]: ...
+    def run(self, tile: Any, call: Any) -> None: ...

@@ -7,9 +7,7 @@ import flashinfer
 import torch
 from flashinfer.autotuner import AutoTuner
 
-from mx_kernels.backends import Launcher, Operands, Problem
-from mx_kernels.plan import support, tuning
-from mx_kernels.plan.options import Options
+from mx_kernels.backends import Launcher, Operands, Problem, Settings
 from mx_kernels.spec import formats
 
 LAYOUT = "swizzle_128x4"
@@ -46,16 +44,9 @@ def _zeros(problem: Problem, m: int, device: torch.device) -> Operands:
     return Operands(*operand(m), LAYOUT, *operand(problem.n), LAYOUT, None, out)
 
 
-def _low_rows(problem: Problem, options: Options) -> int:
-    """The largest M that goes to CuTeDSL where CUTLASS takes the rest, or 0 if one backend takes every M."""
-    usable = {each.name for each in support.candidates(problem.arch) if not support.refusal(each, problem)}
-    split = usable >= {"cutedsl", "cutlass"} and options.gemm_backend == "auto" and not options.batch_invariant
-    return tuning.low_m_max(problem, options) if split else 0
-
-
-def prepare(problem: Problem, options: Options, device: torch.device, name: str) -> Launcher:
+def prepare(problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
     alpha = torch.ones(1, dtype=torch.float32, device=device)
-    launch, low = functools.partial(_multiply, name, alpha), _low_rows(problem, options)
+    launch, low = functools.partial(_multiply, name, alpha), options.low_m_max or 0
 
     # FlashInfer compiles on first use, and picks its kernel by the power of two above M.
     largest = min(low, LARGEST_WARM_M) if low and name == "cutedsl" else LARGEST_WARM_M

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mx_kernels.plan import dispatch
+from mx_kernels.plan import calls
+from mx_kernels.plan import options as settings
 from mx_kernels.spec import checks, formats, reference
 
 _library = torch.library.Library("mx_kernels", "DEF")
 
 
 def _define(body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Registers ``body`` for every device, and returns the operator. Bodies call their fake to check and allocate."""
+    """Registers ``body`` for every device, and returns the operator."""
     name = body.__name__.lstrip("_")
     _library.define(name + torch.library.infer_schema(body, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, body, "CompositeExplicitAutograd")
@@ -42,11 +43,36 @@ def _inference_operator(body: Callable[..., Any], fake: Callable[..., Any]) -> A
         return tuple(_refuse(grads[0], *like, name) if needed else None for like, needed in wanted)
 
     torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
+    for backend in ("CPU", "CUDA"):
+        _skip_idle_autograd(operator, name, body, backend)
     return operator
+
+
+def _skip_idle_autograd(operator: Any, name: str, body: Callable[..., Any], backend: str) -> None:
+    """Calls the body at once for plain tensors that need no gradient. PyTorch's own kernel would dispatch again."""
+    keys = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, each)) for each in (backend, f"Autograd{backend}")]
+    plain, general = (keys[0] | keys[1]).raw_repr(), torch.library.get_kernel(operator, f"Autograd{backend}")
+
+    def kernel(keyset: Any, *arguments: Any) -> Any:
+        if keyset.raw_repr() != plain or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return general.call_boxed(keyset, *arguments)
+        return body(*arguments)
+
+    _library.impl(name, kernel, f"Autograd{backend}", with_keyset=True)
 
 
 def _kernels() -> ModuleType:
     return importlib.import_module("mx_kernels.backends.triton")
+
+
+def _like(tensor: Tensor) -> tuple[object, ...]:
+    """What the checks read of a tensor."""
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _placed(x: Tensor) -> tuple[object, ...]:
+    """What the checks and the choice of a producer's kernel read of its input."""
+    return x.shape, x.dtype, x.device, x.stride(), x.data_ptr() % 16
 
 
 def _quantize_fake(x: Tensor, format: str, rounding: str, layout: str) -> tuple[Tensor, Tensor]:
@@ -54,8 +80,13 @@ def _quantize_fake(x: Tensor, format: str, rounding: str, layout: str) -> tuple[
 
 
 def _quantize(x: Tensor, format: str, rounding: str, layout: str) -> tuple[Tensor, Tensor]:
-    element = checks.producer("x", x, format, rounding, layout)
-    return (_kernels() if x.is_cuda else reference).quantize(x, element, rounding, layout)
+    signature = x.is_cuda and ("quantize", _placed(x), format, rounding, layout)
+    if (call := calls.find(signature)) is None:
+        element = checks.producer("x", x, format, rounding, layout)
+        if not x.is_cuda:
+            return reference.quantize(x, element, rounding, layout)
+        call = calls.remember(signature, _kernels().quantizer(x, element, rounding, layout))
+    return call(x)
 
 
 def _check_act(gate: Tensor, up: Tensor, activation: str, limit: float | None, alpha: float) -> None:
@@ -94,11 +125,33 @@ def _act_mul_and_quant(
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    element = checks.producer("gate", gate, format, rounding, layout)
-    _check_act(gate, up, activation, limit, alpha)
-    if gate.is_cuda:
-        return _kernels().act_mul_and_quant(gate, up, element, rounding, layout, activation, limit, alpha, beta)
-    return reference.quantize(reference.act_mul(gate, up, activation, limit, alpha, beta), element, rounding, layout)
+    gating, adjacent = (activation, limit, alpha, beta), up.data_ptr() - gate.data_ptr() == gate.element_size()
+    signature = gate.is_cuda and ("act", _placed(gate), _placed(up), adjacent, format, rounding, layout, gating)
+    if (call := calls.find(signature)) is None:
+        element = checks.producer("gate", gate, format, rounding, layout)
+        _check_act(gate, up, activation, limit, alpha)
+        if not gate.is_cuda:
+            return reference.quantize(reference.act_mul(gate, up, *gating), element, rounding, layout)
+        call = calls.remember(signature, _kernels().act_mul_quantizer(gate, up, element, rounding, layout, gating))
+    return call(gate, up)
+
+
+def _norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, format: str, rounding: str, layout: str
+) -> Any:
+    added = None if residual is None else _placed(residual)
+    signature = x.is_cuda and ("norm", _placed(x), added, _like(weight), format, rounding, layout)
+    if (call := calls.find(signature)) is None:
+        element = checks.producer("x", x, format, rounding, layout)
+        if residual is not None:
+            checks.alike("residual", residual, "x", x)
+        checks.vector("weight", weight, x.shape[-1], "x", x)
+        if not x.is_cuda:
+            normed, total = reference.rms_norm(x, weight, eps, residual)
+            quantized = reference.quantize(normed, element, rounding, layout)
+            return quantized if residual is None else (*quantized, total)
+        call = calls.remember(signature, _kernels().norm_quantizer(x, residual, weight, element, rounding, layout))
+    return call(x, residual, weight, eps)
 
 
 def _rms_norm_and_quant_fake(
@@ -112,11 +165,7 @@ def _rms_norm_and_quant_fake(
 def _rms_norm_and_quant(
     x: Tensor, weight: Tensor, eps: float, format: str, rounding: str, layout: str
 ) -> tuple[Tensor, Tensor]:
-    element = checks.producer("x", x, format, rounding, layout)
-    checks.vector("weight", weight, x.shape[-1], "x", x)
-    if x.is_cuda:
-        return _kernels().rms_norm_and_quant(x, weight, eps, element, rounding, layout)
-    return reference.quantize(reference.rms_norm(x, weight, eps)[0], element, rounding, layout)
+    return _norm(x, None, weight, eps, format, rounding, layout)
 
 
 def _add_rms_norm_and_quant_fake(
@@ -129,13 +178,7 @@ def _add_rms_norm_and_quant_fake(
 def _add_rms_norm_and_quant(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, format: str, rounding: str, layout: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    element = checks.producer("x", x, format, rounding, layout)
-    checks.alike("residual", residual, "x", x)
-    checks.vector("weight", weight, x.shape[-1], "x", x)
-    if x.is_cuda:
-        return _kernels().add_rms_norm_and_quant(x, residual, weight, eps, element, rounding, layout)
-    normed, total = reference.rms_norm(x, weight, eps, residual)
-    return *reference.quantize(normed, element, rounding, layout), total
+    return _norm(x, residual, weight, eps, format, rounding, layout)
 
 
 def _dequantize_fake(payload: Tensor, scales: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
@@ -183,9 +226,15 @@ def _gemm(
 
     ``options`` holds settings that override the environment's, as ``options.from_json`` reads them.
     """
-    out = _gemm_fake(payload, scales, weight, weight_scales, bias, layout, weight_layout, out_dtype, backend, options)
-    dispatch.gemm(payload, scales, layout, weight, weight_scales, weight_layout, bias, out, backend, options)
-    return out
+    tensors = payload, scales, weight, weight_scales, bias
+    likes = _like(payload), _like(scales), _like(weight), _like(weight_scales), None if bias is None else _like(bias)
+    signature = likes, layout, weight_layout, out_dtype, backend, options, settings.environment(options)
+    if (call := calls.find(signature)) is None:
+        out = _gemm_fake(*tensors, layout, weight_layout, out_dtype, backend, options)
+        call = calls.gemm(payload, layout, weight, weight_layout, out, backend, settings.from_json(options))
+        calls.remember(signature, call)
+        del out
+    return call(*tensors)
 
 
 quantize: Callable[..., reference.Quantized] = _inference_operator(_quantize, _quantize_fake)

@@ -1,21 +1,21 @@
-"""Chooses the GEMM backend for each M, and runs it."""
+"""Takes a problem, the options and a device to a plan: the backend and the tile for each M."""
 
 import functools
 import importlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from mx_kernels.backends import Backend, Launcher, Operands, Problem, aligned
+from mx_kernels.backends import Launcher, Problem
 from mx_kernels.build import machine
 from mx_kernels.plan import options as settings
 from mx_kernels.plan import support, tuning
 from mx_kernels.plan.options import Options
 from mx_kernels.plan.support import Candidate
-from mx_kernels.spec import formats, reference
-from mx_kernels.spec.formats import FOLDED
+from mx_kernels.spec import formats
 
 logger = logging.getLogger("mx_kernels")
 
@@ -143,61 +143,45 @@ def problem_of(
     return Problem(arch, formats.format_of(weight).name, stored.name, int(n), k, weight_layout, out_dtype)
 
 
-def load_backend(module: str) -> Backend:
+def load_backend(module: str) -> Any:
+    """A ``Backend``, or a module whose ``Gemm`` is ``Tunable``."""
     return importlib.import_module(f"mx_kernels.backends.{module}")
 
 
+@dataclass(frozen=True)
+class Plan:
+    """How a problem runs on a device. Every kernel is loaded, so that a launch never compiles or synchronises."""
+
+    buckets: Buckets
+    launchers: dict[str, Callable[[int], Launcher]]
+    """For each backend's name, its launcher at a given M."""
+
+    def at(self, m: int, backend: str = "auto") -> Launcher:
+        """Runs a call of this M on the current device. For experts M is the mean tokens per expert."""
+        if backend == "auto":
+            return self.launchers[self.buckets.at(m).name](m)
+        formats.check_choice("backend", backend, self.launchers)
+        return self.launchers[backend](m)
+
+
+def _launchers(
+    candidate: Candidate, problem: Problem, options: Options, device: torch.device
+) -> Callable[[int], Launcher]:
+    backend = load_backend(candidate.kernels or candidate.module)
+    if hasattr(backend, "prepare"):
+        launch = backend.prepare(problem, options, device, candidate.name)
+        return lambda m: launch
+    gemm = backend.Gemm(problem, options, device)
+    tile = tuning.tile_chooser(gemm, options, candidate.name)
+    at = functools.cache(lambda m: functools.partial(gemm.run, tile(m)))
+    return at if problem.weights in formats.EXPERT_FORMATS else lambda m: at(tuning.bucket(m))
+
+
 @functools.cache
-def launchers(problem: Problem, options: Options, device: torch.device) -> tuple[Buckets, dict[str, Launcher]]:
+def plan(problem: Problem, options: Options, device: torch.device) -> Plan:
     """Builds both buckets' kernels at a problem's first call, whatever its M, so that graph capture finds them."""
     chosen = buckets(problem, options)
-    both = dict.fromkeys([chosen.low, chosen.high])
-    return chosen, {each.name: load_backend(each.module).prepare(problem, options, device, each.name) for each in both}
-
-
-def _convert(payload: torch.Tensor, scales: torch.Tensor, layout: str, wanted: str) -> reference.Quantized:
-    """An activation in the layout that a backend reads. A compiled graph has its producer write that directly."""
-    if wanted == FOLDED:
-        kernels = importlib.import_module("mx_kernels.backends.triton") if payload.is_cuda else reference
-        return kernels.fold(payload, scales, layout)
-    if layout == FOLDED:
-        raise ValueError(f"layout={layout!r} cannot be converted to {wanted}")
-    return payload, reference.arrange_scales(reference.row_major_scales(payload, scales, layout), wanted)
-
-
-def gemm(
-    payload: torch.Tensor,
-    scales: torch.Tensor,
-    layout: str,
-    weight: torch.Tensor,
-    weight_scales: torch.Tensor,
-    weight_layout: str,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    backend: str,
-    options: str,
-) -> None:
-    """Fills ``out``. The operator has checked the arguments."""
-    n = out.shape[-1]
-    problem = problem_of(machine.device_arch(out.device), payload, weight, weight_layout, n, out.dtype)
-    chosen, ready = launchers(problem, settings.from_json(options), out.device)
-    if out.numel() == 0:
-        return
-    m = out.numel() // n
-    name = chosen.at(m).name if backend == "auto" else backend
-    formats.check_choice("backend", name, ready)
-    if (wanted := chosen.high.layout) not in (None, layout):
-        payload, scales = _convert(payload, scales, layout, chosen.layout)
-        layout = wanted
-    call = Operands(
-        aligned(payload).view(m, -1),
-        scales.contiguous().view(m, -1) if layout in (FOLDED, "row_major") else scales.contiguous(),
-        layout,
-        aligned(weight),
-        aligned(weight_scales),
-        weight_layout,
-        None if bias is None else bias.contiguous(),
-        out.view(m, n),
-    )
-    with torch.cuda.device(out.get_device()):
-        ready[name](call)
+    # The gemm operator may name either backend, even one that no M reaches.
+    needed = chosen.reached if problem.weights in formats.EXPERT_FORMATS else dict.fromkeys([chosen.low, chosen.high])
+    settled = replace(options, low_m_max=chosen.low_m_max)
+    return Plan(chosen, {each.name: _launchers(each, problem, settled, device) for each in needed})

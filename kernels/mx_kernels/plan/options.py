@@ -109,18 +109,33 @@ def _warn_of_unknown(variables: tuple[str, ...]) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _resolve(overrides: str, environment: tuple[str, ...]) -> Options:
+def _resolve(overrides: str, environment: tuple[bytes | None, ...]) -> Options:
     _warn_of_unknown(tuple(name for name in os.environ if name.upper().startswith("MX_FUSION_")))
     values = {name: _parse(name, value, name) for name, value in json.loads(overrides).items()}
-    for (name, variable), text in zip(_VARIABLES.items(), environment, strict=True):
-        if name not in values and text.strip():
-            values[name] = _parse(name, text, variable)
+    for name in _unset(overrides):
+        if (text := os.environ.get(_VARIABLES[name], "")).strip():
+            values[name] = _parse(name, text, _VARIABLES[name])
     return Options(**values)
+
+
+def _unset(overrides: str) -> list[str]:
+    given = json.loads(overrides)
+    return [name for name in _VARIABLES if name not in given]
+
+
+@functools.lru_cache(maxsize=256)
+def _keys(overrides: str) -> tuple[bytes, ...]:
+    return tuple(os.environ.encodekey(_VARIABLES[name]) for name in _unset(overrides))  # type: ignore[misc]
+
+
+def environment(overrides: str) -> tuple[bytes | None, ...]:
+    """The variables that ``overrides`` leaves in force, as a key. ``os.environ.get`` would take 1 us for each."""
+    return tuple(map(os.environ._data.get, _keys(overrides)))  # type: ignore[attr-defined]
 
 
 def from_json(overrides: str) -> Options:
     """The environment's settings, overridden by those that ``encode`` or ``Options.to_json`` wrote."""
-    return _resolve(overrides, tuple(os.environ.get(variable, "") for variable in _VARIABLES.values()))
+    return _resolve(overrides, environment(overrides))
 
 
 def resolve(**overrides: object) -> Options:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mx_kernels.backends import Tunable
 from mx_kernels.backends.experts import GroupedOperands, Layer, Routing
 from mx_kernels.backends.triton.moe import Steps
 from mx_kernels.ops.experts import Experts
 from mx_kernels.plan import dispatch, tuning
 from mx_kernels.plan.options import Options
-from mx_kernels.plan.tuning import Tunable
 from mx_kernels.spec.formats import ceil_div
 
 _MODULES = {"triton": "triton.grouped", "cutlass": "hopper.cutlass.grouped"}

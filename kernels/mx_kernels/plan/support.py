@@ -19,6 +19,8 @@ class Candidate:
     """The layout in which it reads both operands; None if it reads any, and prefers row_major."""
     formats: tuple[str, ...] = ("mxfp8", "mxfp4")
     """The weight formats for which it has a kernel."""
+    kernels: str | None = None
+    """The module that ``plan`` loads, if that is one inside ``module``."""
 
 
 def _half_output(problem: Problem) -> str | None:
@@ -67,8 +69,11 @@ _CANDIDATES = {
     "sm_121": _SM120,
     "gfx950": (Candidate("aiter", "aiter", _aiter, "row_major", ("mxfp4",)), _TRITON),
 }
-_GROUPED_TRITON = Candidate("triton", "triton", formats=EXPERT_FORMATS)
-_GROUPED = {"sm_90": (_GROUPED_TRITON, Candidate("cutlass", "hopper.cutlass", _half_output, FOLDED, EXPERT_FORMATS))}
+_GROUPED_TRITON = Candidate("triton", "triton", formats=EXPERT_FORMATS, kernels="triton.grouped")
+_GROUPED_CUTLASS = Candidate(
+    "cutlass", "hopper.cutlass", _half_output, FOLDED, EXPERT_FORMATS, "hopper.cutlass.grouped"
+)
+_GROUPED = {"sm_90": (_GROUPED_TRITON, _GROUPED_CUTLASS)}
 
 
 def canonical_arch(arch: str) -> str:

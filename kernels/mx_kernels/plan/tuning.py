@@ -6,14 +6,14 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from mx_kernels.backends import Launcher, Problem
+from mx_kernels.backends import Problem, Tunable
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats
 
@@ -39,18 +39,6 @@ class Table:
     arch: str
     gpu: str
     entries: dict[Shape, Entry]
-
-
-class Tunable(Protocol):
-    """A Hopper GEMM for one problem on one device. Its tiles are frozen dataclasses of integers."""
-
-    problem: Problem
-    device: torch.device
-
-    def default(self, m: int) -> Any: ...
-    def invariant(self) -> Any: ...
-    def candidates(self, m: int) -> Sequence[Any]: ...
-    def run(self, tile: Any, call: Any) -> None: ...
 
 
 def bucket(m: int) -> int:
@@ -176,8 +164,3 @@ def tile_chooser(gemm: Tunable, options: Options, backend: str) -> Callable[[int
         return gemm.invariant() if options.batch_invariant else measured.get(bucket(m)) or gemm.default(m)
 
     return tile
-
-
-def launcher(gemm: Tunable, options: Options, backend: str) -> Launcher:
-    tile = tile_chooser(gemm, options, backend)
-    return lambda call: gemm.run(tile(bucket(call.out.shape[0])), call)

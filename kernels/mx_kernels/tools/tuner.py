@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mx_kernels import ops
-from mx_kernels.backends import Operands, Problem
+from mx_kernels.backends import Operands, Problem, Tunable
 from mx_kernels.backends.hopper import cutedsl as cutedsl_sm90
 from mx_kernels.backends.hopper import cutlass as cutlass_sm90
 from mx_kernels.backends.hopper import folding
@@ -43,7 +43,7 @@ class Tuner:
         weights, self.n, self.k = shape
         problem = Problem(machine.device_arch(device), weights, "mxfp8", self.n, self.k, FOLDED)
         self.device = device
-        self.gemms: dict[str, tuning.Tunable] = {
+        self.gemms: dict[str, Tunable] = {
             "cutedsl": cutedsl_sm90.Gemm(problem, options, device),
             "cutlass": cutlass_sm90.Gemm(problem, options, device),
         }
@@ -56,13 +56,13 @@ class Tuner:
     def _random(self, rows: int) -> torch.Tensor:
         return torch.randn(rows, self.k, device=self.device, dtype=torch.bfloat16)
 
-    def _call(self, gemm: tuning.Tunable, tile: Any, x: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
+    def _call(self, gemm: Tunable, tile: Any, x: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
         out = x.new_empty(len(x), self.n)
         payload, scales = ops.quantize(x, "mxfp8", "rceil", FOLDED)
         gemm.run(tile, Operands(payload, scales, FOLDED, tiles, self.weight.row_scales, FOLDED, None, out))
         return out
 
-    def _time(self, gemm: tuning.Tunable, tiles: Sequence[Any], x: torch.Tensor) -> list[float]:
+    def _time(self, gemm: Tunable, tiles: Sequence[Any], x: torch.Tensor) -> list[float]:
         """``tiles`` begins with the rule's. At low M neighbouring kernels overlap, so each alternates with that one."""
         rows = slice(None, None, ceil_div(len(x), 16))
         exact = (

@@ -27,7 +27,7 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 from vllm.v1.worker.worker_base import WorkerBase
 
-from mx_kernels.plan import dispatch
+from mx_kernels.plan.calls import forget
 from mx_kernels.spec import reference
 from tests import vendors
 from tests.vllm_plugin import cases
@@ -157,8 +157,7 @@ def run(case, folder, pickled_config=None):
     result = Result()
     torch._dynamo.reset()
     _ROPE_DICT.clear()  # A shared layer would keep an earlier case's custom_ops.
-    dispatch.buckets.cache_clear()
-    dispatch.launchers.cache_clear()
+    forget()
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.float32)  # vLLM 0.26 does not restore it if loading fails.
         stack.enter_context(mock.patch.dict(os.environ, case.environment))

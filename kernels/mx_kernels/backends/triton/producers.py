@@ -1,14 +1,18 @@
-"""Launches the producers. A shape's first call builds the kernels for every M."""
+"""Launches the producers. A width's first call builds the kernels for every M.
+
+Each ``*_quantizer`` returns a function of the tensors alone. It takes any that have the same shapes, strides, dtypes
+and device as those given, and the same addresses modulo 16. Gate and up must also be adjacent if they were.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from mx_kernels.backends import aligned
+from mx_kernels.backends import aligned, allocator
 from mx_kernels.backends.triton import launch, producer_kernels
 from mx_kernels.backends.triton.launch import TYPES, Launch, Variant
 from mx_kernels.spec import formats
@@ -86,85 +90,81 @@ def _plan(
     return tuple(plans)
 
 
-def _rows_of(x: Tensor) -> tuple[Tensor, int, int]:
-    """A tensor with the strides of its rows and columns. It is a copy only if the leading axes cannot be merged."""
-    if x.dim() != 2:
-        x = x.reshape(-1, x.shape[-1])
-    return x, *x.stride()  # type: ignore[return-value]
-
-
-def _access(inputs: Sequence[tuple[Tensor, int, int]], may_interleave: bool) -> str:
-    if all(step == 1 and stride % 8 == 0 and x.data_ptr() % 16 == 0 for x, stride, step in inputs):
+def _access(inputs: Sequence[Tensor], may_interleave: bool) -> str:
+    if all(x.stride(1) == 1 and x.stride(0) % 8 == 0 and x.data_ptr() % 16 == 0 for x in inputs):
         return "dense"
     if may_interleave:
-        (gate, stride, step), (up, *up_strides) = inputs
-        adjacent = up.data_ptr() == gate.data_ptr() + gate.element_size() and up_strides == [stride, step]
-        if adjacent and step == 2 and stride % 8 == 0 and gate.data_ptr() % 16 == 0:
+        gate, up = inputs
+        adjacent = up.data_ptr() == gate.data_ptr() + gate.element_size() and up.stride() == gate.stride()
+        if adjacent and gate.stride(1) == 2 and gate.stride(0) % 8 == 0 and gate.data_ptr() % 16 == 0:
             return "interleaved"
     return "strided"
 
 
-def _produce(
+def _producer(
     producer: str,
     tensors: Sequence[Tensor],
     format: Format,
     rounding: str,
     layout: str,
-    more: tuple[Any, ...] = (),
     more_types: tuple[str, ...] = (),
     more_constants: tuple[object, ...] = (),
-) -> Quantized:
-    payload, scales = formats.empty_quantized(tensors[0], format, layout)
-    inputs = [_rows_of(each) for each in tensors]
-    x = inputs[0][0]
-    rows, k = x.shape
+) -> Callable[..., Quantized]:
+    """A function of the first input, the second or None, and the kernel's further arguments."""
+    new_payload, new_scales = map(allocator, formats.empty_quantized(tensors[0], format, layout))
+    k = tensors[0].shape[-1]
+    inputs = [each.reshape(-1, k) for each in tensors]
+    rows, device, dtype = len(inputs[0]), inputs[0].device, inputs[0].dtype
     access = _access(inputs, producer == "act")
-    plans = _plan(producer, x.device, x.dtype, k, format.name, layout, access, more_types, more_constants)
-    if rows:
-        plan = plans[rows <= FEW_ROWS]
-        padding = 0 if layout == FOLDED else ceil_div(-rows % formats.SCALE_PADDING[layout][0], _PADDING_ROWS)
-        grid = ((rows + padding) * plan.programs_per_row, 1, 1)
-        strided = [each for triple in inputs for each in triple]
-        plan.launch(grid, payload, scales, rows, formats.scale_carry(format, rounding), *strided, *more)
-    return payload, scales
+    plans = _plan(producer, device, dtype, k, format.name, layout, access, more_types, more_constants)
+    if not rows:
+        return lambda *arguments: (new_payload(), new_scales())
+    run, programs_per_row = plans[rows <= FEW_ROWS]
+    padding = 0 if layout == FOLDED else ceil_div(-rows % formats.SCALE_PADDING[layout][0], _PADDING_ROWS)
+    grid, carry = ((rows + padding) * programs_per_row, 1, 1), formats.scale_carry(format, rounding)
+    (stride, step), second_strides = inputs[0].stride(), inputs[-1].stride()
+
+    def produce(x: Tensor, second: Tensor | None = None, *more: object) -> Quantized:
+        payload, scales = new_payload(), new_scales()
+        rest = () if second is None else (second.data_ptr(), *second_strides, *more)
+        run(grid, payload.data_ptr(), scales.data_ptr(), rows, carry, x.data_ptr(), stride, step, *rest)
+        return payload, scales
+
+    def produce_from_copies(x: Tensor, second: Tensor | None = None, *more: object) -> Quantized:
+        return produce(x.reshape(-1, k), None if second is None else second.reshape(-1, k), *more)
+
+    leading_axes_merge = all(x.data_ptr() == given.data_ptr() for x, given in zip(inputs, tensors, strict=True))
+    return produce if leading_axes_merge else produce_from_copies
 
 
-def quantize(x: Tensor, format: Format, rounding: str, layout: str) -> Quantized:
-    return _produce("quantize", [x], format, rounding, layout)
+def quantizer(x: Tensor, format: Format, rounding: str, layout: str) -> Callable[[Tensor], Quantized]:
+    return _producer("quantize", [x], format, rounding, layout)
 
 
-def act_mul_and_quant(
-    gate: Tensor,
-    up: Tensor,
-    format: Format,
-    rounding: str,
-    layout: str,
-    activation: str = "silu",
-    limit: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 0.0,
-) -> Quantized:
-    return _produce("act", [gate, up], format, rounding, layout, more_constants=(activation, limit, alpha, beta))
+def act_mul_quantizer(
+    gate: Tensor, up: Tensor, format: Format, rounding: str, layout: str, gating: tuple[object, ...]
+) -> Callable[[Tensor, Tensor], Quantized]:
+    """``gating`` is the activation, limit, alpha and beta."""
+    return _producer("act", [gate, up], format, rounding, layout, more_constants=gating)
 
 
-def _norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, format: Format, rounding: str, layout: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """With no residual, the kernel leaves alone what stands in for it and for the sum."""
-    weight = aligned(weight)
-    inputs, total = ([x, x], weight) if residual is None else ([x, residual], x.new_empty(x.shape))
-    more, types = (weight, total, float(eps)), norm_types(x.dtype, weight.dtype)
-    return *_produce("norm", inputs, format, rounding, layout, more, types, (residual is not None,)), total
+def norm_quantizer(
+    x: Tensor, residual: Tensor | None, weight: Tensor, format: Format, rounding: str, layout: str
+) -> Callable[..., tuple[Tensor, ...]]:
+    """A function of x, the residual, the weight and eps. With a residual, its results end with the sum."""
+    inputs, types = [x, x if residual is None else residual], norm_types(x.dtype, weight.dtype)
+    produce = _producer("norm", inputs, format, rounding, layout, types, (residual is not None,))
+    new_total = allocator(x)
 
+    def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
+        weight = aligned(weight)
+        address = weight.data_ptr()
+        if residual is None:  # The kernel leaves alone what stands in for the residual and the sum.
+            return produce(x, x, address, address, eps)
+        total = new_total()
+        return *produce(x, residual, address, total.data_ptr(), eps), total
 
-def rms_norm_and_quant(x: Tensor, weight: Tensor, eps: float, format: Format, rounding: str, layout: str) -> Quantized:
-    return _norm(x, None, weight, eps, format, rounding, layout)[:2]
-
-
-def add_rms_norm_and_quant(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, format: Format, rounding: str, layout: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _norm(x, residual, weight, eps, format, rounding, layout)
+    return norm
 
 
 @functools.cache

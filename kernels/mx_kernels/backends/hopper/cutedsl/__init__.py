@@ -10,11 +10,10 @@ from pathlib import Path
 
 import torch
 
-from mx_kernels.backends import DTYPE_CODES, Launcher, Operands, Problem, Settings
+from mx_kernels.backends import DTYPE_CODES, Operands, Problem, Settings, stream_getter
 from mx_kernels.backends.hopper.cutedsl import tiles
 from mx_kernels.backends.hopper.cutedsl.tiles import Tile
 from mx_kernels.build import jit
-from mx_kernels.plan import tuning
 
 _SOURCE = Path(__file__).with_name("kernel.py")
 
@@ -51,6 +50,10 @@ class Gemm:
         self.problem, self.device = problem, device
         self.sms = torch.cuda.get_device_properties(device).multi_processor_count
         self.kernels = dict(zip(tiles.TOKENS, map(_load, jit.ensure(builds(problem), options.cache_dir)), strict=True))
+        self.constants, self.stream = functools.cache(self._constants), stream_getter(device)
+
+    def _constants(self, tile: Tile) -> tuple[int, ...]:
+        return self.problem.k, tile.split, tile.stages, tile.row_blocks, tile.prefetch, tile.shared_bytes(self.problem)
 
     def default(self, m: int) -> Tile:
         return tiles.default(self.problem, m, self.sms)
@@ -73,15 +76,6 @@ class Gemm:
             call.out.data_ptr(),
             m,
             n,
-            self.problem.k,
-            tile.split,
-            tile.stages,
-            tile.row_blocks,
-            tile.prefetch,
-            tile.shared_bytes(self.problem),
-            ctypes.c_void_p(torch.cuda.current_stream(self.device).cuda_stream),
+            *self.constants(tile),
+            ctypes.c_void_p(self.stream()),
         )
-
-
-def prepare(problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
-    return tuning.launcher(Gemm(problem, options, device), options, name)

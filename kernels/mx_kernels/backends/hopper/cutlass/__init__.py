@@ -6,11 +6,10 @@ from pathlib import Path
 
 import torch
 
-from mx_kernels.backends import DTYPE_CODES, Launcher, Operands, Problem, Settings
+from mx_kernels.backends import DTYPE_CODES, Operands, Problem, Settings
 from mx_kernels.backends.hopper.cutlass import tiles
 from mx_kernels.backends.hopper.cutlass.tiles import Tile
 from mx_kernels.build import jit, machine
-from mx_kernels.plan import tuning
 from mx_kernels.spec.formats import round_up
 
 _SOURCES = Path(__file__).with_name("csrc")
@@ -105,7 +104,3 @@ class Gemm:
         _check(self.kernels[tile.tokens](arguments, torch.cuda.current_stream(self.device).cuda_stream))
         if out is not call.out:
             call.out.copy_(out[:, :n])
-
-
-def prepare(problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
-    return tuning.launcher(Gemm(problem, options, device), options, name)
