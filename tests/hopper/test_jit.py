@@ -1,6 +1,7 @@
 """The kernel cache, with a stand-in compiler that counts its runs."""
 
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 
+import filelock
 import pytest
 
 from mx_kernels.build import jit
@@ -93,3 +95,35 @@ def test_a_failed_build_shows_the_compilers_message(build):
     build.sources[0].write_text("raise SystemExit('unsupported GNU version')")
     with pytest.raises(RuntimeError, match=r"(?s)building kernel failed.*unsupported GNU version"):
         ensure(build)
+
+
+def test_a_message_that_is_not_utf8_is_shown(build):
+    build.sources[0].write_text(r"import os; os.write(2, b'/home/ren\xe9: unsupported GNU version'); exit(1)")
+    with pytest.raises(RuntimeError, match=r"ren\\xe9: unsupported GNU version"):
+        ensure(build)
+
+
+def test_each_processor_has_its_own_files(build, monkeypatch):
+    first = ensure(build)
+    monkeypatch.setattr(platform, "machine", lambda: "riscv64")
+    assert ensure(build) != first and runs(build) == 2
+
+
+def test_a_stalled_build_is_reported_and_then_left_behind(build, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(jit, "QUIET_WAIT", 0.1)
+    monkeypatch.setattr(jit, "LONGEST_WAIT", 0.1)
+    (path,) = build.paths(str(tmp_path / "cache"))
+    with filelock.FileLock(f"{path}.lock"):
+        assert ensure(build).read_bytes().startswith(b"kernel")
+    assert f"for another process that is building {path}" in caplog.text and "still holds" in caplog.text
+
+
+def test_a_build_clears_old_leftovers_and_spares_running_builds(build, tmp_path):
+    old, recent = ([tmp_path / f"cache/{start}{age}" for start in ("building-", "triton/key/tmp.pid_")] for age in "ab")
+    for folder in old + recent:
+        folder.mkdir(parents=True)
+        (folder / "kernel").write_text("half")
+    for folder in old:
+        os.utime(folder, (time.time() - 2 * 86400,) * 2)
+    ensure(build)
+    assert [folder.exists() for folder in old + recent] == [False, False, True, True]

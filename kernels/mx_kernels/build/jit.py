@@ -1,15 +1,19 @@
 """Builds kernels on first use, into a cache that concurrent processes share.
 
-A cached file is named by a hash of its sources, flags and compiler, and ends in the SHA-256 of its contents. It is
-published by a rename, so a build that is killed leaves nothing to load, and a damaged file is built again.
+A cached file is named by a hash of its sources, its flags and the host's architecture, and ends in the SHA-256 of its
+contents. It is published by a rename, so a killed build leaves nothing to load, and a damaged file is built again.
 """
 
+import contextlib
 import hashlib
 import logging
 import os
+import platform
+import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +24,9 @@ import platformdirs
 
 logger = logging.getLogger("mx_kernels")
 _DIGEST_BYTES = hashlib.sha256().digest_size
+QUIET_WAIT, LONGEST_WAIT = 20, 300
+"""Seconds behind another process's build before saying so, and before building without it."""
+_ABANDONED_AFTER = 86400
 
 
 @dataclass(frozen=True)
@@ -32,10 +39,15 @@ class Build:
     sources: tuple[Path, ...]
     key: tuple[str, ...]
     environment: tuple[tuple[str, str], ...] = ()
+    tags: tuple[str, ...] = ("",)
+    """Endings of the name under which a cached file will do, best first. ``command`` makes the first."""
+    obstacle: str | None = None
+    """Why ``command`` cannot run here, so that only a cached file will do."""
 
-    def path(self, cache: str | None) -> Path:
-        digest = hashlib.sha256(repr((self.key, [source.read_bytes() for source in self.sources])).encode())
-        return cache_dir(cache) / f"{self.name}-{digest.hexdigest()[:16]}{self.suffix}"
+    def paths(self, cache: str | None) -> list[Path]:
+        contents = [source.read_bytes() for source in self.sources]
+        digest = hashlib.sha256(repr((platform.machine(), self.key, contents)).encode()).hexdigest()[:16]
+        return [cache_dir(cache) / f"{self.name}-{digest}{tag}{self.suffix}" for tag in self.tags]
 
 
 def expand(path: str) -> str | None:
@@ -53,12 +65,27 @@ def _is_whole(path: Path) -> bool:
     return hashlib.sha256(contents[:-_DIGEST_BYTES]).digest() == contents[-_DIGEST_BYTES:]
 
 
+def cached(build: Build, cache: str | None) -> Path | None:
+    return next(filter(_is_whole, build.paths(cache)), None)
+
+
+def _sweep(folder: Path) -> None:
+    """Removes what killed builds left, Triton's among them."""
+    for leftover in (*folder.glob("building-*"), *folder.glob("triton/*/tmp.pid_*")):
+        with contextlib.suppress(OSError):
+            if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(leftover)
+
+
 def _compile(build: Build, path: Path) -> None:
     logger.info("building %s", path)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **dict(build.environment)}
+    _sweep(path.parent)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as folder:
         output = Path(folder, path.name)
-        result = subprocess.run([*build.command, output], env=environment, capture_output=True, text=True)
+        result = subprocess.run(
+            [*build.command, output], env=environment, capture_output=True, errors="backslashreplace"
+        )
         if result.returncode:
             raise RuntimeError(
                 f"building {build.name} failed with status {result.returncode}; MX_FUSION_GEMM_BACKEND=triton needs "
@@ -69,18 +96,39 @@ def _compile(build: Build, path: Path) -> None:
         output.replace(path)
 
 
-def _ensure(build: Build, cache: str | None) -> Path:
-    path = build.path(cache)
+@contextlib.contextmanager
+def _turn(path: Path) -> Iterator[None]:
+    """The lock only saves work, since publishing is atomic. So a process that is suspended cannot hold up the rest."""
+    lock = filelock.FileLock(f"{path}.lock")
     try:
-        if not _is_whole(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{path}.lock"):
-                if not _is_whole(path):
-                    _compile(build, path)
+        lock.acquire(timeout=QUIET_WAIT)
+    except filelock.Timeout:
+        logger.warning("waiting up to %d s for another process that is building %s", LONGEST_WAIT, path)
+        try:
+            lock.acquire(timeout=LONGEST_WAIT)
+        except filelock.Timeout:
+            logger.warning("another process still holds %s, so this one builds the kernel too", lock.lock_file)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _ensure(build: Build, cache: str | None) -> Path:
+    try:
+        if path := cached(build, cache):
+            return path
+        if build.obstacle:
+            raise RuntimeError(f"{build.name} is not in the kernel cache {cache_dir(cache)}, and {build.obstacle}")
+        path = build.paths(cache)[0]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _turn(path):
+            if not _is_whole(path):
+                _compile(build, path)
     except OSError as error:
         raise RuntimeError(
-            f"cannot build {build.name} in the kernel cache {path.parent} ({error}): point MX_FUSION_CACHE_DIR at a "
-            "writable folder, or fill this one beforehand with `mx-fusion warmup`"
+            f"cannot build {build.name} in the kernel cache {cache_dir(cache)} ({error}): point MX_FUSION_CACHE_DIR "
+            "at a writable folder, or fill this one beforehand with `mx-fusion warmup`"
         ) from error
     return path
 

@@ -1,5 +1,7 @@
 """What this machine has: its GPU's architecture, and the compilers and libraries that each backend needs."""
 
+import contextlib
+import ctypes
 import functools
 import importlib.util
 import os
@@ -46,22 +48,38 @@ def nvcc() -> str | None:
 @functools.cache
 def nvcc_version(path: str) -> tuple[int, int]:
     """The release of an nvcc, or (0, 0) if it does not say."""
-    found = re.search(
-        r"release (\d+)\.(\d+)", subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-    )
+    try:
+        said = subprocess.run([path, "--version"], capture_output=True, errors="replace").stdout
+    except OSError:  # such as one for another processor
+        return 0, 0
+    found = re.search(r"release (\d+)\.(\d+)", said)
     return (int(found[1]), int(found[2])) if found else (0, 0)
 
 
-def _missing_for_cutlass() -> str | None:
-    if cutlass_headers() is None:
-        return "the CUTLASS headers are missing: pip install nvidia-cutlass"
+@functools.cache
+def driver_cuda() -> int | None:
+    """The newest major release of CUDA that NVIDIA's driver runs, or None if there is no driver."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
+
+
+def nvcc_obstacle() -> str | None:
+    """Why no CUDA library can be built for this machine and how to fix that, or None."""
     needed = "install CUDA toolkit {}.{} or later and set CUDA_HOME, or install this package's nvcc extra".format(
         *MIN_NVCC
     )
     if (path := nvcc()) is None:
         return f"nvcc was not found: {needed}"
-    if (version := nvcc_version(path)) < MIN_NVCC:
-        return f"{path} is release {version[0]}.{version[1]}: {needed}"
+    major, minor = nvcc_version(path)
+    if (major, minor) < MIN_NVCC:
+        return f"{path} is release {major}.{minor}: {needed}"
+    if (driver := driver_cuda()) and major > driver:
+        return (
+            f"{path} is release {major}.{minor}, but the driver runs nothing newer than CUDA {driver}: update the "
+            f"driver, or set CUDA_HOME to a toolkit of CUDA {driver}"
+        )
     return None
 
 
@@ -77,7 +95,7 @@ def _missing_for_aiter() -> str | None:
 def missing(module: str) -> str | None:
     """Why the named module of ``mx_kernels.backends`` cannot run here and how to fix that, or None if it can."""
     if module == "hopper.cutlass":
-        return _missing_for_cutlass()
+        return nvcc_obstacle() if cutlass_headers() else "the CUTLASS headers are missing: pip install nvidia-cutlass"
     if module == "aiter":
         return _missing_for_aiter()
     packages = {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mx_kernels.backends import Launcher, Problem
-from mx_kernels.build import machine
+from mx_kernels.build import jit, machine
 from mx_kernels.plan import options as settings
 from mx_kernels.plan import support, tuning
 from mx_kernels.plan.options import Options
@@ -57,10 +57,21 @@ def _describe(problem: Problem) -> str:
     return f"{problem.weights} weights of N={problem.n}, K={problem.k} on {problem.arch}"
 
 
+def _lack(candidate: Candidate, problem: Problem, options: Options, missing: Callable[[str], str | None]) -> str | None:
+    """What this machine lacks for a backend. It needs no nvcc if the cache holds all the problem's kernels."""
+    reason = missing(candidate.module)
+    if reason is None or reason != machine.nvcc_obstacle():
+        return reason
+    builds = load_backend(candidate.kernels or candidate.module).builds(problem)
+    if all(jit.cached(each, options.cache_dir) for each in builds):
+        return None
+    return f"{reason}; or fill the cache {jit.cache_dir(options.cache_dir)} with `mx-fusion warmup` on another machine"
+
+
 def choose(problem: Problem, options: Options, missing: Callable[[str], str | None] = lambda module: None) -> Buckets:
     """The buckets of a problem. ``missing`` says why a backend's module cannot run; by default all can."""
     known = support.candidates(problem.arch, problem.weights)
-    reasons = {each.name: missing(each.module) or support.refusal(each, problem) for each in known}
+    reasons = {each.name: _lack(each, problem, options, missing) or support.refusal(each, problem) for each in known}
     usable = [each for each in known if reasons[each.name] is None]
     if (forced := options.gemm_backend) != "auto":
         if reason := reasons.get(forced, f"{problem.arch} has no such backend"):

@@ -62,13 +62,10 @@ _CANDIDATES = {
         Candidate("cutlass", "hopper.cutlass", _half_output, FOLDED),
         _TRITON,
     ),
-    "sm_100": _SM100,
-    "sm_103": _SM100,
-    "sm_110": _SM120,
-    "sm_120": _SM120,
-    "sm_121": _SM120,
     "gfx950": (Candidate("aiter", "aiter", _aiter, "row_major", ("mxfp4",)), _TRITON),
 }
+_FAMILIES = {"sm_10": _SM100, "sm_11": _SM120, "sm_12": _SM120}
+"""Blackwell by the major compute capability, whose members run the same instructions."""
 _GROUPED_TRITON = Candidate("triton", "triton", formats=EXPERT_FORMATS, kernels="triton.grouped")
 _GROUPED_CUTLASS = Candidate(
     "cutlass", "hopper.cutlass", _half_output, FOLDED, EXPERT_FORMATS, "hopper.cutlass.grouped"
@@ -88,7 +85,7 @@ def candidates(arch: str, weights: str | None = None) -> tuple[Candidate, ...]:
     """An architecture's backends, best first at low M. Experts have their own."""
     if weights in EXPERT_FORMATS:
         return _GROUPED.get(arch, (_GROUPED_TRITON,))
-    return _CANDIDATES.get(arch, (_TRITON,))
+    return _CANDIDATES.get(arch) or _FAMILIES.get(arch[:-1], (_TRITON,))
 
 
 def refusal(candidate: Candidate, problem: Problem) -> str | None:

@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas_version
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.cache import FileCacheManager
 
 from mx_kernels.build import jit, machine
 
@@ -84,11 +85,23 @@ def cache_dir() -> Path:
     return jit.cache_dir(jit.expand(os.environ.get("MX_FUSION_CACHE_DIR", ""))) / "triton"
 
 
+class _MovableCache(FileCacheManager):
+    """Triton lists a kernel's files by their absolute paths, so its own cache misses once it is copied elsewhere."""
+
+    def get_group(self, filename: str) -> dict[str, str] | None:
+        try:
+            names = json.loads(Path(self.cache_dir, f"__grp__{filename}").read_bytes())["child_paths"]
+        except (FileNotFoundError, ValueError):
+            return None
+        files = {name: self.get_file(name) for name in names}
+        return files if all(files.values()) else None
+
+
 @contextlib.contextmanager
 def cached() -> Iterator[None]:
     """Makes Triton use ``cache_dir``, with keys that do not depend on what this process has compiled before."""
     with triton.knobs.cache.scope(), triton.knobs.nvidia.scope():
-        triton.knobs.cache.dir = str(cache_dir())
+        triton.knobs.cache.dir, triton.knobs.cache.manager_class = str(cache_dir()), _MovableCache
         # Inductor switches to this ptxas at its first compilation, and the version of ptxas is part of every key.
         if os.environ.get("TRITON_PTXAS_PATH") == str(Path(torch.__file__).with_name("bin") / "ptxas"):
             triton.knobs.nvidia.ptxas = None

@@ -9,14 +9,10 @@ import torch
 from mx_kernels.backends import DTYPE_CODES, Operands, Problem, Settings
 from mx_kernels.backends.hopper.cutlass import tiles
 from mx_kernels.backends.hopper.cutlass.tiles import Tile
-from mx_kernels.build import jit, machine
+from mx_kernels.build import jit, nvcc
 from mx_kernels.spec.formats import round_up
 
 _SOURCES = Path(__file__).with_name("csrc")
-_FLAGS = (
-    *("-std=c++17", "-O3", "-DNDEBUG", "-DCUTLASS_ENABLE_GDC_FOR_SM90", "--expt-relaxed-constexpr"),
-    *("-gencode=arch=compute_90a,code=sm_90a", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"),
-)
 
 
 class _Arguments(ctypes.Structure):
@@ -29,18 +25,9 @@ class _Arguments(ctypes.Structure):
 
 def build(name: str, source: Path, weights: str, tokens: int) -> jit.Build:
     """One variant of a kernel, which may include the headers beside its source and those of ``csrc``."""
-    nvcc, headers = str(machine.nvcc()), Path(str(machine.cutlass_headers()))
-    flags = (*_FLAGS, f"-DMX_FP4={int(weights == 'mxfp4')}", f"-DMX_TOKENS={tokens}")
-    # NVIDIA's wheels keep the run-time library where nvcc does not look.
-    libraries = Path(nvcc).parent.parent / "lib"
-    own = (file for folder in dict.fromkeys([_SOURCES, source.parent]) for file in sorted(folder.iterdir()))
-    return jit.Build(
-        name=f"{name}-{weights}-{tokens}",
-        suffix=".so",
-        command=(nvcc, *flags, f"-I{headers}", f"-I{_SOURCES}", f"-L{libraries}", str(source), "-o"),
-        sources=(*own, headers / "cutlass/version.h"),
-        key=(*flags, str(machine.nvcc_version(nvcc))),
-    )
+    headers = [file for folder in dict.fromkeys([_SOURCES, source.parent]) for file in sorted(folder.glob("*.cuh"))]
+    defines = {"MX_FP4": int(weights == "mxfp4"), "MX_TOKENS": tokens}
+    return nvcc.build(f"{name}-{weights}-{tokens}", source, headers, defines)
 
 
 def builds(problem: Problem) -> list[jit.Build]:
