@@ -10,11 +10,10 @@ from torch import Tensor
 
 from benchmarks.moe_layers import Checkpoint
 from benchmarks.moe_peers import Run
-from mx_kernels.backends.experts import Routing
+from mx_kernels.backends.hopper.cutlass import grouped as cutlass
+from mx_kernels.backends.triton import grouped as triton
 from mx_kernels.ops import moe as ops
 from mx_kernels.plan import options, tuning
-from mx_kernels.plan.pipeline import Pipeline
-from mx_kernels.spec import experts as reference
 from mx_kernels.tools import tuner
 
 Choice = tuple[str, Any]
@@ -24,36 +23,35 @@ Choice = tuple[str, Any]
 class Sweep:
     def __init__(self, checkpoint: Checkpoint, copies: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         self.copies = [checkpoint.prepare(strict=True) for _ in range(copies)]
-        self.layer = ops.layer_of(x, Routing(ids, weights, None), self.copies[0], False, reference.SILU)
-        self.pipelines = {
-            name: Pipeline(self.layer, options.resolve(gemm_backend=name), x.device) for name in ("cutlass", "triton")
-        }
+        self.layer = ops.layer_of(x, self.copies[0], ids, weights)
+        backends = {"cutlass": cutlass.Gemm, "triton": triton.Gemm}
+        self.gemms = {name: each(self.layer, options.resolve(), x.device) for name, each in backends.items()}
         self.losses: dict[int, dict[Choice, float]] = defaultdict(lambda: defaultdict(float))
         """By bucket of tokens per expert, each choice's times over the best, summed over batch sizes."""
 
     def _runner(self, name: str, tile: Any, copy: int) -> Run:
         def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-            out, pipeline = torch.empty_like(x), self.pipelines[name]
-            pipeline.run(pipeline.gemms[name], tile, x, Routing(ids, weights, None), self.copies[copy], out)
+            out = torch.empty_like(x)
+            self.gemms[name].run(tile, ops.call_of(out, x, self.copies[copy], ids, weights, None))
             return out
 
         return run
 
     def measure(self, tokens: int, time: Callable[[dict[Choice, list[Run]]], dict[Choice, float]]) -> str:
-        m = self.pipelines["triton"].tokens_per_expert(tokens)
-        choices = [(name, tile) for name, each in self.pipelines.items() for tile in each.gemms[name].candidates(m)]
+        m = self.layer.tokens_per_expert(tokens)
+        choices = [(name, tile) for name, each in self.gemms.items() for tile in each.candidates(m)]
         times = time({choice: [self._runner(*choice, copy) for copy in range(len(self.copies))] for choice in choices})
-        rules = {(name, None): times[name, each.gemms[name].default(m)] for name, each in self.pipelines.items()}
+        rules = {(name, None): times[name, each.default(m)] for name, each in self.gemms.items()}
         for choice, each in (times | rules).items():
             self.losses[tuning.bucket(m)][choice] += each / min(times.values())
         return "  ".join(f"{name}/{tile.tokens} {each:.1f}" for (name, tile), each in times.items())
 
     def _fastest(self, m: int, name: str) -> tuner.Timing:
-        tiles = [None, *self.pipelines[name].gemms[name].candidates(m)]
+        tiles = [None, *self.gemms[name].candidates(m)]
         return tuner.fastest(tiles, [self.losses[m][name, tile] for tile in tiles])
 
     def save(self, table: tuning.Table, path: Path) -> None:
-        problem = self.layer.problem
-        results = {m: {name: self._fastest(m, name) for name in self.pipelines} for m in self.losses}
+        problem = self.layer
+        results = {m: {name: self._fastest(m, name) for name in self.gemms} for m in self.losses}
         table.entries[problem.weights, problem.n, problem.k] = tuner.summarize(results, low="triton", default=0)
         tuning.write(path, table)

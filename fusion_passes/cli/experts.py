@@ -41,7 +41,7 @@ def layers(
     width //= parts
     return [
         Layer(
-            experts.problem_of(arch, weights, experts.mx_layout(arch, options), hidden, width, dtype, options),
+            **vars(experts.problem_of(arch, weights, experts.mx_layout(arch, options), hidden, width, dtype, options)),
             experts=local,
             mapped=total * whole,
             top_k=size(config, "num_experts_per_tok", needed=True),

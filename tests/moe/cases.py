@@ -1,19 +1,20 @@
 """Tests of the expert kernels against the reference. Each runs interpreted and on a GPU, by its fixtures."""
 
 import dataclasses
+import importlib
 
 import pytest
 import torch
 
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
-from mx_kernels.backends.experts import GroupedOperands, Routing
 from mx_kernels.backends.triton import moe
 from mx_kernels.ops import moe as ops
-from mx_kernels.plan import options, pipeline
+from mx_kernels.plan import options
 from mx_kernels.spec import experts as reference
-from mx_kernels.spec.formats import FOLDED
+from mx_kernels.spec.formats import FOLDED, MIXED
 from mx_kernels.spec.reference import act_mul
+from tests.moe.test_families import GATES, Family
 from tests.runtime.data import row_error
 
 RECIPES = {
@@ -27,10 +28,16 @@ RECIPES = {
 }
 SMALL = Shape(experts=5, top_k=2, hidden=160, intermediate=96)
 GEMM_BOUND = 5e-3
+MODULES = {"triton": "triton.grouped", "cutlass": "hopper.cutlass.grouped"}
 
 
 def recipes(*names):
     return pytest.mark.parametrize("recipe", [RECIPES[name] for name in names or RECIPES], ids=names or list(RECIPES))
+
+
+def forced(experts, backend):
+    """After they are prepared, so that Triton reads folded weights too."""
+    return dataclasses.replace(experts, options=options.encode(gemm_backend=backend))
 
 
 def assert_matches(out, expected, recipe):
@@ -47,10 +54,13 @@ def assert_matches(out, expected, recipe):
 
 def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):
     """Runs a layer's steps with each tile, and holds each GEMM to the float64 product of its own input."""
-    shape, routing, device = checkpoint.shape, Routing(ids, weights, None), x.device
-    layer = ops.layer_of(x, routing, experts, False, reference.SILU)
-    built = pipeline.pipeline(layer, options.from_json(experts.options), device)
-    steps, gemm, given = built.steps, built.gemms[backend], experts.activation_scales
+    shape, device, given = checkpoint.shape, x.device, experts.activation_scales
+    layer, call = (
+        ops.layer_of(x, experts, ids, weights),
+        ops.call_of(torch.empty_like(x), x, experts, ids, weights, None),
+    )
+    gemm = importlib.import_module(f"mx_kernels.backends.{MODULES[backend]}").Gemm(layer, options.resolve(), device)
+    gemm.activating = ()
     order = torch.arange(ids.numel(), device=device)
     order = (ids.flatten() * moe._SORT_LANES + order % moe._SORT_LANES).argsort(stable=True)
     owners = ids.flatten()[order]
@@ -60,11 +70,13 @@ def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):
         parts = [rows[owners == each] @ checkpoint.values(each)[down].T for each in owners.unique().tolist()]
         return torch.cat(parts)
 
-    def run(tile, down, quantized, groups):
+    def held(address, count):
+        return memory[address - memory.data_ptr() :][: 4 * count].view(torch.int32)
+
+    def run(tile, down):
         guarded = x.new_full((len(order) + 16, layer.shape(down)[0]), torch.nan)
-        weight = (experts.down, experts.down_scales) if down else (experts.gate_up, experts.gate_up_scales)
-        gemm.run(tile, GroupedOperands(down, *quantized, *weight, groups, guarded[8:-8]))
-        assert not groups.table[0, 2:].any(), "the counters must be ready for another launch"
+        gemm.multiply(tile, down, call.down if down else call.gate_up, scratch, len(order), guarded[8:].data_ptr())
+        assert not held(scratch.table, 4)[2:].any(), "the counters must be ready for another launch"
         assert guarded[:8].isnan().all() and guarded[-8:].isnan().all(), (tile, down)
         return guarded[8:-8]
 
@@ -72,12 +84,14 @@ def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):
     # silu(32) is exactly 32, so the second GEMM's input is known to the bit.
     gate_up = torch.cat([torch.full_like(first[:, : shape.intermediate], 32), first[:, : shape.intermediate] / 32], -1)
     second = product(act_mul(*gate_up.to(x.dtype).chunk(2, -1)), down=True) * weights.flatten()[order, None]
+    gate_up = gate_up.to(x.dtype)
     for tile in tiles_of(gemm):
-        quantized, groups = steps.group(x, routing, given, tile.tokens, torch.empty_like(x))
-        assert torch.equal(groups.pairs, order.int()), tile
-        assert row_error(run(tile, False, quantized, groups), first) < GEMM_BOUND, tile
-        quantized = steps.act_mul_and_quant(gate_up.to(x.dtype), groups, given)
-        assert row_error(run(tile, True, quantized, groups)[order], second) < GEMM_BOUND, tile
+        memory, scratch = gemm.allocate(len(order), tile)
+        gemm.steps.group(call, scratch, tile.tokens)
+        assert torch.equal(held(scratch.pairs, len(order)), order.int()), tile
+        assert row_error(run(tile, False), first) < GEMM_BOUND, tile
+        gemm.steps.activate(call, scratch._replace(results=gate_up.data_ptr()), done=False)
+        assert row_error(run(tile, True)[order], second) < GEMM_BOUND, tile
 
 
 class TestKernels:
@@ -142,8 +156,39 @@ class TestKernels:
         expected = checkpoint.expected(x, ids, weights)
         assert_matches(out[:, 10:50], expected[:, 10:50], checkpoint.recipe)
 
+    @pytest.mark.parametrize("gate", GATES)
+    def test_a_small_layer_with_each_gate_and_biases(self, device, backend, token_counts, gate):
+        family = Family(gate, "mxfp8" if "situ" in gate else "mxfp4", interleaved=gate == "oai", device=device)
+        experts = forced(family.prepare(), backend)
+        for tokens in token_counts:
+            batch = family.tokens(tokens, top_k=1 if gate == "clamped" else 2)
+            assert_matches(family.run(experts, *batch), family.formula(*batch), RECIPES["w4a8"])
+
+    def test_a_small_layer_with_outputs_far_beyond_fp16(self, device, backend):
+        family = Family("oai", device=device)
+        family.matrices[1] *= 2.0**20
+        family.biases[1] *= 2.0**20
+        batch = family.tokens(3)
+        expected = family.formula(*batch)
+        assert expected.abs().mean() > 30 * 65504
+        assert_matches(family.run(forced(family.prepare(), backend), *batch), expected, RECIPES["w4a8"])
+
 
 class TestExactPath:
+    @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+    def test_a_small_layer_with_one_exact_expert_among_folded_ones(self, device, token_counts, format):
+        family = Family("oai", format, interleaved=True, device=device)
+        x, ids, weights = family.tokens(token_counts[0])
+        family.spoil(int(ids[0, 0]), x)
+        experts, plain = family.prepare(), x.clone()
+        plain[:, :32] = 0
+        assert experts.layout == MIXED
+        assert_matches(family.run(experts, plain, ids, weights), family.formula(plain, ids, weights), RECIPES["w4a8"])
+        # Folded experts would lose the other columns beside these, so the map leaves them out.
+        expert_map = torch.where(torch.arange(4, device=device) == ids[0, 0], ids[0, 0], -1)
+        expected = family.formula(x, expert_map[ids], weights)
+        assert_matches(family.run(experts, x, ids, weights, expert_map=expert_map), expected, RECIPES["w4a8"])
+
     @recipes("w8a8", "w4a4")
     def test_a_small_layer_that_cannot_be_folded(self, device, token_counts, recipe, caplog):
         checkpoint = Checkpoint.random(SMALL, recipe, device)
@@ -151,5 +196,5 @@ class TestExactPath:
         x, ids, weights = random_tokens(token_counts[0], SMALL, device)
         x[:, :32] *= 2.0**20
         experts = checkpoint.prepare()
-        assert experts.layout == "row_major" and "folding gate_up of expert 0" in caplog.text
-        check_each_gemm(checkpoint, experts, "triton", x, ids, weights, lambda gemm: gemm.candidates(1))
+        assert experts.layout == MIXED and "folding gate_up of expert 0" in caplog.text
+        check_each_gemm(checkpoint, experts.halves()[1], "triton", x, ids, weights, lambda gemm: gemm.candidates(1))

@@ -7,7 +7,7 @@ import torch
 
 from mx_kernels.backends.experts import Layer
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
-from mx_kernels.backends.triton import grouped, launch, moe
+from mx_kernels.backends.triton import grouped, launch
 from mx_kernels.build import jit, machine
 from mx_kernels.ops.experts import problem_of
 from mx_kernels.plan import options
@@ -19,10 +19,12 @@ from tests.runtime.test_triton_compiles import compiled  # noqa: F401
 CPU = torch.device("cpu")
 
 
-def layer_of(arch, format, layout, mapped=0, top_k=1):
+def layer_of(arch, format, layout, mapped=0, top_k=1, activation="silu"):
     problem = problem_of(arch, format, layout, 4096 + 160, 96, torch.bfloat16, Options())
     dtypes = (torch.int64 if mapped else torch.int32, torch.float32, torch.int32)
-    return Layer(problem, 128, mapped, top_k, (192, 4096 + 160), False, bool(mapped), SILU, dtypes)
+    sizes = {"experts": 128, "mapped": mapped, "top_k": top_k, "scale_counts": (192, 4096 + 160)}
+    flags = {"per_tensor_activations": False, "weight_on_input": bool(mapped)}
+    return Layer(**vars(problem), **sizes, **flags, gating=SILU._replace(activation=activation), routing_dtypes=dtypes)
 
 
 @pytest.mark.parametrize(
@@ -39,10 +41,9 @@ def layer_of(arch, format, layout, mapped=0, top_k=1):
     ],
 )
 def test_triton(arch, compiled, format, layout):  # noqa: F811
-    layer = layer_of(arch, format, layout, *(() if format == "fp8" else (512, 3)))
-    moe.Steps(layer, CPU)
+    layer = layer_of(arch, format, layout, *(() if format == "fp8" else (512, 3, "situ")))
     grouped.Gemm(layer, Options(), CPU)
-    assert len({each.name for each in compiled}) == 4 + (layer.top_k > 1)
+    assert len({each.name for each in compiled}) == 5
     for each in compiled:
         ptx = each.asm.get("ptx", "")
         assert ("griddepcontrol.wait" in ptx) == (launch.capability(arch) >= 90)

@@ -6,10 +6,10 @@ import torch
 
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Shape, random_tokens
+from mx_kernels.backends.experts import most_tiles
 from mx_kernels.backends.triton import moe
 from mx_kernels.build import machine
 from mx_kernels.ops import moe as ops
-from mx_kernels.plan import pipeline
 from tests.moe.cases import SMALL, TestExactPath, TestKernels, assert_matches, recipes  # noqa: F401
 from tests.runtime import interpreter
 
@@ -27,10 +27,9 @@ def interpret(monkeypatch, arch, sm):
     interpreter.install(monkeypatch, sm)
     monkeypatch.setitem(interpreter.PTX, "prmt.b32", permute_bytes)
     monkeypatch.setattr(machine, "device_arch", lambda device: arch)
-    monkeypatch.setattr(machine, "missing", lambda module: None)
+    monkeypatch.setattr(machine, "missing", {"hopper.cutlass": "it cannot be interpreted"}.get)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "an interpreter")
     monkeypatch.setattr(ops, "runs_kernels", lambda x: True)
-    monkeypatch.setattr(pipeline, "pipeline", pipeline.Pipeline)
     monkeypatch.setattr(moe, "_FEW_PAIRS", 8)
     monkeypatch.setattr(moe, "_SORT_CHUNK", 16)
     monkeypatch.setattr(moe, "_SORT_LANES", 8)
@@ -75,4 +74,4 @@ def test_no_routing_needs_more_tiles_than_the_table_holds():
     for _ in range(2000):
         experts, pairs, tokens = generator.integers(1, (9, 70, 17))
         counts = generator.multinomial(pairs, generator.dirichlet(np.ones(experts)))
-        assert (-(-counts // tokens)).sum() <= moe.most_tiles(pairs, experts, tokens)
+        assert (-(-counts // tokens)).sum() <= most_tiles(pairs, experts, tokens)

@@ -1,6 +1,7 @@
 """The fused-experts operator on the CPU: its meaning, its checks and its dispatch."""
 
 import dataclasses
+import functools
 import json
 
 import pytest
@@ -9,14 +10,13 @@ import torch.nn.functional as F
 
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, random_tokens
-from mx_kernels.backends.experts import Routing
 from mx_kernels.build import machine
 from mx_kernels.ops import moe as ops
 from mx_kernels.ops.experts import problem_of
-from mx_kernels.plan import dispatch, options, pipeline, tuning
+from mx_kernels.plan import dispatch, options, tuning
 from mx_kernels.spec import experts as reference
 from mx_kernels.spec.formats import FOLDED
-from tests.moe.cases import RECIPES, SMALL, recipes
+from tests.moe.cases import MODULES, RECIPES, SMALL, recipes
 from tests.runtime.data import row_error
 
 CPU = torch.device("cpu")
@@ -69,8 +69,8 @@ def test_a_token_has_its_own_scale_only_when_asked():
 
 def test_it_is_a_well_formed_operator_and_compiles_once_for_every_batch():
     experts, batch = checkpoint_of("fp8-tensor-channel").prepare(), random_tokens(4, SMALL, CPU)
-    fields = [getattr(experts, field.name) for field in dataclasses.fields(experts)]
-    arguments = (*batch, None, *fields, False, *reference.SILU)
+    fields = [getattr(experts, field.name) for field in dataclasses.fields(experts)[:10]]
+    arguments = (*batch, None, *fields, False, *reference.SILU[:4])
     # The schema test cannot compare float8 inputs.
     torch.library.opcheck(ops.operator, arguments, test_utils=("test_faketensor", "test_autograd_registration"))
     layer = torch.compile(mx.fused_experts, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -158,14 +158,15 @@ def test_a_table_chooses_backend_and_tile_by_tokens_per_expert(simulate, monkeyp
 
     class Gemm:
         def __init__(self, name, layer, settings, device):
-            self.name, self.problem, self.device = name, layer.problem, device
+            self.problem, self.device = layer, device
             self.default, self.candidates = lambda m: Tile(1), lambda m: [Tile(1), Tile(2)]
+            self.run = lambda tile, call: ran.append((name, tile.tokens))
 
     simulate("sm_90")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
-    monkeypatch.setattr(pipeline, "load_gemm", Gemm)
-    monkeypatch.setattr(pipeline, "Steps", lambda layer, device: None)
-    monkeypatch.setattr(pipeline.Pipeline, "run", lambda self, gemm, tile, *rest: ran.append((gemm.name, tile.tokens)))
+    monkeypatch.setattr(ops, "runs_kernels", lambda x: True)
+    for name, module in MODULES.items():
+        monkeypatch.setattr(f"mx_kernels.backends.{module}.Gemm", functools.partial(Gemm, name))
     path, ran = tmp_path / "table.json", []
     entry = tuning.Entry(8, {"triton": {8: {"tokens": 2}}, "cutlass": {32: {"tokens": 2}}})
     tuning.write(path, tuning.Table("sm_90", "H100", {("mxfp8-experts", 192, 160): entry}))
@@ -173,7 +174,5 @@ def test_a_table_chooses_backend_and_tile_by_tokens_per_expert(simulate, monkeyp
     experts = checkpoint_of("w8a8").prepare(tuning_table=path, low_m_max=64)
     for tokens, expert_map in ((20, None), (21, None), (41, None), (41, torch.arange(20))):
         x, *choices = random_tokens(tokens, SMALL, CPU)
-        routing = Routing(*choices, expert_map)
-        layer = ops.layer_of(x, routing, experts, False, reference.SILU)
-        pipeline.Pipeline(layer, options.from_json(experts.options), CPU)(x, routing, experts, x)
+        mx.fused_experts(x, experts, *choices, expert_map=expert_map)
     assert ran == [("triton", 2), ("cutlass", 1), ("cutlass", 2), ("triton", 2)]

@@ -14,13 +14,15 @@ from torch import Tensor
 
 from mx_kernels.backends import Problem
 from mx_kernels.spec.experts import Gating
+from mx_kernels.spec.formats import MXFP4, MXFP8, ceil_div
+
+ELEMENTS = {"fp8": MXFP8, "mxfp8": MXFP8, "mxfp4": MXFP4}
 
 
-@dataclass(frozen=True)
-class Layer:
-    """Everything about a call but its number of tokens."""
+@dataclass(frozen=True, kw_only=True)
+class Layer(Problem):
+    """Everything about a call but its number of tokens. N and K are gate_up's, and M is the mean tokens an expert."""
 
-    problem: Problem
     experts: int
     mapped: int
     """The length of the expert map, or 0."""
@@ -35,44 +37,62 @@ class Layer:
 
     @property
     def format(self) -> str:
-        return self.problem.weights.removesuffix("-experts")
+        return self.weights.removesuffix("-experts")
 
     @property
     def hidden(self) -> int:
-        return self.problem.k
+        return self.k
 
     @property
     def intermediate(self) -> int:
-        return self.problem.n // 2
+        return self.n // (1 + self.gating.gated)
 
     def shape(self, down: bool) -> tuple[int, int]:
         """The N and K of one of the two GEMMs."""
-        return (self.hidden, self.intermediate) if down else (2 * self.intermediate, self.hidden)
+        return (self.hidden, self.intermediate) if down else (self.n, self.k)
+
+    def tokens_per_expert(self, tokens: int) -> int:
+        """The mean, rounded up. The real counts are known only on the device."""
+        return ceil_div(tokens * self.top_k, self.mapped or self.experts)
 
 
-class Routing(NamedTuple):
+Matrix = tuple[Tensor, Tensor, Tensor | None]
+"""The experts' gate_up or down, its scales and its float32 bias. Each expert's part of each is contiguous."""
+
+
+class Call(NamedTuple):
+    """One call on the current device, with a token or more. Every tensor is contiguous, and x and out are aligned."""
+
+    x: Tensor
     ids: Tensor
     weights: Tensor
     expert_map: Tensor | None
-
-
-class Groups(NamedTuple):
-    table: Tensor
-    """Its length allows for the most tiles that any routing could need."""
-    pairs: Tensor
-    """Each row's pair."""
-    factors: Tensor
-    """The float32 number by which each row's result is multiplied."""
-
-
-@dataclass(slots=True)
-class GroupedOperands:
-    """One grouped GEMM. Gate_up keeps the rows' order; down applies the factors, and writes in the pairs' order."""
-
-    down: bool
-    payload: Tensor
-    scales: Tensor
-    weight: Tensor
-    weight_scales: Tensor
-    groups: Groups
+    gate_up: Matrix
+    down: Matrix
+    activation_scales: Tensor | None
     out: Tensor
+
+
+class Scratch(NamedTuple):
+    """The addresses of a call's temporaries, which share one allocation."""
+
+    table: int
+    """Its length allows for the most tiles that any routing could need."""
+    pairs: int
+    """Each row's pair."""
+    factors: int
+    """The float32 number by which each row's result is multiplied."""
+    rows: int
+    """Each pair's row, from the sort."""
+    counts: int
+    """Each expert's number of rows, from the sort."""
+    scales: int
+    payload: int
+    """The quantized rows that the next GEMM reads."""
+    results: int
+    """Gate_up's result in the rows' order, and then down's in the pairs' order."""
+
+
+def most_tiles(pairs: int, experts: int, tokens: int) -> int:
+    """Each expert that has rows leaves at most one tile partly filled."""
+    return (pairs + min(pairs, experts) * (tokens - 1)) // tokens

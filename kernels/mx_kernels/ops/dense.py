@@ -15,10 +15,12 @@ from mx_kernels.spec import checks, formats, reference
 _library = torch.library.Library("mx_kernels", "DEF")
 
 
-def _define(body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _define(body: Callable[..., Any], fake: Callable[..., Any], schema: str = "") -> Any:
     """Registers ``body`` for every device, and returns the operator."""
     name = body.__name__.lstrip("_")
-    _library.define(name + torch.library.infer_schema(body, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+    _library.define(
+        name + (schema or torch.library.infer_schema(body, mutates_args=())), tags=(torch.Tag.pt2_compliant_tag,)
+    )
     _library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mx_kernels::{name}", fake, lib=_library)
     return getattr(torch.ops.mx_kernels, name).default
@@ -31,9 +33,9 @@ def _refuse_gradient(grad: Tensor, size: list[int], dtype: torch.dtype, operator
 _refuse = _define(_refuse_gradient, lambda grad, size, dtype, operator: grad.new_empty(size, dtype=dtype))
 
 
-def _inference_operator(body: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _inference_operator(body: Callable[..., Any], fake: Callable[..., Any], schema: str = "") -> Any:
     """An operator whose backward raises when it runs rather than when it is traced, so a forward needs no no_grad."""
-    operator, name = _define(body, fake), body.__name__.lstrip("_")
+    operator, name = _define(body, fake, schema), body.__name__.lstrip("_")
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]

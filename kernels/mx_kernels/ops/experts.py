@@ -1,26 +1,26 @@
-"""Prepares a layer's experts, once, in the form that its device's grouped GEMMs read.
+"""Prepares a layer's experts, once, in the form that its device's grouped GEMMs read."""
 
-In the folded layout each expert is a weight of ``folding``, stacked along a first axis. FP8 experts are always in
-that layout, since tiling changes none of their values. Their float32 scales stay as many as were given: ``[E, S]``,
-where each covers N / S rows.
-"""
-
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mx_kernels.backends import Problem, aligned
-from mx_kernels.backends.hopper import folding
+from mx_kernels.backends.experts import ELEMENTS
+from mx_kernels.backends.hopper import experts as storage
+from mx_kernels.backends.hopper.folding import MAX_COLUMN_CHANGE
 from mx_kernels.build import machine
-from mx_kernels.ops import weights
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
 from mx_kernels.plan.options import Options
-from mx_kernels.spec import checks, formats
-from mx_kernels.spec.formats import FOLDED, MXFP4, MXFP8, Format
+from mx_kernels.spec import checks, formats, reference
+from mx_kernels.spec.formats import FOLDED, MIXED
 
-ELEMENTS = {"fp8": MXFP8, "mxfp8": MXFP8, "mxfp4": MXFP4}
+logger = logging.getLogger("mx_kernels")
+
+LAYOUTS = (FOLDED, MIXED, "row_major")
 MAX_EXPERTS, MAX_WIDTH = 4096, 1 << 16
 
 
@@ -38,27 +38,69 @@ class Experts:
     hidden: int
     intermediate: int
     options: str = "{}"
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    gated: bool = True
+
+    @property
+    def width(self) -> int:
+        """The N of the first GEMM."""
+        return (1 + self.gated) * self.intermediate
+
+    def halves(self) -> "tuple[Experts, Experts]":
+        """Mixed experts as folded ones and as row-major ones. Each expert is right in one of the two."""
+        first = storage.exact_views(self.gate_up, self.gate_up_scales, self.width, self.hidden)
+        second = storage.exact_views(self.down, self.down_scales, self.hidden, self.intermediate)
+        row_scales = self.gate_up_scales[:, : self.width], self.down_scales[:, : self.hidden]
+        exact = dict(zip(("gate_up", "gate_up_scales", "down", "down_scales"), (*first, *second), strict=True))
+        return (
+            replace(self, gate_up_scales=row_scales[0], down_scales=row_scales[1], layout=FOLDED),
+            replace(self, **exact, layout="row_major"),  # type: ignore[arg-type]
+        )
 
     def values(self, expert: int) -> tuple[Tensor, Tensor]:
-        """The gate_up and down values that the GEMMs multiply, in float64."""
+        """The gate_up and down values that the GEMMs multiply, in float64, with the gate's rows first."""
+        if self.layout == MIXED:
+            return self.halves()[int(storage.is_exact(self.down_scales)[expert])].values(expert)
 
-        def dequantize(data: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
+        def dequantize(data: Tensor, scales: Tensor, n: int, k: int, paired: bool) -> Tensor:
             if self.layout == FOLDED:
-                scales = scales.double().repeat_interleave(n // len(scales))
-            return weights.dequantize_weight(data, scales, self.layout, k, torch.float64)
+                return storage.values(data[expert], scales[expert], n, k, paired)
+            return reference.dequantize(data[expert], scales[expert], self.layout, torch.float64)
 
         return (
-            dequantize(self.gate_up[expert], self.gate_up_scales[expert], 2 * self.intermediate, self.hidden),
-            dequantize(self.down[expert], self.down_scales[expert], self.hidden, self.intermediate),
+            dequantize(self.gate_up, self.gate_up_scales, self.width, self.hidden, self.gated),
+            dequantize(self.down, self.down_scales, self.hidden, self.intermediate, False),
         )
 
 
+class _Source(NamedTuple):
+    """One of the two matrices of every expert, as it was given."""
+
+    name: str
+    payload: Tensor
+    scales: Tensor
+    paired: bool
+    interleaved: bool
+
+    def in_order(self, rows: Tensor) -> Tensor:
+        return aligned(storage.gate_first(rows) if self.interleaved and rows.shape[1] > 1 else rows)
+
+
 def problem_of(
-    arch: str, format: str, layout: str, hidden: int, intermediate: int, dtype: torch.dtype, options: Options
+    arch: str,
+    format: str,
+    layout: str,
+    hidden: int,
+    intermediate: int,
+    dtype: torch.dtype,
+    options: Options,
+    gated: bool = True,
 ) -> Problem:
-    """A layer as dispatch and tuning tables know it: by the N and K of its gate_up."""
+    """A layer as plans and tuning tables know it: by the N and K of its gate_up, and its folded experts' layout."""
     activations = "fp8" if format == "fp8" else "mxfp4" if options.activations == "mxfp4" else "mxfp8"
-    return Problem(arch, f"{format}-experts", activations, 2 * intermediate, hidden, layout, dtype)
+    layout = FOLDED if layout == MIXED else layout
+    return Problem(arch, f"{format}-experts", activations, (1 + gated) * intermediate, hidden, layout, dtype)
 
 
 def mx_layout(arch: str, options: Options) -> str:
@@ -66,7 +108,7 @@ def mx_layout(arch: str, options: Options) -> str:
     return FOLDED if arch == "sm_90" and options.gemm_backend != "triton" else "row_major"
 
 
-def _sizes(gate_up: Tensor, down: Tensor, format: str) -> tuple[int, int]:
+def _sizes(gate_up: Tensor, down: Tensor, format: str, gated: bool) -> tuple[int, int]:
     """Checks the payloads, and returns the hidden and the intermediate size."""
     formats.check_choice("format", format, ELEMENTS)
     element, widths = ELEMENTS[format], []
@@ -80,20 +122,29 @@ def _sizes(gate_up: Tensor, down: Tensor, format: str) -> tuple[int, int]:
             raise ValueError(f"{name} has K={widths[-1]}; the limit for experts is {MAX_WIDTH}")
     hidden, intermediate = widths
     checks.same_device("down", down, "gate_up", gate_up)
-    checks.shape("gate_up", gate_up, (len(down), 2 * intermediate, gate_up.shape[2]))
+    checks.shape("gate_up", gate_up, (len(down), (1 + gated) * intermediate, gate_up.shape[2]))
     checks.shape("down", down, (len(down), hidden, down.shape[2]))
     return hidden, intermediate
 
 
-def _fp8_scales(name: str, payload: Tensor, scales: Tensor, matrices: int) -> Tensor:
-    experts, n, _ = payload.shape
+def _fp8_scales(source: _Source) -> Tensor:
+    (experts, n, _), name, scales = source.payload.shape, f"{source.name}_scales", source.scales
     checks.float_dtype(name, scales.dtype)
-    checks.same_device(name, scales, name.removesuffix("_scales"), payload)
-    counts = dict.fromkeys((1, matrices, n))
+    checks.same_device(name, scales, source.name, source.payload)
+    counts = dict.fromkeys((1, 1 + source.paired, n))
     if scales.shape[:1] != (experts,) or scales[0].numel() not in counts or any(size != 1 for size in scales.shape[2:]):
         choices = " or ".join(str([experts, count]) for count in counts)
         raise ValueError(f"{name} has shape {list(scales.shape)}; expected {choices}")
-    return aligned(scales.detach().float().reshape(experts, -1))
+    return source.in_order(scales.detach().float().reshape(experts, -1))
+
+
+def _bias(source: _Source, bias: Tensor | None) -> Tensor | None:
+    if bias is None:
+        return None
+    checks.float_dtype(name := f"{source.name}_bias", bias.dtype)
+    checks.same_device(name, bias, source.name, source.payload)
+    checks.shape(name, bias, source.payload.shape[:2])
+    return source.in_order(bias.detach().float())
 
 
 def _per_tensor_scales(scales: Tensor, format: str, gate_up: Tensor) -> Tensor:
@@ -105,28 +156,85 @@ def _per_tensor_scales(scales: Tensor, format: str, gate_up: Tensor) -> Tensor:
     return aligned(scales.detach().float())
 
 
-def _empty_tiles(payload: Tensor, element: Format) -> Tensor:
-    experts, n, width = payload.shape
-    return payload.new_empty(experts, *checks.tiled_shape(element, n, width * element.per_byte))
+def _report(name: str, changes: Tensor, exact: bool, options: Options) -> list[int]:
+    """The experts that fold badly. That is logged, or is an error where no fallback is allowed."""
+    if not (bad := (changes > MAX_COLUMN_CHANGE).nonzero()[:, 0].tolist()):
+        return bad
+    others = f" (and of {len(bad) - 1} more)" if len(bad) > 1 else ""
+    reason = f"folding {name} of expert {bad[0]}{others} {'would change' if exact else 'changes'} a group of 32 input "
+    reason += f"columns by up to {changes.max().item():.1%}, "
+    if exact:
+        reason += "so it needs the exact and slower Triton GEMM"
+    else:
+        reason += "but the layer must stay folded for its captured graphs; load these weights at the start instead"
+    if options.strict or (exact and options.gemm_backend != "auto"):
+        setting = "strict mode" if options.strict else f"gemm_backend={options.gemm_backend!r}"
+        raise RuntimeError(f"{setting}: {reason}")
+    logger.warning(reason)
+    return bad
 
 
-def _tile(payload: Tensor) -> Tensor:
-    tiles = _empty_tiles(payload, MXFP8)
-    for expert, rows in enumerate(payload):
-        tiles[expert] = folding.tile_e4m3(rows)
-    return tiles
+def _fold(sources: list[_Source], layout: str | None, options: Options) -> tuple[list[Tensor], str]:
+    """Both matrices' tiles and scales. With no ``layout`` given, they are mixed only if an expert needs that."""
+    folded, bad = [], set()
+    for source in sources:
+        tiles, row_scales, changes = storage.fold(*source[1:])
+        folded.append((tiles, row_scales))
+        bad.update(_report(source.name, changes, layout != FOLDED, options))
+    layout, tensors = layout or (MIXED if bad else FOLDED), []
+    for (tiles, scales), source in zip(folded, sources, strict=True):
+        if layout == MIXED:
+            scales = storage.mix(tiles, scales, source.payload, source.scales, sorted(bad), source.interleaved)
+        tensors += tiles, aligned(scales)
+    return tensors, layout
 
 
-def _fold(name: str, payload: Tensor, scales: Tensor, options: Options) -> tuple[Tensor, Tensor] | None:
-    """The tiles and row scales, or None if folding would harm an expert."""
-    tiles = _empty_tiles(payload, formats.format_of(payload))
-    row_scales = payload.new_empty(payload.shape[:2], dtype=torch.float32)
-    for expert in range(len(payload)):
-        folded = folding.fold(payload[expert], scales[expert])
-        if not weights.is_faithful(folded, f"{name} of expert {expert}", options):
-            return None
-        tiles[expert], row_scales[expert] = folded.tiles, folded.row_scales
-    return tiles, row_scales
+def prepare_in_layout(
+    layout: str | None,
+    gate_up: Tensor,
+    gate_up_scales: Tensor,
+    down: Tensor,
+    down_scales: Tensor,
+    format: str,
+    *,
+    activation_scales: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
+    gated: bool = True,
+    **options: object,
+) -> Experts:
+    """``prepare_experts`` with shapes that do not depend on the values, for reloads and for ranks that must agree."""
+    overrides = settings.encode(**options)
+    resolved, (hidden, intermediate) = settings.from_json(overrides), _sizes(gate_up, down, format, gated)
+    if layout is not None:
+        formats.check_choice("layout", layout, (FOLDED,) if format == "fp8" else LAYOUTS)
+    if interleaved and not gated:
+        raise ValueError("interleaved=True needs gate and up rows, which gated=False leaves out")
+    if activation_scales is not None:
+        activation_scales = _per_tensor_scales(activation_scales, format, gate_up)
+    sources = [
+        _Source("gate_up", gate_up.detach(), formats.scale_bytes_of(gate_up_scales), gated, interleaved),
+        _Source("down", down.detach(), formats.scale_bytes_of(down_scales), False, False),
+    ]
+    biases = _bias(sources[0], gate_up_bias), _bias(sources[1], down_bias)
+
+    def prepared(tensors: list[Tensor], layout: str) -> Experts:
+        fields = *tensors, activation_scales, format, layout, hidden, intermediate, overrides, *biases, bool(gated)
+        return Experts(*fields)  # type: ignore[arg-type]
+
+    if format == "fp8":
+        scales = [_fp8_scales(each) for each in sources]
+        tiles = [storage.tile_fp8(each.payload, each.paired, each.interleaved) for each in sources]
+        return prepared([tiles[0], scales[0], tiles[1], scales[1]], FOLDED)
+    for each in sources:
+        checks.quantized(each.payload, each.scales, "row_major", (each.name, f"{each.name}_scales"))
+    if (layout or mx_layout(arch := machine.device_arch(gate_up.device), resolved)) == "row_major":
+        return prepared([each.in_order(rows) for each in sources for rows in (each.payload, each.scales)], "row_major")
+    if layout is None:
+        problem = problem_of(arch, format, FOLDED, hidden, intermediate, torch.bfloat16, resolved, gated)
+        dispatch.choose(problem, resolved)
+    return prepared(*_fold(sources, layout, resolved))
 
 
 def prepare_experts(
@@ -137,33 +245,26 @@ def prepare_experts(
     format: str,
     *,
     activation_scales: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
+    gated: bool = True,
     **options: object,
 ) -> Experts:
-    """Prepares ``[E, 2I, H]`` and ``[E, H, I]`` weights, gate rows first, for ``fused_experts`` on their device.
+    """Prepares ``[E, 2I, H]`` and ``[E, H, I]`` weights for ``fused_experts`` on their device.
+
+    The gate's rows come first, or with ``interleaved`` alternate with up's, in the scales and the bias too. With
+    ``gated=False`` the first weight is ``[E, I, H]``. A bias has a number for each row of each expert.
 
     "mxfp8" and "mxfp4" take row-major E8M0 scales. "fp8" takes a scale for each expert or for each of its rows, and
     quantizes each token with its own scale unless ``activation_scales`` holds one for each of the two GEMMs' inputs.
     """
-    overrides = settings.encode(**options)
-    resolved, (hidden, intermediate) = settings.from_json(overrides), _sizes(gate_up, down, format)
-    gate_up, down = gate_up.detach(), down.detach()
-    if activation_scales is not None:
-        activation_scales = _per_tensor_scales(activation_scales, format, gate_up)
-
-    def prepared(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], layout: str) -> Experts:
-        return Experts(*first, *second, activation_scales, format, layout, hidden, intermediate, overrides)
-
-    if format == "fp8":
-        gate_up_scales = _fp8_scales("gate_up_scales", gate_up, gate_up_scales, matrices=2)
-        down_scales = _fp8_scales("down_scales", down, down_scales, matrices=1)
-        return prepared((_tile(gate_up), gate_up_scales), (_tile(down), down_scales), FOLDED)
-
-    gate_up_scales, down_scales = formats.scale_bytes_of(gate_up_scales), formats.scale_bytes_of(down_scales)
-    checks.quantized(gate_up, gate_up_scales, "row_major", ("gate_up", "gate_up_scales"))
-    checks.quantized(down, down_scales, "row_major", ("down", "down_scales"))
-    if mx_layout(arch := machine.device_arch(gate_up.device), resolved) == FOLDED:
-        dispatch.choose(problem_of(arch, format, FOLDED, hidden, intermediate, torch.bfloat16, resolved), resolved)
-        first = _fold("gate_up", gate_up, gate_up_scales, resolved)
-        if first and (second := _fold("down", down, down_scales, resolved)):
-            return prepared(first, second, FOLDED)
-    return prepared((aligned(gate_up), aligned(gate_up_scales)), (aligned(down), aligned(down_scales)), "row_major")
+    return prepare_in_layout(
+        *(None, gate_up, gate_up_scales, down, down_scales, format),
+        activation_scales=activation_scales,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        interleaved=interleaved,
+        gated=gated,
+        **options,
+    )

@@ -1,17 +1,25 @@
-"""The ``torch.ops.mx_kernels.fused_experts`` operator, and the public function that calls it."""
+"""The operators that run a layer of experts, and the public function that calls them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mx_kernels.backends import aligned
-from mx_kernels.backends.experts import Layer, Routing
+from mx_kernels.backends import aligned, on_device
+from mx_kernels.backends.experts import ELEMENTS, Call, Layer
+from mx_kernels.backends.hopper import experts as storage
+from mx_kernels.backends.hopper.layout import tiled_shape
 from mx_kernels.build import machine
 from mx_kernels.ops import dense
-from mx_kernels.ops.experts import ELEMENTS, Experts, problem_of
+from mx_kernels.ops.experts import LAYOUTS, Experts, problem_of
+from mx_kernels.plan import calls, dispatch
 from mx_kernels.plan import options as settings
 from mx_kernels.spec import checks, formats
 from mx_kernels.spec import experts as reference
-from mx_kernels.spec.formats import BLOCK, FOLDED
+from mx_kernels.spec.experts import SITU, Gating
+from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED
 
 MAX_PAIRS = 1 << 24
 
@@ -22,8 +30,7 @@ def _check_indices(argument: str, indices: Tensor, x: Tensor) -> None:
     checks.same_device(argument, indices, "x", x)
 
 
-def _check_routing(x: Tensor, routing: Routing) -> None:
-    ids, weights, expert_map = routing
+def _check_routing(x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> None:
     _check_indices("topk_ids", ids, x)
     if ids.dim() != 2 or ids.shape[1] == 0:
         raise ValueError(f"topk_ids has shape {list(ids.shape)}; expected [tokens, top_k] with top_k of 1 or more")
@@ -44,105 +51,224 @@ def _check_experts(x: Tensor, experts: Experts) -> None:
     if x.dim() != 2 or x.shape[1] != experts.hidden:
         raise ValueError(f"x has shape {list(x.shape)}; expected [tokens, {experts.hidden}]")
     formats.check_choice("format", experts.format, ELEMENTS)
-    formats.check_choice("layout", experts.layout, (FOLDED,) if experts.format == "fp8" else (FOLDED, "row_major"))
-    element, count, folded = ELEMENTS[experts.format], len(experts.gate_up), experts.layout == FOLDED
-    for name, data, scales, n, k in (
-        ("gate_up", experts.gate_up, experts.gate_up_scales, 2 * experts.intermediate, experts.hidden),
-        ("down", experts.down, experts.down_scales, experts.hidden, experts.intermediate),
-    ):
+    formats.check_choice("layout", layout := experts.layout, (FOLDED,) if experts.format == "fp8" else LAYOUTS)
+    element, count, tiled = ELEMENTS[experts.format], len(experts.gate_up), layout != "row_major"
+    for name, n, k in (("gate_up", experts.width, experts.hidden), ("down", experts.hidden, experts.intermediate)):
+        data, scales, bias = (getattr(experts, name + suffix) for suffix in ("", "_scales", "_bias"))
         checks.same_device(name, data, "x", x)
         checks.same_device(f"{name}_scales", scales, "x", x)
         checks.payload_dtype(data, element.name, name)
-        if scales.dtype != (dtype := formats.scale_dtype(experts.layout)):
+        if scales.dtype != (dtype := torch.float32 if tiled else torch.uint8):
             raise TypeError(f"{name}_scales has dtype {scales.dtype}; expected {dtype}")
-        checks.shape(
-            name, data, (count, *(checks.tiled_shape(element, n, k) if folded else (n, k // element.per_byte)))
+        checks.shape(name, data, (count, *(tiled_shape(element, n, k) if tiled else (n, k // element.per_byte))))
+        along_n = (
+            storage.mixed_width(n, k) if layout == MIXED else scales.shape[-1] if scales.shape[-1] in (1, 2) else n
         )
-        along_n = scales.shape[-1] if scales.shape[-1] in (1, 2) else n
-        checks.shape(f"{name}_scales", scales, (count, along_n) if folded else (count, n, k // BLOCK))
+        checks.shape(f"{name}_scales", scales, (count, along_n) if tiled else (count, n, k // BLOCK))
+        if bias is not None:
+            checks.same_device(f"{name}_bias", bias, "x", x)
+            checks.shape(f"{name}_bias", bias, (count, n))
+            if bias.dtype != torch.float32:
+                raise TypeError(f"{name}_bias has dtype {bias.dtype}; expected torch.float32")
     if experts.activation_scales is not None:
         checks.vector("activation_scales", experts.activation_scales, 2, "x", x)
 
 
-def layer_of(x: Tensor, routing: Routing, experts: Experts, weight_on_input: bool, gating: reference.Gating) -> Layer:
-    arch, options, expert_map = machine.device_arch(x.device), settings.from_json(experts.options), routing.expert_map
-    return Layer(
-        problem_of(arch, experts.format, experts.layout, experts.hidden, experts.intermediate, x.dtype, options),
-        len(experts.gate_up),
-        0 if expert_map is None else len(expert_map),
-        routing.ids.shape[1],
-        (experts.gate_up_scales.shape[1], experts.down_scales.shape[1]),
-        experts.activation_scales is not None,
-        weight_on_input,
-        gating,
-        (routing.ids.dtype, routing.weights.dtype, (routing.ids if expert_map is None else expert_map).dtype),
-    )
+def _check_gating(x: Tensor, gating: Gating, gated: bool) -> None:
+    formats.check_choice("activation", activation := gating.activation, reference.ACTIVATIONS)
+    if gating.gated != gated:
+        raise ValueError(f"activation={activation!r} needs experts that were prepared with gated={gating.gated}")
+    if activation in formats.ACTIVATIONS:
+        dense._check_act(x, x, *gating[:3])
+    elif gating[1:4] != reference.SILU[1:4]:
+        raise ValueError(f"limit, alpha and beta do not apply to activation={activation!r}")
+    if activation != "situ" and gating.situ != SITU:
+        raise ValueError(f"situ={gating.situ} applies to activation='situ' only, not to {activation!r}")
+    if not all(size is None or 0 < size < torch.inf for size in gating.situ) or gating.situ[0] is None:
+        raise ValueError(f"situ={gating.situ} is not two positive sizes, of which the second may be None")
 
 
-def _fused_experts_fake(
-    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None, *rest: object
-) -> Tensor:
-    *fields, _, activation, limit, alpha, _ = rest
-    _check_experts(x, Experts(*fields))  # type: ignore[arg-type]
-    _check_routing(x, Routing(topk_ids, topk_weights, expert_map))
-    dense._check_act(x, x, activation, limit, alpha)  # type: ignore[arg-type]
-    return x.new_empty(x.shape)
+def _situ(sizes: Any) -> tuple[float, float | None]:
+    if not isinstance(sizes, tuple | list) or len(sizes) != 2:
+        raise ValueError(f"situ={sizes!r} is not a pair of sizes, the gate's and up's")
+    return sizes[0], sizes[1]
 
 
-def _fused_experts(
+def _check(
+    x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, expert_map: Tensor | None, gating: Gating
+) -> None:
+    _check_experts(x, experts)
+    _check_routing(x, ids, weights, expert_map)
+    _check_gating(x, gating, experts.gated)
+
+
+def layer_of(
     x: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    expert_map: Tensor | None,
-    gate_up: Tensor,
-    gate_up_scales: Tensor,
-    down: Tensor,
-    down_scales: Tensor,
-    activation_scales: Tensor | None,
-    format: str,
-    layout: str,
-    hidden: int,
-    intermediate: int,
-    options: str,
-    weight_on_input: bool,
-    activation: str,
-    limit: float | None,
-    alpha: float,
-    beta: float,
-) -> Tensor:
-    """The arguments from ``gate_up`` to ``options`` are the fields of ``Experts``."""
-    fields = (
-        *(aligned(each) for each in (gate_up, gate_up_scales, down, down_scales)),
-        None if activation_scales is None else aligned(activation_scales.float()),
-        *(format, layout, hidden, intermediate, options),
+    experts: Experts,
+    ids: Tensor,
+    weights: Tensor,
+    expert_map: Tensor | None = None,
+    weight_on_input: bool = False,
+    gating: Gating = reference.SILU,
+) -> Layer:
+    """What a call's kernels are built for."""
+    arch, options = machine.device_arch(x.device), settings.from_json(experts.options)
+    form = experts.format, experts.layout, experts.hidden, experts.intermediate
+    return Layer(
+        **vars(problem_of(arch, *form, x.dtype, options, experts.gated)),
+        experts=len(experts.gate_up),
+        mapped=0 if expert_map is None else len(expert_map),
+        top_k=ids.shape[1],
+        scale_counts=(experts.gate_up_scales.shape[1], experts.down_scales.shape[1]),
+        per_tensor_activations=experts.activation_scales is not None,
+        weight_on_input=weight_on_input,
+        gating=gating,
+        routing_dtypes=(ids.dtype, weights.dtype, (ids if expert_map is None else expert_map).dtype),
     )
-    gating = (activation, limit, alpha, beta)
-    out = _fused_experts_fake(x, topk_ids, topk_weights, expert_map, *fields, weight_on_input, *gating)
-    experts = Experts(*fields)  # type: ignore[arg-type]
-    routing = Routing(
-        topk_ids.contiguous(), topk_weights.contiguous(), None if expert_map is None else expert_map.contiguous()
-    )
-    layer = layer_of(x, routing, experts, weight_on_input, gating)
-    if not runs_kernels(x):
-        quantization = layer.problem.activations, experts.activation_scales
-        return reference.fused_experts(
-            x, topk_ids, topk_weights, experts.values, layer.experts, *quantization, expert_map, weight_on_input, gating
-        )
-
-    from mx_kernels.plan.pipeline import pipeline
-
-    run = pipeline(layer, settings.from_json(options), x.device)
-    if len(x):
-        with torch.cuda.device(x.get_device()):
-            run(aligned(x), routing, experts, out)
-    return out
 
 
 def runs_kernels(x: Tensor) -> bool:
     return x.is_cuda
 
 
-operator = dense._inference_operator(_fused_experts, _fused_experts_fake)
+def call_of(out: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Call:
+    return Call(
+        aligned(x),
+        ids.contiguous(),
+        weights.contiguous(),
+        None if expert_map is None else expert_map.contiguous(),
+        (experts.gate_up, experts.gate_up_scales, experts.gate_up_bias),
+        (experts.down, experts.down_scales, experts.down_bias),
+        experts.activation_scales,
+        out,
+    )
+
+
+Run = Callable[[Tensor, Tensor, Experts, Tensor, Tensor, Tensor | None], None]
+"""Takes the arguments of ``call_of``, and fills ``out``."""
+
+
+def _runner(
+    x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, expert_map: Tensor | None, on_input: bool, gating: Gating
+) -> Run:
+    """Serves every call whose tensors have these shapes, types and devices."""
+    if experts.layout == MIXED and runs_kernels(x):
+        local = torch.empty(len(experts.down) if expert_map is None else len(expert_map), dtype=torch.int32)
+        return _in_halves(*(_runner(x, each, ids, weights, local, on_input, gating) for each in experts.halves()))
+    layer = layer_of(x, experts, ids, weights, expert_map, on_input, gating)
+    if not runs_kernels(x):
+
+        def specified(out: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, expert_map: Any) -> None:
+            quantization, biases = (
+                (layer.activations, experts.activation_scales),
+                (experts.gate_up_bias, experts.down_bias),
+            )
+            given = x, ids, weights, experts.values, layer.experts, *quantization, expert_map, on_input, gating, biases
+            out.copy_(reference.fused_experts(*given))
+
+        return specified
+
+    plan = dispatch.plan(layer, settings.from_json(experts.options), x.device)
+    if len(x) == 0:
+        return lambda *given: None
+    launch = plan.at(layer.tokens_per_expert(len(x)))
+    return on_device(x.device, lambda *given: launch(call_of(*given)))
+
+
+def _in_halves(folded: Run, exact: Run) -> Run:
+    """Each GEMM takes its own experts. Which those are is read on the device, since they may move or be reloaded."""
+
+    def run(out: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> None:
+        flags, rest = storage.is_exact(experts.down_scales), torch.empty_like(out)
+        if expert_map is None:
+            local = torch.arange(len(flags), dtype=torch.int32, device=x.device)
+        else:
+            local = expert_map.clamp(-1, len(flags)).int()
+            flags = flags[local.clamp(max=len(flags) - 1)]
+        first, second = experts.halves()
+        exact(rest, x, second, ids, weights, torch.where(flags, local, -1))
+        folded(out, x, first, ids, weights, torch.where(flags, -1, local))
+        out += rest
+
+    return run
+
+
+def _through_copies(run: Run) -> Run:
+    """For experts or an output that the kernels cannot use where they lie."""
+
+    def copying(out: Tensor, x: Tensor, experts: Experts, *routing: Any) -> None:
+        tensors = {name: each for name, each in vars(experts).items() if isinstance(each, Tensor)}
+        if experts.activation_scales is not None:
+            tensors["activation_scales"] = experts.activation_scales.float()
+        usable = replace(experts, **{name: aligned(each) for name, each in tensors.items()})  # type: ignore[arg-type]
+        run(result := x.new_empty(x.shape), x, usable, *routing)
+        out.copy_(result)
+
+    return copying
+
+
+def _run(
+    out: Tensor | None,
+    x: Tensor,
+    experts: Experts,
+    ids: Tensor,
+    weights: Tensor,
+    expert_map: Tensor | None,
+    weight_on_input: bool,
+    gating: Gating,
+) -> Tensor:
+    out = x.new_empty(x.shape) if out is None else out
+    held = out, experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales
+    held += experts.activation_scales, experts.gate_up_bias, experts.down_bias  # type: ignore[assignment]
+    usable = all([each is None or (each.is_contiguous() and each.data_ptr() % 16 == 0) for each in held])
+    likes = [
+        None if each is None else (each.shape, each.dtype, each.device) for each in (x, ids, weights, expert_map, *held)
+    ]
+    form = experts.format, experts.layout, experts.hidden, experts.intermediate, experts.gated, experts.options
+    signature = *likes, usable, form, settings.environment(experts.options), weight_on_input, gating
+    if (run := calls.find(signature)) is None:
+        _check(x, experts, ids, weights, expert_map, gating)
+        checks.alike("out", out, "x", x)
+        run = _runner(x, experts, ids, weights, expert_map, weight_on_input, gating)
+        if not usable or getattr(experts.activation_scales, "dtype", torch.float32) != torch.float32:
+            run = _through_copies(run)
+        calls.remember(signature, run)
+    run(out, x, experts, ids, weights, expert_map)
+    return out
+
+
+def _unpack(ids: Tensor, weights: Tensor, expert_map: Tensor | None, *rest: Any) -> tuple[Any, ...]:
+    """An operator's arguments after x as those of ``_run``."""
+    gate_up_bias, down_bias, gated, *situ = rest[15:] or (None, None, True, *SITU)
+    experts = Experts(*rest[:10], gate_up_bias, down_bias, gated)  # type: ignore[call-arg]
+    return experts, ids, weights, expert_map, rest[10], Gating(*rest[11:15], tuple(situ))  # type: ignore[call-arg]
+
+
+def _fake(x: Tensor, *rest: Any) -> Tensor:
+    *given, _, gating = _unpack(*rest)
+    _check(x, *given, gating)  # type: ignore[call-arg]
+    return x.new_empty(x.shape)
+
+
+_SCHEMA = (
+    "Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor? expert_map, Tensor gate_up, Tensor gate_up_scales, "
+    "Tensor down, Tensor down_scales, Tensor? activation_scales, str format, str layout, SymInt hidden, "
+    "SymInt intermediate, str options, bool weight_on_input, str activation, float? limit, float alpha, float beta"
+)
+"""The arguments from ``gate_up`` to ``options`` are the first fields of ``Experts``."""
+_MORE = "Tensor? gate_up_bias, Tensor? down_bias, bool gated, float situ_gate, float? situ_up"
+
+
+def _fused_experts(x: Tensor, *rest: Any) -> Tensor:
+    return _run(None, x, *_unpack(*rest))
+
+
+def _fused_experts_general(x: Tensor, *rest: Any) -> Tensor:
+    return _run(None, x, *_unpack(*rest))
+
+
+operator = dense._inference_operator(_fused_experts, _fake, f"({_SCHEMA}) -> Tensor")
+general_operator = dense._inference_operator(_fused_experts_general, _fake, f"({_SCHEMA}, {_MORE}) -> Tensor")
 
 
 def fused_experts(
@@ -157,18 +283,45 @@ def fused_experts(
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
+    situ: tuple[float, float | None] = SITU,
 ) -> Tensor:
-    """Sends each row of ``x`` through the gated MLPs that ``topk_ids`` names, and adds the weighted results.
+    """Sends each row of ``x`` through the MLPs that ``topk_ids`` names, and adds the weighted results.
 
     ``expert_map`` gives the local index of each global expert, or -1. An id with no local expert adds nothing.
-    ``weight_on_input`` multiplies an expert's input by the router's weight, and not its output. The last four
-    arguments are those of ``act_mul_and_quant``.
+    ``weight_on_input`` multiplies an expert's input by the router's weight, and not its output.
+
+    ``activation``, ``limit``, ``alpha`` and ``beta`` are those of ``act_mul_and_quant``. There are two more
+    activations. "situ" is ``a tanh(gate / a) * sigmoid(gate) * b tanh(up / b)`` with ``situ=(a, b)``, where a ``b`` of
+    None leaves up as it is. "relu2" is ``max(x, 0) ** 2``, for experts prepared with ``gated=False``.
     """
     if not isinstance(experts, Experts):
         raise TypeError(f"experts is a {type(experts).__name__}; pass the result of mx_kernels.prepare_experts")
-    return operator(
+    arguments = (
         *(x, topk_ids, topk_weights, expert_map),
         *(experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales, experts.activation_scales),
         *(experts.format, experts.layout, experts.hidden, experts.intermediate, experts.options),
         *(weight_on_input, activation, limit, alpha, beta),
     )
+    if experts.gate_up_bias is None and experts.down_bias is None and experts.gated and situ == SITU:
+        return operator(*arguments)
+    return general_operator(*arguments, experts.gate_up_bias, experts.down_bias, experts.gated, *_situ(situ))
+
+
+def fused_experts_into(
+    out: Tensor,
+    x: Tensor,
+    experts: Experts,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    expert_map: Tensor | None = None,
+    weight_on_input: bool = False,
+    activation: str = "silu",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    situ: tuple[float, float | None] = SITU,
+) -> None:
+    """``fused_experts`` for a caller that is inside an operator already. ``out`` may be ``x``."""
+    gating = Gating(activation, limit, alpha, beta, _situ(situ))
+    _run(out, x, experts, topk_ids, topk_weights, expert_map, weight_on_input, gating)

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from mx_kernels.backends.hopper import folding
+from mx_kernels.backends.hopper.layout import tiled_shape
 from mx_kernels.build import machine
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
@@ -98,7 +99,7 @@ def _arranged(plain: Weight, layout: str, accepts: Callable[[folding.Folded, str
     if layout != FOLDED:
         return replace(plain, scales=reference.arrange_scales(plain.scales, layout), layout=layout)
     if payload.is_meta or is_fake(payload):
-        tiles = payload.new_empty(checks.tiled_shape(formats.get_format(plain.format), n, k))
+        tiles = payload.new_empty(tiled_shape(formats.get_format(plain.format), n, k))
         return replace(plain, data=tiles, scales=payload.new_empty(n, dtype=torch.float32), layout=FOLDED)
     folded = folding.fold(payload, plain.scales)
     if accepts(folded, f"the {plain.format} weight of N={n}, K={k}"):

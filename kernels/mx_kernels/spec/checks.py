@@ -5,7 +5,7 @@ import math
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from mx_kernels.backends.hopper import folding
+from mx_kernels.backends.hopper.layout import tiled_shape
 from mx_kernels.spec import formats
 from mx_kernels.spec.formats import BLOCK, FLOAT_DTYPES, FOLDED, LAYOUTS, ROUNDINGS, Format
 
@@ -110,11 +110,6 @@ def weight(data: torch.Tensor, scales: torch.Tensor, layout: str, k: int) -> int
     same_device("weight_scales", scales, "weight", data)
     shape("weight", data, tiled_shape(formats.format_of(data, "weight"), scales.shape[0], k))
     return scales.shape[0]
-
-
-def tiled_shape(format: Format, n: int, k: int) -> tuple[int, int, int]:
-    rows, columns = formats.ceil_div(n, folding.TILE_N), formats.ceil_div(k, folding.TILE_K)
-    return rows, columns, folding.TILE_BYTES[format]
 
 
 def payload_dtype(payload: torch.Tensor, format: str, argument: str = "payload") -> None:

@@ -1,6 +1,7 @@
 """The specification of the fused experts, one expert at a time in plain PyTorch. It is also the CPU backend."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,9 +9,38 @@ from torch import Tensor
 from mx_kernels.spec import formats, reference
 from mx_kernels.spec.formats import MXFP8
 
-Gating = tuple[str, float | None, float, float]
-"""The activation, limit, alpha and beta of ``act_mul_and_quant``."""
-SILU: Gating = ("silu", None, 1.0, 0.0)
+ACTIVATIONS = (*formats.ACTIVATIONS, "situ", "relu2")
+SITU = (4.0, 25.0)
+
+
+class Gating(NamedTuple):
+    """What lies between an expert's two GEMMs. The first four are the arguments of ``act_mul_and_quant``."""
+
+    activation: str = "silu"
+    limit: float | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+    situ: tuple[float, float | None] = SITU
+    """The sizes at which "situ" saturates the gate, and up unless that is None."""
+
+    @property
+    def gated(self) -> bool:
+        return self.activation != "relu2"
+
+
+SILU = Gating()
+
+
+def activate(rows: Tensor, gating: Gating) -> Tensor:
+    """The activation of the first GEMM's result, whose gate comes first. It is rounded once."""
+    if not gating.gated:
+        return rows.float().relu().square().to(rows.dtype)
+    gate, up = rows.chunk(2, -1)
+    if gating.activation != "situ":
+        return reference.act_mul(gate, up, *gating[:4])
+    (gate_size, up_size), gate, up = gating.situ, gate.float(), up.float()
+    up = up if up_size is None else up_size * torch.tanh(up / up_size)
+    return (gate_size * torch.tanh(gate / gate_size) * torch.sigmoid(gate) * up).to(rows.dtype)
 
 
 def quantize_fp8(x: Tensor, scale: Tensor | None = None) -> reference.Quantized:
@@ -48,8 +78,12 @@ def fused_experts(
     expert_map: Tensor | None = None,
     weight_on_input: bool = False,
     gating: Gating = SILU,
+    biases: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
-    """``weights_of`` gives an expert's gate_up and down values in float64. Each step rounds once to x's dtype."""
+    """``weights_of`` gives an expert's gate_up and down values in float64. Each step rounds once to x's dtype.
+
+    A pair's result is ``weight * (down(activate(gate_up(x) + biases[0])) + biases[1])``.
+    """
     top_k, routing = topk_ids.shape[1], topk_weights.reshape(-1, 1).float()
     first_scale, second_scale = (None, None) if activation_scales is None else activation_scales
     local, parts = local_experts(topk_ids, expert_map, experts), x.new_zeros(len(x) * top_k, x.shape[1])
@@ -58,7 +92,9 @@ def fused_experts(
         rows = x[pairs // top_k]
         if weight_on_input:
             rows = (rows * routing[pairs]).to(x.dtype)
-        gate, up = (rounded(rows, activations, first_scale) @ gate_up.T).to(x.dtype).chunk(2, -1)
-        result = rounded(reference.act_mul(gate, up, *gating), activations, second_scale) @ down.T
+        first_bias, second_bias = (None if each is None else each[expert] for each in biases)
+        rows = reference.gemm(rounded(rows, activations, first_scale), gate_up, first_bias, x.dtype)
+        rows = rounded(activate(rows, gating), activations, second_scale)
+        result = reference.gemm(rows, down, second_bias, torch.float64)
         parts[pairs] = (result if weight_on_input else result * routing[pairs]).to(x.dtype)
     return parts.view(len(x), top_k, x.shape[1]).float().sum(1).to(x.dtype)

@@ -39,6 +39,8 @@ An activation is an e4m3 payload ``[..., K]`` in either format, with one float32
 columns of a row. ``folding`` describes the weight's form.
 """
 SEGMENT = 4096
+MIXED = "sm90_mixed"
+"""Folded experts among which some are kept exact, since they fold badly. ``hopper.experts`` describes it."""
 
 
 def check_choice(argument: str, value: object, choices: Collection[str]) -> None:

@@ -57,7 +57,7 @@ class Kernels:
 
     def add_experts(self, layer: Layer) -> None:
         self.needed |= dict.fromkeys(moe.variants(layer).values())
-        for backend in dispatch.choose(layer.problem, self.options).reached:
+        for backend in dispatch.choose(layer, self.options).reached:
             _require(backend.module)
             is_triton = backend.module == "triton"
             self.needed |= dict.fromkeys(

@@ -22,13 +22,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from mx_kernels.backends.hopper.layout import RUN, TILE_K, TILE_N, tiled_shape
 from mx_kernels.spec import reference
 from mx_kernels.spec.formats import BLOCK, MXFP4, MXFP8, NAN_SCALE, Format, ceil_div, format_of, round_up
 
-TILE_N, TILE_K = 64, 128
-RUN = 2 * TILE_K
-"""Columns between restarts of the tensor cores' accumulator."""
-TILE_BYTES = {MXFP8: 8192, MXFP4: 4224}
 FP4_WINDOW, FP4_BIAS, FP4_RUN_LIMIT = 11, 5, 2**15
 MAX_COLUMN_CHANGE = 0.01
 """A weight is not folded if that would change a group of 32 input columns by more than this, in relative L2 norm."""
@@ -151,32 +148,67 @@ def _unfold(tiles: torch.Tensor, units: torch.Tensor, scales: torch.Tensor) -> t
     return _shift(folded_elements(tiles, n, columns * BLOCK), units - scales)
 
 
+def _fold_chunk(payload: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Some rows' tiles and row scales, their elements as folding left them, and the squares of the change and of the
+    weight, summed over each tile's rows for each block of columns.
+    """
+    elements, scales = reference.decode(payload), scales.int()
+    tiles, units = _fold_rows(elements, scales, format_of(payload))
+    spoiled = (scales == NAN_SCALE).any(-1, keepdim=True)
+    units = torch.where(spoiled, NAN_SCALE, units)
+    restored = _unfold(tiles, units, scales)
+    squares = torch.stack([reference.blocks(each).square().nansum(-1) for each in (restored - elements, elements)], 1)
+    squares = squares * torch.where(spoiled, 0, reference.decode_scales(scales).double().square())[:, None]
+    squares = F.pad(squares, (0, 0, 0, 0, 0, -len(payload) % TILE_N)).unflatten(0, (-1, TILE_N)).sum(1)
+    return tiles, reference.decode_scales(units[:, 0]), restored, squares
+
+
+def _column_change(squares: torch.Tensor) -> torch.Tensor:
+    """From ``[..., row tiles, 2, blocks]``."""
+    change, size = squares.sum(-3).unbind(-2)
+    return (change / size).nan_to_num(0).amax(-1).sqrt()
+
+
 def fold(payload: torch.Tensor, scales: torch.Tensor) -> Folded:
     """Folds a row-major ``[N, K]`` MX weight on its own device."""
     format = format_of(payload)
     n, k = payload.shape[0], payload.shape[1] * format.per_byte
-    tiles = payload.new_empty(ceil_div(n, TILE_N), ceil_div(k, TILE_K), TILE_BYTES[format])
-    row_scales = payload.new_empty(n, dtype=torch.float32)
-    change, size = payload.new_zeros(2, k // BLOCK, dtype=torch.float64)
-    positions, values = [], []
+    tiles, row_scales = payload.new_empty(tiled_shape(format, n, k)), payload.new_empty(n, dtype=torch.float32)
+    squares, positions, values = [], [], []
     for rows in _row_chunks(n, k):
-        original, block_scales = payload[rows].contiguous(), scales[rows].int()
-        elements = reference.decode(original)
-        packed, units = _fold_rows(elements, block_scales, format)
-        spoiled = (block_scales == NAN_SCALE).any(-1, keepdim=True)
-        units = torch.where(spoiled, NAN_SCALE, units)
-        tiles[_tile_rows(rows)], row_scales[rows] = packed, reference.decode_scales(units[:, 0])
-
-        restored = _unfold(packed, units, block_scales)
-        weights = torch.where(spoiled, 0, reference.decode_scales(block_scales).double().square())
-        change += (reference.blocks(restored - elements).square().nansum(-1) * weights).sum(0)
-        size += (reference.blocks(elements).square().nansum(-1) * weights).sum(0)
+        original = payload[rows].contiguous()
+        tiles[_tile_rows(rows)], row_scales[rows], restored, summed = _fold_chunk(original, scales[rows])
+        squares.append(summed)
         original = original.view(torch.uint8).flatten()
         altered = (reference.encode(restored, format).view(torch.uint8).flatten() != original).nonzero()[:, 0]
         positions.append(altered.cpu() + rows.start * payload.shape[1])
         values.append(original[altered].cpu())
     residue = Residue(scales.to("cpu", copy=True).contiguous(), torch.cat(positions), torch.cat(values))
-    return Folded(tiles, row_scales, residue, (change / size).nan_to_num(0).max().sqrt().item())
+    return Folded(tiles, row_scales, residue, _column_change(torch.cat(squares)).item())
+
+
+def fold_stack(payload: torch.Tensor, scales: torch.Tensor, order: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Folds ``[E, N, K]`` weights for good: their tiles, with the rows in ``order``, the scales of those rows, and each
+    weight's column change. Small weights share a chunk, and nothing waits for the device.
+    """
+    format, (count, n, width) = format_of(payload), payload.shape
+    k, padded = width * format.per_byte, round_up(n, TILE_N)
+    tiles = payload.new_empty(count, *tiled_shape(format, n, k))
+    row_scales = payload.new_empty(count, padded, dtype=torch.float32)
+    changes = payload.new_empty(count, dtype=torch.float64)
+    step = max(1, _CHUNK_ELEMENTS // (padded * k))
+    for some in (slice(first, first + step) for first in range(0, count, step)):
+        own, own_scales = (
+            F.pad(each[some].view(torch.uint8)[:, order], (0, 0, 0, padded - n)).flatten(0, 1)
+            for each in (payload, scales)
+        )
+        squares, own_tiles, own_row_scales = [], tiles[some].flatten(0, 1), row_scales[some].flatten()
+        for rows in _row_chunks(len(own), k):
+            chunk = _fold_chunk(own[rows].view(format.dtype), own_scales[rows])
+            own_tiles[_tile_rows(rows)], own_row_scales[rows] = chunk[:2]
+            squares.append(chunk[3])
+        changes[some] = _column_change(torch.cat(squares).unflatten(0, (-1, padded // TILE_N)))
+    return tiles, row_scales[:, :n], changes
 
 
 def unfold(tiles: torch.Tensor, row_scales: torch.Tensor, residue: Residue) -> tuple[torch.Tensor, torch.Tensor]:

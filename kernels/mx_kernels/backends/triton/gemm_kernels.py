@@ -6,7 +6,8 @@ The activation is decoded once. The weight is decoded as it streams, and takes t
 import triton
 import triton.language as tl
 
-from mx_kernels.backends.hopper.folding import FP4_BIAS, TILE_BYTES
+from mx_kernels.backends.hopper.folding import FP4_BIAS
+from mx_kernels.backends.hopper.layout import TILE_BYTES
 from mx_kernels.backends.triton.elements import (
     FOLDED,
     SEGMENT,

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from mx_kernels.backends import Settings
-from mx_kernels.backends.experts import GroupedOperands, Layer
+from mx_kernels.backends.experts import ELEMENTS, Layer, Matrix, Scratch, most_tiles
+from mx_kernels.backends.pipeline import Pipeline
 from mx_kernels.backends.triton import grouped_kernels, launch
 from mx_kernels.backends.triton.launch import TYPES, Variant
-from mx_kernels.ops.experts import ELEMENTS
 from mx_kernels.spec import formats
 from mx_kernels.spec.formats import FOLDED, ceil_div
 
@@ -26,15 +26,33 @@ _PORTABLE = (Tile(16, 64, 4, 2), Tile(64, 64, 4, 2))
 
 
 def _tiles(layer: Layer) -> tuple[Tile, ...]:
-    return _HOPPER if (layer.problem.arch, layer.problem.weight_layout) == ("sm_90", FOLDED) else _PORTABLE
+    return _HOPPER if (layer.arch, layer.weight_layout) == ("sm_90", FOLDED) else _PORTABLE
 
 
 def _variant(layer: Layer, tile: Tile, down: bool) -> Variant:
-    problem, layout = layer.problem, layer.problem.weight_layout
+    layout = layer.weight_layout
     operand = ("*u8:16", f"*{TYPES[formats.scale_dtype(layout)]}:16")
-    signature = (f"*{TYPES[problem.out_dtype]}:16", *operand, *operand, "*i32:16", "*i32", "*fp32")
-    sizes = (*layer.shape(down), layer.scale_counts[down], down, tile.tokens, tile.rows)
-    activations = formats.payload_format(ELEMENTS[problem.activations], layout)
+    signature = (
+        f"*{TYPES[layer.out_dtype]}:16",
+        *operand,
+        *operand,
+        "*fp32",
+        "i32",
+        "i64:16",
+        "i64",
+        "*i32:16",
+        "*i32",
+        "*fp32",
+    )
+    sizes = (
+        *layer.shape(down),
+        layer.scale_counts[down],
+        down,
+        layer.gating.gated and not down,
+        tile.tokens,
+        tile.rows,
+    )
+    activations = formats.payload_format(ELEMENTS[layer.activations], layout)
     constants = (*sizes, ELEMENTS[layer.format].name, activations.name, layout)
     return Variant(grouped_kernels.mx_grouped_gemm, signature, constants, tile.warps, tile.stages, True)
 
@@ -44,11 +62,12 @@ def variants(layer: Layer) -> dict[tuple[Tile, bool], Variant]:
     return {(tile, down): _variant(layer, tile, down) for tile in _tiles(layer) for down in (False, True)}
 
 
-class Gemm:
+class Gemm(Pipeline):
     """One layer on one device."""
 
     def __init__(self, layer: Layer, options: Settings, device: torch.device) -> None:
-        self.problem, self.device, self.tiles = layer.problem, device, _tiles(layer)
+        super().__init__(layer, device)
+        self.tiles = _tiles(layer)
         self.kernels = {key: launch.load(each, device) for key, each in variants(layer).items()}
 
     def default(self, m: int) -> Tile:
@@ -61,7 +80,11 @@ class Gemm:
     def candidates(self, m: int) -> list[Tile]:
         return list(self.tiles)
 
-    def run(self, tile: Tile, call: GroupedOperands) -> None:
-        grid = ((len(call.groups.table) - 1) * ceil_div(call.out.shape[1], tile.rows), 1, 1)
-        operands = call.payload, call.scales, call.weight, call.weight_scales
-        self.kernels[tile, call.down](grid, call.out, *operands, *call.groups)
+    def multiply(self, tile: Tile, down: bool, matrix: Matrix, scratch: Scratch, rows: int, out: int) -> None:
+        layer, (weight, scales, bias) = self.problem, matrix
+        self.kernels[tile, down](
+            (most_tiles(rows, layer.experts, tile.tokens) * ceil_div(layer.shape(down)[0], tile.rows), 1, 1),
+            *(out, scratch.payload, scratch.scales, weight.data_ptr(), scales.data_ptr()),
+            *((out, 0) if bias is None else (bias.data_ptr(), 1)),
+            *(weight.stride(0), scales.stride(0), scratch.table, scratch.pairs, scratch.factors),
+        )

@@ -7,7 +7,7 @@ Row-major operands multiply exactly, as bfloat16.
 import triton
 import triton.language as tl
 
-from mx_kernels.backends.hopper.folding import TILE_BYTES, TILE_K
+from mx_kernels.backends.hopper.layout import PAIRED_ROWS, TILE_BYTES, TILE_K
 from mx_kernels.backends.triton.elements import FOLDED, SEGMENT, decode
 from mx_kernels.backends.triton.gemm_kernels import _block_scaled_weight
 from mx_kernels.backends.triton.producer_kernels import _start
@@ -15,7 +15,7 @@ from mx_kernels.spec.formats import MXFP4, MXFP8
 
 _STEP = tl.constexpr(TILE_K)
 _FP8_TILE_BYTES, _FP4_TILE_BYTES = tl.constexpr(TILE_BYTES[MXFP8]), tl.constexpr(TILE_BYTES[MXFP4])
-_BAND = tl.constexpr(8)
+_BAND, _PAIRED = tl.constexpr(8), tl.constexpr(PAIRED_ROWS)
 
 
 @triton.jit
@@ -57,9 +57,7 @@ def _folded_product(
     row: tl.tensor,
     real: tl.tensor,
     weight: tl.tensor,
-    expert: tl.tensor,
     n: tl.tensor,
-    N: tl.constexpr,
     K: tl.constexpr,
     FP4: tl.constexpr,
     SM: tl.constexpr,
@@ -67,7 +65,7 @@ def _folded_product(
     STEPS: tl.constexpr = triton.cdiv(K, _STEP)
     SEGMENTS: tl.constexpr = triton.cdiv(K, SEGMENT)
     BYTES: tl.constexpr = _FP4_TILE_BYTES if FP4 else _FP8_TILE_BYTES
-    tiles, r, k = weight + (expert * triton.cdiv(N, 64) + (n >> 6)) * (STEPS * BYTES), n & 63, tl.arange(0, _STEP)
+    tiles, r, k = weight + (n >> 6).to(tl.int64) * (STEPS * BYTES), n & 63, tl.arange(0, _STEP)
     swizzled = r[:, None] * _STEP + (k[None, :] ^ (r[:, None] & 7) << 4)
     swizzled = tl.max_contiguous(tl.multiple_of(swizzled, (1, 16)), (1, 16))
     columns = x + (row.to(tl.int64) * K)[None, :] + k[:, None]
@@ -93,6 +91,10 @@ def mx_grouped_gemm(
     x_scales: tl.tensor,
     weight: tl.tensor,
     weight_scales: tl.tensor,
+    bias: tl.tensor,
+    biased: tl.tensor,
+    weight_stride: tl.tensor,
+    scale_stride: tl.tensor,
     table: tl.tensor,
     pairs: tl.tensor,
     factors: tl.tensor,
@@ -100,6 +102,7 @@ def mx_grouped_gemm(
     K: tl.constexpr,
     SCALES: tl.constexpr,
     DOWN: tl.constexpr,
+    PAIRED: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     WEIGHTS: tl.constexpr,
@@ -119,20 +122,25 @@ def mx_grouped_gemm(
         # Past an edge the last row is read again, and its results are not stored.
         token, column = tl.arange(0, TOKENS), within // width * ROWS + tl.arange(0, ROWS)
         row, n = first + tl.minimum(token, size - 1), tl.minimum(column, N - 1)
+        weight, weight_scales = weight + expert * weight_stride, weight_scales + expert * scale_stride
         if LAYOUT == FOLDED:
-            total = _folded_product(x, x_scales, row, token < size, weight, expert, n, N, K, WEIGHTS == "mxfp4", SM)
-            total *= tl.load(weight_scales + expert * SCALES + n // (N // SCALES))[:, None]
+            total = _folded_product(x, x_scales, row, token < size, weight, n, K, WEIGHTS == "mxfp4", SM)
+            inside = column < N
+            if PAIRED:
+                first_column = column // _PAIRED // 2 * _PAIRED + column // _PAIRED % 2 * (N // 2)
+                column = tl.max_contiguous(tl.multiple_of(first_column + column % _PAIRED, _PAIRED), _PAIRED)
+                n = tl.minimum(column, N - 1)
+            total *= tl.load(weight_scales + n // (N // SCALES))[:, None]
         else:
-            total = tl.zeros((ROWS, TOKENS), tl.float32)
+            total, inside = tl.zeros((ROWS, TOKENS), tl.float32), column < N
             for step in range(triton.cdiv(K, _STEP)):
-                left = _block_scaled_weight(
-                    weight, weight_scales, expert * N + n, step, K // 32, 4, WEIGHTS, LAYOUT, SM
-                )
+                left = _block_scaled_weight(weight, weight_scales, n, step, K // 32, 4, WEIGHTS, LAYOUT, SM)
                 right = _block_scaled_weight(x, x_scales, row, step, K // 32, 4, ACTIVATIONS, LAYOUT, SM)
                 values = tl.reshape(right.to(tl.bfloat16), (TOKENS, _STEP))
                 total = tl.dot(tl.reshape(left.to(tl.bfloat16), (ROWS, _STEP)), tl.trans(values), total)
+        total += tl.load(bias + expert * N + n, biased != 0, 0.0)[:, None]
         if DOWN:
-            total *= tl.load(factors + row)[None, :]
+            total *= tl.load(factors + row, biased == 0, 1.0)[None, :]
             row = tl.load(pairs + row)
         offsets = (row.to(tl.int64) * N)[None, :] + column[:, None]
-        tl.store(out + offsets, total, (token < size)[None, :] & (column < N)[:, None])
+        tl.store(out + offsets, total, (token < size)[None, :] & inside[:, None])

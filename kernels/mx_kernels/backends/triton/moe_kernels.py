@@ -1,4 +1,4 @@
-"""The kernels around a layer's grouped GEMMs. ``moe.layer`` describes pairs, rows and the table of tiles.
+"""The kernels around a layer's grouped GEMMs. ``backends.experts`` describes pairs, rows and the table of tiles.
 
 Nothing depends on the order in which programs run: a pair's row is the number of pairs that sort before it.
 """
@@ -11,6 +11,7 @@ import triton.language as tl
 
 from mx_kernels.backends.triton.elements import SEGMENT, pack_e4m3
 from mx_kernels.backends.triton.producer_kernels import (
+    _LOG2_E,
     _act_mul,
     _columns,
     _load,
@@ -19,6 +20,7 @@ from mx_kernels.backends.triton.producer_kernels import (
     _start,
     _store_quantized,
     _store_words,
+    _times_sigmoid,
 )
 from mx_kernels.spec import formats
 
@@ -198,7 +200,15 @@ def mx_moe_group(
 
 
 @triton.jit
-def mx_moe_act_mul_and_quant(
+def _saturated(x: tl.tensor, SIZE: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """``SIZE * tanh(x / SIZE)``. Near zero the exponential would cancel, so there it is the series."""
+    z = x * (1 / SIZE)
+    far = _times_sigmoid(2.0 * SIZE, z * (-2 * _LOG2_E), SM) - SIZE
+    return tl.where(tl.abs(z) < 0.0625, x - x * (z * z * (1 / 3)), far)
+
+
+@triton.jit
+def mx_moe_activate(
     payload: tl.tensor,
     scales: tl.tensor,
     given_scales: tl.tensor,
@@ -213,19 +223,32 @@ def mx_moe_act_mul_and_quant(
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
+    GATE_SIZE: tl.constexpr,
+    UP_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    """``mx_act_mul_and_quant``, for a number of rows that only the device knows. The last, still in L2, come first."""
+    """Activates and quantizes a number of rows that only the device knows. The last, still in L2, come first."""
+    GATED: tl.constexpr = ACTIVATION is not None and ACTIVATION != "relu2"
     program, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
     end = tl.load(table + 1) - program * ROWS
     for step in tl.static_range(ROWS):
         row = end - 1 - step
         if row >= 0:
-            start, columns = gate_up + row.to(tl.int64) * (2 * K), _columns(tile, BLOCKS, 32)
-            gate, up = _load(start, 1, columns, K, "dense"), _load(start + K, 1, columns, K, "dense")
-            product = _act_mul(gate.to(tl.float32), up.to(tl.float32), ACTIVATION, LIMIT, ALPHA, BETA, SM)
-            values = _round_to(product, gate.dtype, SM)
+            start, columns = gate_up + row.to(tl.int64) * (2 * K if GATED else K), _columns(tile, BLOCKS, 32)
+            values = _load(start, 1, columns, K, "dense").to(tl.float32)
+            if GATED:
+                up = _load(start + K, 1, columns, K, "dense").to(tl.float32)
+                if ACTIVATION == "situ":
+                    if UP_SIZE is not None:
+                        up = _saturated(up, UP_SIZE, SM)
+                    values = _times_sigmoid(_saturated(values, GATE_SIZE, SM), values * -_LOG2_E, SM) * up
+                else:
+                    values = _act_mul(values, up, ACTIVATION, LIMIT, ALPHA, BETA, SM)
+            elif ACTIVATION == "relu2":
+                values = tl.where(values < 0, 0.0, values * values)
+            if ACTIVATION is not None:
+                values = _round_to(values, gate_up.dtype.element_ty, SM)
             words, scale = _quantize_row(values, given_scales + 1, FORMAT, LAYOUT, PER_TENSOR, SM)
             _store_row(payload, scales, words, scale, row, tile, K, FORMAT, LAYOUT)
 
@@ -234,6 +257,8 @@ def mx_moe_act_mul_and_quant(
 def mx_moe_add_parts(
     out: tl.tensor,
     parts: tl.tensor,
+    weights: tl.tensor,
+    weigh: tl.tensor,
     pairs: tl.tensor,
     ids: tl.tensor,
     expert_map: tl.tensor,
@@ -250,5 +275,6 @@ def mx_moe_add_parts(
     for slot in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
         pair = token * TOP_K + slot
         written = _expert_of(pair, pairs, ids, expert_map, EXPERTS, MAPPED) < EXPERTS
-        total += tl.load(parts + pair.to(tl.int64) * K + column, written & (column < K), 0.0).to(tl.float32)
+        part = tl.load(parts + pair.to(tl.int64) * K + column, written & (column < K), 0.0).to(tl.float32)
+        total += part * tl.load(weights + pair, written & (weigh != 0), 1.0).to(tl.float32)
     tl.store(out + token.to(tl.int64) * K + column, total, column < K)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mx_kernels.backends import Problem
-from mx_kernels.backends.hopper.folding import TILE_BYTES, TILE_K, TILE_N
+from mx_kernels.backends.hopper.layout import TILE_BYTES, TILE_K, TILE_N
 from mx_kernels.spec.formats import ceil_div, get_format, round_up
 
 TOKENS = (8, 16, 32, 64)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mx_kernels.backends import Problem
-from mx_kernels.backends.hopper.folding import RUN, TILE_K
+from mx_kernels.backends.hopper.layout import RUN, TILE_K
 from mx_kernels.spec.formats import ceil_div
 
 TOKENS = (64, 128, 192, 256)

@@ -4,15 +4,15 @@ import ctypes
 import dataclasses
 import functools
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from mx_kernels.backends import DTYPE_CODES, Settings
-from mx_kernels.backends.experts import GroupedOperands, Layer
+from mx_kernels.backends.experts import ELEMENTS, Layer
 from mx_kernels.backends.hopper import cutlass as cutlass_sm90
 from mx_kernels.backends.hopper.cutlass.tiles import ROWS
 from mx_kernels.build import jit
-from mx_kernels.ops.experts import ELEMENTS
 from mx_kernels.spec.formats import ceil_div
 
 _SOURCE = Path(__file__).with_name("csrc") / "grouped_gemm.cu"
@@ -65,7 +65,7 @@ class Gemm:
     """One layer on one device."""
 
     def __init__(self, layer: Layer, options: Settings, device: torch.device) -> None:
-        self.layer, self.problem, self.device = layer, layer.problem, device
+        self.layer, self.problem, self.device = layer, layer, device
         self.kernels = _kernels(layer.format, options, device)
         properties = torch.cuda.get_device_properties(device)
         self.multiprocessors, self.l2_bytes = properties.multi_processor_count, properties.L2_cache_size
@@ -79,7 +79,7 @@ class Gemm:
     def candidates(self, m: int) -> list[Tile]:
         return list(TILES)
 
-    def run(self, tile: Tile, call: GroupedOperands) -> None:
+    def run(self, tile: Tile, call: "Any") -> None:
         layer, (n, k), rows = self.layer, self.layer.shape(call.down), len(call.payload)
         tensors = call.payload, call.scales, call.weight, call.weight_scales, *call.groups, call.out
         # Evicting weights first keeps the other operands in L2, but slows the writing of an output that cannot stay.

@@ -1,0 +1,84 @@
+"""How a layer's experts are stored for Hopper: each is a weight of ``folding``, stacked along a first axis.
+
+In the tiles of gate_up, gate and up rows are paired: row ``16 j + i`` is gate row ``8 j + i``, and the eight after
+those are the same rows of up. Scales and biases always have the gate's rows first.
+
+Folded scales are float32 ``[E, S]``, where each covers N / S rows. S is N, or for FP8 as many as were given.
+
+In the mixed layout an expert's N row scales are followed by room for its block scales. An exact expert has negative row
+scales, its block scales there, and its row-major payload at the start of its tiles. So everything about an expert lies
+in its own row of each tensor, and moves with it.
+"""
+
+import torch
+from torch import Tensor
+
+from mx_kernels.backends.hopper import folding
+from mx_kernels.backends.hopper.layout import PAIRED_ROWS, tiled_shape
+from mx_kernels.spec.formats import BLOCK, MXFP8, format_of
+
+
+def gate_first(rows: Tensor) -> Tensor:
+    """Interleaved ``[E, 2I, ...]`` rows, with the gate's first."""
+    return rows.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+def row_order(n: int, paired: bool, device: torch.device) -> Tensor:
+    """The row that each row of the tiles holds."""
+    rows = torch.arange(n, device=device)
+    return rows.view(2, -1, PAIRED_ROWS).transpose(0, 1).flatten() if paired else rows
+
+
+def _source_order(n: int, paired: bool, interleaved: bool, device: torch.device) -> Tensor:
+    order = row_order(n, paired, device)
+    return gate_first(torch.arange(n, device=device)[None])[0, order] if interleaved else order
+
+
+def tile_fp8(payload: Tensor, paired: bool, interleaved: bool) -> Tensor:
+    count, n, k = payload.shape
+    tiles = payload.new_empty(count, *tiled_shape(MXFP8, n, k))
+    order = _source_order(n, paired, interleaved, payload.device)
+    for expert, rows in enumerate(payload):
+        tiles[expert] = folding.tile_e4m3(rows.view(torch.uint8)[order])
+    return tiles
+
+
+def fold(payload: Tensor, scales: Tensor, paired: bool, interleaved: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The tiles, the row scales, and each expert's column change."""
+    n, device = payload.shape[1], payload.device
+    tiles, row_scales, changes = folding.fold_stack(payload, scales, _source_order(n, paired, interleaved, device))
+    return tiles, row_scales[:, row_order(n, paired, device).argsort()], changes
+
+
+def values(tiles: Tensor, scales: Tensor, n: int, k: int, paired: bool) -> Tensor:
+    """One folded expert in float64, with the gate's rows first."""
+    elements = folding.folded_elements(tiles, n, k)[row_order(n, paired, tiles.device).argsort()]
+    return elements * scales.double().repeat_interleave(n // len(scales))[:, None]
+
+
+def mixed_width(n: int, k: int) -> int:
+    return n + n * k // BLOCK // 4
+
+
+def exact_views(tiles: Tensor, scales: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
+    """Mixed experts as row-major ones. Only the exact ones make sense there."""
+    payload = tiles.flatten(1)[:, : n * k // format_of(tiles).per_byte]
+    return payload.unflatten(1, (n, -1)), scales[:, n:].view(torch.uint8).unflatten(1, (n, -1))
+
+
+def is_exact(scales: Tensor) -> Tensor:
+    return scales[:, 0] < 0
+
+
+def mix(
+    tiles: Tensor, row_scales: Tensor, payload: Tensor, scales: Tensor, exact: list[int], interleaved: bool
+) -> Tensor:
+    """Puts the ``exact`` experts' own bytes in their tiles, and returns the mixed scales."""
+    (count, n), k = row_scales.shape, scales.shape[2] * BLOCK
+    mixed = row_scales.new_zeros(count, mixed_width(n, k))
+    mixed[:, :n] = row_scales
+    mixed[exact, :n] = -1
+    for target, source in zip(exact_views(tiles, mixed, n, k), (payload, scales), strict=True):
+        for own in (slice(expert, expert + 1) for expert in exact):
+            target[own] = gate_first(source[own]) if interleaved else source[own]
+    return mixed

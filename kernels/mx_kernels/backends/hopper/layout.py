@@ -1,0 +1,61 @@
+"""The sizes and structures on which Python and the Hopper kernels must agree. nvcc is handed them from here."""
+
+import struct
+
+from mx_kernels.backends import DTYPE_CODES
+from mx_kernels.spec.formats import MXFP4, MXFP8, SEGMENT, Format, ceil_div
+
+TILE_N, TILE_K = 64, 128
+TILE_BYTES = {MXFP8: TILE_N * TILE_K, MXFP4: TILE_N * TILE_K // 2 + TILE_N * TILE_K // 64}
+RUN = 2 * TILE_K
+"""Columns between restarts of the tensor cores' accumulator."""
+PAIRED_ROWS = 8
+"""An expert's gate and up rows alternate in groups of this many, so that one thread has a column's gate and its up."""
+CHUNK = 32
+"""The step in which the CUTLASS kernel counts tokens."""
+
+_FIELDS = {
+    "x": "const void*",
+    "x_scales": "const float*",
+    "weight": "const uint8_t*",
+    "weight_scales": "const float*",
+    "bias": "const void*",
+    "out": "void*",
+    "table": "int4*",  # experts: ``backends.experts`` describes this and the next two
+    "pairs": "const int*",  # null, or where each row is stored
+    "factors": "const float*",  # null, or what each row is multiplied by
+    "bias_dtype": "int",
+    "m": "int",
+    "out_stride": "int",
+    "clusters": "int",  # in the grid
+    "band": "int",  # token tiles that share a sweep of the weight's rows
+    "streaming": "int",  # weights that are read just once leave L2 first
+    "scale_stride": "int",  # from one expert's weight scales to the next
+    # The rest is the same at every call of a layer with one tile.
+    "out_dtype": "int",
+    "n": "int",
+    "k": "int",
+    "scales": "int",  # of a weight: 1, 2 or n
+    "paired": "int",  # whether its rows are gate and up
+    "pair": "int",  # blocks of a cluster that share their tokens by multicast: 1 or 2
+    "split": "int",  # blocks of a cluster that share a tile's K; above 1, a cluster has one tile
+    "limit": "float",  # of a gate, as are the next two
+    "alpha": "float",
+    "beta": "float",
+}
+ARGUMENTS = struct.Struct("".join({"int": "i", "float": "f"}.get(kind, "P") for kind in _FIELDS.values()) + "0P")
+"""Packs the CUTLASS kernel's arguments, in the order above."""
+
+
+def tiled_shape(format: Format, n: int, k: int) -> tuple[int, int, int]:
+    return ceil_div(n, TILE_N), ceil_div(k, TILE_K), TILE_BYTES[format]
+
+
+def declarations() -> str:
+    """All of this as C++, with no comma, at which nvcc would split it."""
+    constants = {"TileN": TILE_N, "TileK": TILE_K, "Run": RUN // TILE_K, "Segment": SEGMENT, "Chunk": CHUNK}
+    constants |= {"PairedRows": PAIRED_ROWS, "Fp8TileBytes": TILE_BYTES[MXFP8], "Fp4TileBytes": TILE_BYTES[MXFP4]}
+    constants |= {str(dtype).removeprefix("torch.").title(): code for dtype, code in DTYPE_CODES.items()}
+    fields = " ".join(f"{kind} {name};" for name, kind in _FIELDS.items())
+    numbers = " ".join(f"constexpr int k{name} = {value};" for name, value in constants.items())
+    return f"{numbers} struct Arguments {{ {fields} }}; static_assert(sizeof(Arguments) == {ARGUMENTS.size});"
