@@ -33,6 +33,7 @@ test-full: .venv/vllm-0.26/.installed
 lint: $(ENV)/.installed
 	$(ENV)/bin/ruff check .
 	$(ENV)/bin/ruff format --check .
+	$(ENV)/bin/lint-imports --no-cache --no-logo
 	$(ENV)/bin/mypy
 
 # Needs a Hopper GPU. TOOL may also be racecheck. API errors are off, since cuda-python probes the driver by failing.

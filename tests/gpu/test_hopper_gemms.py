@@ -133,13 +133,15 @@ def test_the_largest_sum_does_not_overflow_in_any_tile(backend, weights, k):
     values[64:, 1::3] = values[64:, 2::3] = 0
     weight, values = weight_of(values, weights)
     gemm, x = gemm_of(backend, weights, 128, k), torch.full_like(random(256, k), 448)
+    # Equal runs all round the same way in CUTLASS's fp16 total, each by at most half a unit in the last place.
+    drift = k / 256 * 2**-11 if backend == "cutlass" else 0
     for tile in gemm.candidates(256):
         out = torch.empty_like(random(256, 128))
         gemm.run(
             tile,
             Operands(*mx.quantize(x, "mxfp8", layout=FOLDED), FOLDED, weight.data, weight.scales, FOLDED, None, out),
         )
-        assert out.isfinite().all(), tile
+        assert worst_row(out, x, values) < BOUND + drift, tile
 
 
 @matrix(backend=["auto", *BACKENDS], weights=WEIGHTS)

@@ -1,35 +1,65 @@
-"""After `mx-fusion warmup` with the GPU hidden, a start on the GPU builds no kernel."""
+"""After `mx-fusion warmup` with the GPU hidden, a start from that cache needs no nvcc and writes nothing."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from mx_kernels.build import jit
+from mx_kernels.plan import options
+
 pytestmark = pytest.mark.gpu
 
 START = """
-import torch, mx_kernels as mx
+import copy, os, torch, mx_kernels as mx
 from fusion_passes.cli.demo import GatedMLP
+from mx_kernels.backends.hopper import cutedsl, cutlass
+from mx_kernels.build import machine
 
-mx.quantize_model(model := GatedMLP(512, 512).to("cuda", torch.bfloat16))
+machine.nvcc = lambda: None
+# Permissions do not bind root, so this says what a read-only mount would.
+access, cache = os.access, os.environ["MX_FUSION_CACHE_DIR"]
+os.access = lambda path, mode, **rest: access(path, mode, **rest) and not (mode & os.W_OK and cache in str(path))
+ran = []
+for backend in (cutedsl, cutlass):
+    def watched(self, tile, call, run=backend.Gemm.run, backend=backend):
+        ran.append(backend)
+        run(self, tile, call)
+    backend.Gemm.run = watched
+
+torch.manual_seed(0)
+on_cpu = GatedMLP(512, 512).bfloat16()
+model = copy.deepcopy(on_cpu).cuda()
+mx.quantize_model(on_cpu), mx.quantize_model(model)
 with torch.no_grad():
-    for run in (torch.compile(model, backend="mx_fusion", options={"strict": True}), model):
-        for m in (300, 2):
-            assert run(torch.randn(m, 512, device="cuda", dtype=torch.bfloat16)).isfinite().all()
+    for run in (torch.compile(model, backend="mx_fusion"), model):
+        for m, backend in ((300, cutlass), (2, cutedsl)):
+            ran.clear()
+            x = torch.randn(m, 512, dtype=torch.bfloat16)
+            out, expected = run(x.cuda()).float().cpu(), on_cpu(x).float()
+            assert ran == [backend] * 2, ran
+            assert (error := (out - expected).norm() / expected.norm()) < 6e-2, error  # two sites, of 3e-2 each
 """
 
 
-def test_a_start_after_warmup_builds_nothing(tmp_path):
-    """The CUTLASS backend is left out, since its builds are slow and are keyed as CuTeDSL's are."""
+def test_a_start_from_a_warm_cache_runs_cutlass_with_no_nvcc(tmp_path):
+    def python(cache, *arguments, **more):
+        settings = {"MX_FUSION_CACHE_DIR": str(cache), "MX_FUSION_STRICT": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run([sys.executable, *arguments], env=os.environ | settings | more, check=True)
+        return {path.relative_to(cache): path.stat().st_mtime_ns for path in cache.rglob("*")}
 
-    def python(*arguments, **more):
-        settings = {"MX_FUSION_CACHE_DIR": str(tmp_path), "MX_FUSION_GEMM_BACKEND": "cutedsl"}
-        environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path), **more}
-        subprocess.run([sys.executable, *arguments], env=environment, check=True)
-        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.suffix in (".o", ".cubin")}
-
+    (built := tmp_path / "built").mkdir()
+    for library in jit.cache_dir(options.resolve().cache_dir).glob("*.so"):  # Each takes half a minute to build.
+        shutil.copy(library, built)
     command = ["-m", "fusion_passes.cli", "warmup", "--shape", "512x512", "--weights", "mxfp8", "--arch", "sm_90"]
-    warm = python(*command, CUDA_VISIBLE_DEVICES="")
-    assert {path.suffix for path in warm} == {".o", ".cubin"}
-    assert python("-c", START) == warm
+    warm = python(built, *command, CUDA_VISIBLE_DEVICES="")
+    assert {path.suffix for path in warm} >= {".so", ".o", ".cubin"}
+
+    mounted = built.rename(tmp_path / "mounted")
+    subprocess.run(["chmod", "-R", "a-w", mounted], check=True)
+    try:
+        assert python(mounted, "-c", START) == warm
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", mounted], check=True)

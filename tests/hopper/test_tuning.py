@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,8 @@ import mx_kernels as mx
 from fusion_passes import cli
 from fusion_passes.cli import projections
 from mx_kernels.backends import Problem
+from mx_kernels.backends.hopper.cutedsl import tiles as cutedsl_tiles
+from mx_kernels.backends.hopper.cutlass import tiles as cutlass_tiles
 from mx_kernels.plan import dispatch, options, tuning
 from mx_kernels.spec.formats import FOLDED
 from mx_kernels.tools import tuner
@@ -45,6 +48,29 @@ def test_a_stored_table_is_written_back_unchanged(table, tmp_path):
     tuning.write(tmp_path / "copy.json", tuning.read(table))
     assert (tmp_path / "copy.json").read_text() == VERSION_1
     assert {path.name for path in tmp_path.iterdir()} == {"table.json", "copy.json"}
+
+
+def test_a_table_that_the_first_release_wrote_opens_and_its_tiles_are_used(monkeypatch, tmp_path, caplog):
+    path = Path(__file__).with_name("table_0.1.0.json")
+    table, settings = tuning.read(path), options.resolve(tuning_table=path)
+    tuning.write(tmp_path / "copy.json", table)
+    assert (tmp_path / "copy.json").read_text() == path.read_text()
+
+    experts = Problem("sm_90", "mxfp8-experts", "mxfp8", 1536, 2048, FOLDED)
+    assert [dispatch.choose(experts, settings).at(m).name for m in (8, 9)] == ["triton", "cutlass"]
+    dense = Problem("sm_90", "mxfp4", "mxfp8", 4096, 14336, FOLDED)
+    assert [dispatch.choose(dense, settings).at(m).name for m in (64, 65)] == ["cutedsl", "cutlass"]
+
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: table.gpu)
+    for name, tiles, room, m, expected in (
+        ("cutedsl", cutedsl_tiles, 132, 16, (16, 4, 4, 64, 4)),
+        ("cutlass", cutlass_tiles, (132, 66, 42, 32, 24, 18, 16, 16), 256, (128, 1, 2)),
+    ):
+        gemm = SimpleNamespace(
+            problem=dense, device=None, candidates=lambda m, t=tiles, r=room: t.candidates(dense, m, r)
+        )
+        assert tuning.tile_chooser(gemm, settings, name)(m) == tiles.Tile(*expected)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

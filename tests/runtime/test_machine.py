@@ -13,7 +13,7 @@ from mx_kernels.backends import Problem
 from mx_kernels.backends.hopper import cutlass
 from mx_kernels.backends.triton import launch, producers
 from mx_kernels.build import jit, machine
-from mx_kernels.plan import dispatch, options
+from mx_kernels.plan import dispatch, options, tuning
 from mx_kernels.spec.formats import FOLDED
 
 missing = machine.missing.__wrapped__
@@ -88,6 +88,17 @@ def test_a_full_cache_needs_no_nvcc_and_may_move(tmp_path, monkeypatch, at_start
     path = at_start and str(install_nvcc(tmp_path / "server", at_start, monkeypatch))
     monkeypatch.setattr(machine, "nvcc", lambda: path)
     assert high_backend() == "cutlass" and libraries() == built and set(built) == {b"13.2"}
+
+
+def test_with_no_nvcc_compiled_graphs_are_keyed_by_the_libraries_at_hand(tmp_path, monkeypatch):
+    install_nvcc(tmp_path, "13.2", monkeypatch)
+    with_nvcc = tuning.fingerprint(options.resolve())
+    libraries()
+    assert tuning.fingerprint(options.resolve()) == with_nvcc
+    monkeypatch.setattr(machine, "nvcc", lambda: None)
+    full = tuning.fingerprint(options.resolve())
+    next(tmp_path.glob("cache/*.so")).unlink()
+    assert tuning.fingerprint(options.resolve()) != full
 
 
 @pytest.mark.parametrize("fault", ["a file is damaged", "the driver is older"])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mx_kernels.ops.weights import check_prepared
 from mx_kernels.plan import calls
 from mx_kernels.plan import options as settings
 from mx_kernels.spec import checks, formats, reference
@@ -204,7 +205,7 @@ def _gemm_fake(
     backend: str,
     options: str,
 ) -> Tensor:
-    n = checks.weight(weight, weight_scales, weight_layout, checks.quantized(payload, scales, layout))
+    n = check_prepared(weight, weight_scales, weight_layout, checks.quantized(payload, scales, layout))
     checks.same_device("weight", weight, "payload", payload)
     checks.float_dtype("out_dtype", out_dtype)
     if bias is not None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from mx_kernels.backends.hopper import folding
 from mx_kernels.backends.hopper.layout import tiled_shape
@@ -51,6 +52,22 @@ def dequantize_weight(
     if layout == FOLDED:
         return (folding.folded_elements(data, scales.shape[0], k) * scales[:, None]).to(dtype)
     return reference.dequantize(data, scales, layout, dtype)
+
+
+def check_prepared(data: torch.Tensor, scales: torch.Tensor, layout: str, k: int) -> int:
+    """Checks a prepared weight against the activation's K, and returns N."""
+    if layout != FOLDED:
+        if data.dim() != 2:
+            raise ValueError(f"weight has shape {list(data.shape)}; expected [N, K]")
+        weight_k = checks.quantized(data, scales, layout, ("weight", "weight_scales"))
+        if guard_or_false(weight_k != k):
+            raise ValueError(f"payload has K={k}, but weight has K={weight_k}")
+        return data.shape[0]
+    if scales.dtype != torch.float32 or scales.dim() != 1:
+        raise TypeError(f"weight_scales is {scales.dtype} {list(scales.shape)}; expected torch.float32 [N]")
+    checks.same_device("weight_scales", scales, "weight", data)
+    checks.shape("weight", data, tiled_shape(formats.format_of(data, "weight"), scales.shape[0], k))
+    return scales.shape[0]
 
 
 def is_faithful(folded: folding.Folded, name: str, options: settings.Options) -> bool:

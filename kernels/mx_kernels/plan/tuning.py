@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from mx_kernels.backends import Problem, Tunable
+from mx_kernels.build import jit, machine
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats
 
@@ -137,9 +138,12 @@ def low_m_max(problem: Problem, options: Options) -> int:
 
 
 def fingerprint(options: Options) -> str:
-    """What a compile cache must key on, beside the options themselves: the contents of the tables in force."""
+    """What a compile cache keys on beside the options: the tables in force, and with no nvcc the libraries built."""
     tables = [read(path) for path in filter(None, (options.tuning_table, _SHIPPED))]
-    return hashlib.sha256(repr((DEFAULT_LOW_M_MAX, tables)).encode()).hexdigest()
+    libraries = jit.cache_dir(options.cache_dir).glob("*.so") if machine.nvcc_obstacle() else ()
+    return hashlib.sha256(
+        repr((DEFAULT_LOW_M_MAX, tables, sorted(each.name for each in libraries))).encode()
+    ).hexdigest()
 
 
 def _measured_tiles(gemm: Tunable, options: Options, backend: str) -> dict[int, Any]:

@@ -5,7 +5,6 @@ import math
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from mx_kernels.backends.hopper.layout import tiled_shape
 from mx_kernels.spec import formats
 from mx_kernels.spec.formats import BLOCK, FLOAT_DTYPES, FOLDED, LAYOUTS, ROUNDINGS, Format
 
@@ -94,22 +93,6 @@ def quantized(
             f"for {names[0]} of shape {list(payload.shape)} in layout {layout}"
         )
     return k
-
-
-def weight(data: torch.Tensor, scales: torch.Tensor, layout: str, k: int) -> int:
-    """Checks a prepared weight against the activation's K, and returns N."""
-    if layout != FOLDED:
-        if data.dim() != 2:
-            raise ValueError(f"weight has shape {list(data.shape)}; expected [N, K]")
-        weight_k = quantized(data, scales, layout, ("weight", "weight_scales"))
-        if guard_or_false(weight_k != k):
-            raise ValueError(f"payload has K={k}, but weight has K={weight_k}")
-        return data.shape[0]
-    if scales.dtype != torch.float32 or scales.dim() != 1:
-        raise TypeError(f"weight_scales is {scales.dtype} {list(scales.shape)}; expected torch.float32 [N]")
-    same_device("weight_scales", scales, "weight", data)
-    shape("weight", data, tiled_shape(formats.format_of(data, "weight"), scales.shape[0], k))
-    return scales.shape[0]
 
 
 def payload_dtype(payload: torch.Tensor, format: str, argument: str = "payload") -> None:
