@@ -73,6 +73,14 @@ def test_a_second_call_decides_nothing_and_no_tensor_is_kept(launches, monkeypat
     assert result.tolist() == [[65.0] * 3] * 3 if name == "gemm" else len(launches) == 2
 
 
+def test_one_row_needs_no_kernel_that_many_did_not_build(launches, monkeypatch):
+    built, x = set(), torch.ones(100, 65)[:, :64]
+    monkeypatch.setattr(launch, "load", lambda variant, device: built.add(variant) or (lambda *arguments: None))
+    for m in (100, 2, 1):
+        mx.quantize(x[:m], "mxfp8")
+        assert {each.constants[-1] for each in built} == {"strided"}
+
+
 def test_a_call_that_needs_no_gradient_is_dispatched_once():
     x = torch.ones(1, 32, requires_grad=True)
     with mock.patch.object(type(ops.quantize), "redispatch", side_effect=AssertionError), torch.no_grad():

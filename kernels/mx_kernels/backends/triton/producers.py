@@ -113,7 +113,8 @@ def _producer(
     """A function of the first input, the second or None, and the kernel's further arguments."""
     new_payload, new_scales = map(allocator, formats.empty_quantized(tensors[0], format, layout))
     k = tensors[0].shape[-1]
-    inputs = [each.reshape(-1, k) for each in tensors]
+    # Reshaping one row would give it another stride, and so perhaps a kernel that more rows did not build.
+    inputs = [each if each.dim() == 2 else each.reshape(-1, k) for each in tensors]
     rows, device, dtype = len(inputs[0]), inputs[0].device, inputs[0].dtype
     access = _access(inputs, producer == "act")
     plans = _plan(producer, device, dtype, k, format.name, layout, access, more_types, more_constants)
