@@ -1,117 +1,53 @@
-"""Times a mixture-of-experts layer on the CUTLASS and Triton grouped GEMMs, beside vLLM's kernels.
+"""Times a mixture-of-experts layer on our grouped GEMMs, beside the kernels that vLLM runs.
 
-Times are microseconds under CUDA-graph replay, with cold weights and each kernel's own sorting and quantization.
+Times are microseconds under CUDA-graph replay, with cold weights and each kernel's own sorting and quantization. The
+limit is the time to read the active experts, or to do their arithmetic, on an H100.
 """
 
 import argparse
-import dataclasses
 import functools
 import itertools
 import json
 import math
+import multiprocessing
 import sys
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor
 
 if not __package__:
     sys.path[:1] = [str(Path(__file__).resolve().parents[1] / each) for each in (".", "kernels")]
 
-from benchmarks import moe_peers, moe_tuning
-from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
-from benchmarks.moe_peers import Run
+from benchmarks import moe_build, moe_models, moe_peers, moe_tuning
+from benchmarks.moe_bench import ROUTINGS, Bench, ContextLost, Layer
+from benchmarks.moe_layers import Recipe, random_tokens
+from benchmarks.moe_models import FAMILIES, MODELS
 from fusion_passes.cli import arguments
 from mx_kernels.build import machine
 from mx_kernels.plan import tuning
 from mx_kernels.spec import formats
-from mx_kernels.tools import timing
 
-MODELS = {
-    "Llama-4-Maverick-17B-128E-Instruct-FP8": Shape(experts=128, top_k=1, hidden=5120, intermediate=8192),
-    "Mixtral-8x7B-Instruct-v0.1": Shape(experts=8, top_k=2, hidden=4096, intermediate=14336),
-    "Qwen3-30B-A3B": Shape(experts=128, top_k=8, hidden=2048, intermediate=768),
-    "DeepSeek-V3": Shape(experts=256, top_k=8, hidden=7168, intermediate=2048),
-}
 BATCH_SIZES = (2, 8, 32, 128, 512, 1024, 4096, 16384)
-CHECKED_TOKENS = 4
-MAX_ERROR = 0.08
-"""Against the recipe's reference. A peer that keeps activations in 16 bits differs from it by about 0.045."""
-
-Name = TypeVar("Name")
-Batch = tuple[Tensor, Tensor, Tensor]
+FAMILY_BATCH_SIZES = (1, 8, 32, 128, 512, 2048, 8192)
 
 
-def _reason(failure: Exception) -> str:
-    return f"{type(failure).__name__}: {' '.join(str(failure).split()):.200}"
-
-
-class Bench:
-    """The contenders of one layer and recipe. One that fails gets NaN and a reason, and the others go on."""
-
-    def __init__(self, shape: Shape, recipe: Recipe, device: torch.device, only: Sequence[str] | None = None) -> None:
-        torch.manual_seed(0)
-        self.checkpoint, self.device = Checkpoint.random(shape, recipe, device), device
-        size = self.checkpoint.gate_up.numel() + self.checkpoint.down.numel()
-        self.copies = min(8, formats.ceil_div(timing.COLD_BYTES, size))
-        builders = {name: each for name, each in moe_peers.contenders(recipe).items() if not only or name in only}
-        self.names = list(builders)
-        self.runs: dict[str, list[Run]] = {}
-        self.skipped: dict[str, str] = {}
-        checkpoints = [self.checkpoint, *(self.checkpoint.clone() for _ in range(1, self.copies))]
-        for name, build in builders.items():
-            try:
-                self.runs[name] = [build(each) for each in checkpoints]
-            except Exception as failure:
-                self.skipped[name] = _reason(failure)
-
-    def batches(self, tokens: int) -> list[Batch]:
-        """Each is routed anew, so that successive calls read other experts."""
-        count = max(self.copies, 16 if tokens <= 32 else 3)
-        return [random_tokens(tokens, self.checkpoint.shape, self.device) for _ in range(count)]
-
-    def check(self, runs: dict[Name, list[Run]], batch: Batch) -> dict[Name, str]:
-        """Why each contender that cannot be timed on this batch cannot."""
-        sample = slice(None, None, formats.ceil_div(len(batch[0]), CHECKED_TOKENS))
-        expected, reasons = self.checkpoint.expected(*(each[sample] for each in batch)).float(), {}
-        for name, (run, *_) in runs.items():
-            try:
-                error = ((run(*batch)[sample] - expected).norm(dim=-1) / expected.norm(dim=-1)).mean().item()
-                if not error < MAX_ERROR:
-                    reasons[name] = f"wrong result: relative error {error:.2g}"
-            except Exception as failure:
-                reasons[name] = _reason(failure)
-        return reasons
-
-    @staticmethod
-    def time(runs: dict[Name, list[Run]], batches: list[Batch]) -> dict[Name, float]:
-        calls = [
-            [functools.partial(run, *batch) for batch, run in zip(batches, itertools.cycle(each))]
-            for each in runs.values()
-        ]
-        times = timing.replay_times([timing.capture(each) for each in calls])
-        return {name: time / len(batches) for name, time in zip(runs, times, strict=True)}
-
-    def time_all(self, runs: dict[Name, list[Run]], batches: list[Batch]) -> dict[Name, float]:
-        if reasons := self.check(runs, batches[0]):
-            raise RuntimeError(f"cannot tune: {reasons}")
-        return self.time(runs, batches)
-
-    def measure(self, batches: list[Batch]) -> tuple[dict[str, float], dict[str, str]]:
-        skipped = self.skipped | self.check(self.runs, batches[0])
-        times = self.time({name: each for name, each in self.runs.items() if name not in skipped}, batches)
-        return {name: times.get(name, math.nan) for name in self.names}, skipped
+def _named(text: str, *groups: Sequence[str]) -> str:
+    """With or without its organisation, in any case, and as short as tells it apart in the first group that can."""
+    wanted = text.strip().rpartition("/")[2].lower()
+    for names in groups:
+        if len(found := [name for name in names if wanted in name.lower()]) == 1:
+            return found[0]
+    raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(groups[-1])}")
 
 
 def _model(text: str) -> str:
-    """With or without its organisation, in any case, and as short as tells it apart."""
-    wanted = text.strip().rpartition("/")[2].lower()
-    found = [name for name in MODELS if wanted in name.lower()]
-    if len(found) != 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(MODELS)}")
-    return found[0]
+    return _named(text, list(moe_models.FP8_MODELS), list(MODELS))
+
+
+def _family(text: str) -> str:
+    return _named(text, list(FAMILIES))
 
 
 def _switch(text: str) -> bool:
@@ -122,82 +58,131 @@ def _switch(text: str) -> bool:
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add = functools.partial(parser.add_argument, nargs="+")
-    add("--model", "--models", type=_model, default=list(MODELS)[:1], help=", ".join(MODELS))
-    add("--tp-sizes", type=arguments.positive, default=[8])
-    add("--batch-size", "--batch-sizes", type=arguments.positive, default=BATCH_SIZES)
-    add("--formats", type=arguments.name, choices=["fp8", *formats.FORMATS], default=["fp8"])
+    add, peers = functools.partial(parser.add_argument, nargs="+"), [*moe_peers.FP8_PEERS, *moe_peers.MX_PEERS]
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--model", "--models", nargs="+", type=_model, help=", ".join(MODELS))
+    which.add_argument(
+        "--families", nargs="*", type=_family, help="these MX models or all, in their own format, whole and sharded"
+    )
+    add("--tp-sizes", type=arguments.positive, help="default: 8, or with --families 1 and each model's usual sizes")
+    add("--batch-size", "--batch-sizes", type=arguments.positive)
+    add("--formats", type=arguments.name, choices=["fp8", *formats.FORMATS], help="default: the model's own")
     add("--per-act-token-opts", type=_switch, help="FP8: a scale a token, or one fixed scale (default: false)")
     add("--per-out-ch-opts", type=_switch, help="FP8: a scale a weight row, or one an expert (default: false)")
-    add("--only", choices=[*moe_peers.OURS, *moe_peers.FP8_PEERS, *moe_peers.MX_PEERS])
+    add("--routing", choices=list(ROUTINGS), help="default: uniform, or with --families both")
+    add("--only", choices=[*moe_peers.OURS, *peers], help="'ours' takes the backend that a user's call would")
+    parser.add_argument("--jobs", type=arguments.positive, help="first build all the kernels, in this many processes")
+    parser.add_argument("--build-gib", type=arguments.positive, default=36, help="GPU memory for those jobs' layers")
+    parser.add_argument("--build-only", action="store_true", help="fill the kernel caches, and time nothing")
     parser.add_argument("--output", type=Path, help="a JSON file for the results")
     parser.add_argument(
         "--tune", type=Path, metavar="TABLE", help="also time every tile, and write or extend this table"
     )
     args = parser.parse_args(argv)
-    if "fp8" not in args.formats and (args.per_act_token_opts or args.per_out_ch_opts):
+    families = args.families is not None
+    args.model = args.model or args.families or (list(FAMILIES) if families else list(MODELS)[:1])
+    args.batch_size = list(dict.fromkeys(args.batch_size or (FAMILY_BATCH_SIZES if families else BATCH_SIZES)))
+    args.routing = args.routing or (list(ROUTINGS) if families else ["uniform"])
+    args.only = args.only or [*(["ours"] if families else ["CUTLASS", "Triton"]), *peers]
+    try:
+        chosen = layers(args)
+    except ValueError as error:
+        parser.error(str(error))
+    if (args.per_act_token_opts or args.per_out_ch_opts) and all(each.recipe.format != "fp8" for each in chosen):
         parser.error("--per-act-token-opts and --per-out-ch-opts apply to fp8, which --formats leaves out")
-    for model, tp in itertools.product(args.model, args.tp_sizes):
-        if (size := MODELS[model].intermediate) % (tp * formats.BLOCK):
-            parser.error(f"--tp-sizes {tp} does not split {model}'s {size} columns into multiples of {formats.BLOCK}")
     for path in filter(None, (args.output, args.tune)):
         if not path.parent.is_dir():
             parser.error(f"{path.parent} is not a folder")
     return args
 
 
-def recipes(args: argparse.Namespace) -> list[Recipe]:
+def recipes(args: argparse.Namespace, own: str = "fp8") -> list[Recipe]:
     switches = list(itertools.product(args.per_act_token_opts or [False], args.per_out_ch_opts or [False]))
-    return [Recipe(format, *each) for format in args.formats for each in (switches if format == "fp8" else [()])]
+    chosen = args.formats or [own]
+    return [Recipe(format, *each) for format in chosen for each in (switches if format == "fp8" else [()])]
 
 
-def run(args: argparse.Namespace, device: torch.device) -> None:
-    table = args.tune and tuning.to_extend(args.tune, machine.device_arch(device), torch.cuda.get_device_name(device))
-    cells: list[dict[str, Any]] = []
-    for model, tp, recipe in itertools.product(args.model, args.tp_sizes, recipes(args)):
-        shape = dataclasses.replace(MODELS[model], intermediate=MODELS[model].intermediate // tp)
-        print(f"\n{model} at TP {tp}: {recipe}", flush=True)
-        bench, notes = Bench(shape, recipe, device, args.only), {}
-        sweep = table and moe_tuning.Sweep(bench.checkpoint, bench.copies, *random_tokens(1, shape, device))
-        print(f"{'tokens':>8}" + "".join(f"{name:>14}" for name in bench.names))
-        for tokens in args.batch_size:
-            batches = bench.batches(tokens)
-            times, skipped = bench.measure(batches)
-            tiles = "   | " + sweep.measure(tokens, functools.partial(bench.time_all, batches=batches)) if sweep else ""
-            print(
-                f"{tokens:8}" + "".join(f"{each:14.1f}".replace("nan", "NaN") for each in times.values()) + tiles,
-                flush=True,
+def layers(args: argparse.Namespace) -> list[Layer]:
+    found = []
+    for model in args.model:
+        in_fp8 = args.families is None and (model in moe_models.FP8_MODELS or model not in FAMILIES)
+        for tp in args.tp_sizes or ([8] if args.families is None else [1, *FAMILIES[model].usual_tp]):
+            each = itertools.product(
+                moe_models.shards(model, tp), recipes(args, "fp8" if in_fp8 else FAMILIES[model].format)
             )
-            notes |= dict.fromkeys(skipped.items())
-            timed = {name: None if name in skipped else round(each, 2) for name, each in times.items()}
-            cells.append(
-                {
-                    "model": model,
-                    "tp": tp,
-                    "recipe": str(recipe),
-                    "tokens": tokens,
-                    "microseconds": timed,
-                    "skipped": skipped,
-                }
-            )
-            if args.output:
-                args.output.write_text(
-                    json.dumps({"gpu": torch.cuda.get_device_name(device), "cells": cells}, indent=1)
-                )
+            found += [Layer(model, tp, shape, recipe) for shape, recipe in each]
+    return found
+
+
+def _row(cell: dict[str, Any]) -> str:
+    times = "".join(f"{math.nan if each is None else each:16.1f}" for each in cell["microseconds"].values())
+    ratio = f"{cell['ratio']:8.2f}x" if cell["ratio"] else ""
+    return f"{cell['tokens']:8}{times}{cell['limit']:10.1f}{ratio}".replace("nan", "NaN")
+
+
+def run(args: argparse.Namespace, device: torch.device, state: MutableMapping[Any, Any] | None = None) -> None:
+    """Times the cells that ``state`` does not hold yet, and keeps there what a new process would need to go on."""
+    state, gpu = {} if state is None else state, torch.cuda.get_device_name(device)
+    table = args.tune and tuning.to_extend(args.tune, machine.device_arch(device), gpu)
+    cells, pending = list(state.get("cells", ())), list(itertools.product(args.routing, args.batch_size))
+    for index, layer in enumerate(layers(args)):
+        if not (left := pending[max(0, len(cells) - index * len(pending)) :]):
+            continue
+        bench = Bench(layer, device, args.only, args.batch_size, state)
+        sweep = table and moe_tuning.Sweep(bench.checkpoint, bench.copies, *random_tokens(1, layer.shape, device))
+        notes: dict[tuple[str, str], None] = {}
+        for routing, group in itertools.groupby(left, lambda each: each[0]):
+            print(f"\n{layer}; {routing} routing")
+            print(f"{'tokens':>8}" + "".join(f"{name:>16}" for name in bench.names) + f"{'limit':>10} peer/ours")
+            for _, tokens in group:
+                batches = bench.batches(tokens, routing)
+                cells.append(cell := bench.measure(batches) | {"routing": routing})
+                state["cells"] = cells
+                if args.output:
+                    args.output.write_text(json.dumps({"gpu": gpu, "cells": cells}, indent=1))
+                time_all = functools.partial(bench.time_all, batches=batches)
+                print(_row(cell) + ("   | " + sweep.measure(tokens, time_all) if sweep else ""), flush=True)
+                notes |= dict.fromkeys(cell["skipped"].items())
+                del time_all
         for name, reason in notes:
-            print(f"NaN for {name}: {reason}")
+            print(f"NaN for {name}: {reason}", flush=True)
         if sweep:
             sweep.save(table, args.tune)
         del bench, sweep, batches
         torch.cuda.empty_cache()
 
 
+def _run_on_the_gpu(args: argparse.Namespace, state: MutableMapping[Any, Any]) -> None:
+    print(f"{torch.cuda.get_device_name()}, microseconds")
+    try:
+        run(args, torch.device("cuda", torch.cuda.current_device()), state)
+    except ContextLost as failure:
+        sys.exit(str(failure))
+
+
+def supervise(args: argparse.Namespace, target: Any = _run_on_the_gpu) -> None:
+    """A kernel that faults takes its process's CUDA context along. A new process goes on, without it on that layer."""
+    with multiprocessing.get_context("fork").Manager() as manager:
+        state = manager.dict()
+        while True:
+            process = multiprocessing.get_context("spawn").Process(target=target, args=(args, state))
+            process.start()
+            process.join()
+            if not process.exitcode:
+                return
+            if not (suspects := state.pop("running", None)):
+                sys.exit(f"the benchmark's process ended with status {process.exitcode}")
+            state.update(dict.fromkeys(suspects, f"its process ended with status {process.exitcode}"))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU")
-    print(f"{torch.cuda.get_device_name()}, microseconds")
-    run(args, torch.device("cuda", torch.cuda.current_device()))
+    if args.jobs or args.build_only:
+        moe_build.build(layers(args), args.only, args.batch_size, args.jobs or 1, args.build_gib << 30)
+    if not args.build_only:
+        supervise(args)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Random mixture-of-experts layers as a checkpoint holds them, and their results by the plain reference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import mx_kernels as mx
@@ -20,6 +22,19 @@ class Shape:
     top_k: int
     hidden: int
     intermediate: int
+    gating: reference.Gating = reference.SILU
+    biases: bool = False
+    interleaved: bool = False
+
+    @property
+    def width(self) -> int:
+        """The rows of an expert's gate_up."""
+        return (1 + self.gating.gated) * self.intermediate
+
+    @property
+    def elements(self) -> int:
+        """Of one expert."""
+        return self.hidden * (self.width + self.intermediate)
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,11 @@ class Recipe:
     per_token: bool = True
     per_channel: bool = True
     activations: str = "mxfp8"
+
+    @property
+    def element_bytes(self) -> float:
+        """With its share of a block's scale."""
+        return 1 if self.format == "fp8" else 1 / formats.get_format(self.format).per_byte + 1 / formats.BLOCK
 
     def __str__(self) -> str:
         if self.format != "fp8":
@@ -57,8 +77,18 @@ def _random_matrices(count: int, n: int, k: int, recipe: Recipe, device: torch.d
     return payload, scales
 
 
+_TENSORS = "gate_up", "gate_up_scales", "down", "down_scales", "gate_up_bias", "down_bias"
+
+
+def _mapped(layer: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    tensors = {name: getattr(layer, name) for name in _TENSORS}
+    return replace(layer, **{name: function(each) for name, each in tensors.items() if each is not None})
+
+
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """The tensors may hold fewer experts than the shape has. Then they repeat, each time in memory of its own."""
+
     shape: Shape
     recipe: Recipe
     gate_up: Tensor
@@ -66,46 +96,123 @@ class Checkpoint:
     down: Tensor
     down_scales: Tensor
     activation_scales: Tensor | None
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
     @classmethod
-    def random(cls, shape: Shape, recipe: Recipe, device: torch.device) -> "Checkpoint":
+    def random(cls, shape: Shape, recipe: Recipe, device: torch.device, distinct: int | None = None) -> "Checkpoint":
         """Per-tensor activation scales are fixed, as if calibrated on the inputs of ``random_tokens``."""
-        gate_up = _random_matrices(shape.experts, 2 * shape.intermediate, shape.hidden, recipe, device)
-        down = _random_matrices(shape.experts, shape.hidden, shape.intermediate, recipe, device)
+        count = min(shape.experts, distinct or shape.experts)
+        gate_up = _random_matrices(count, shape.width, shape.hidden, recipe, device)
+        down = _random_matrices(count, shape.hidden, shape.intermediate, recipe, device)
         fixed = recipe.format == "fp8" and not recipe.per_token
-        return cls(shape, recipe, *gate_up, *down, torch.tensor([0.03, 0.7], device=device) if fixed else None)
+        widths = (shape.width, shape.hidden) if shape.biases else ()
+        biases = [torch.randn(count, width, device=device).bfloat16() for width in widths]
+        return cls(shape, recipe, *gate_up, *down, torch.tensor([0.03, 0.7], device=device) if fixed else None, *biases)
 
     def clone(self) -> "Checkpoint":
-        return replace(self, gate_up=self.gate_up.clone(), down=self.down.clone())
+        return _mapped(self, Tensor.clone)
 
-    def prepare(self, backend: str | None = None, **options: object) -> Experts:
+    def spread(self, few: Tensor) -> Tensor:
+        """A new tensor for all the experts, from one for the distinct ones, in any dense layout."""
+        count, filled = self.shape.experts, len(few)
+        out = few.new_empty_strided((count, *few.shape[1:]), (few[0].numel(), *few.stride()[1:]))
+        out[:filled] = few
+        while filled < count:
+            out[filled : 2 * filled] = out[: min(filled, count - filled)]
+            filled *= 2
+        return out
+
+    def spread_all(self, layer: Any) -> Any:
+        """``spread`` on each tensor of a checkpoint, or of prepared experts."""
+        return _mapped(layer, self.spread)
+
+    def padded(self, hidden_step: int, intermediate_step: int) -> "Checkpoint":
+        """An MX layer with zeros added, up to a multiple of each step."""
+        old = self.shape
+        hidden = formats.ceil_div(old.hidden, hidden_step) * hidden_step
+        inner = formats.ceil_div(old.intermediate, intermediate_step) * intermediate_step
+        new, halves = replace(old, hidden=hidden, intermediate=inner), 1 + (old.gating.gated and not old.interleaved)
+
+        def pad(name: str) -> Tensor:
+            tensor, down = getattr(self, name), name.startswith("down")
+            parts, rows = (1, hidden) if down else (halves, new.width)
+            stack = tensor.view(torch.uint8).reshape(len(tensor), parts, tensor.shape[1] // parts, -1)
+            columns, (was, now) = stack.shape[3], (old.intermediate, inner) if down else (old.hidden, hidden)
+            more = columns * now // was - columns if tensor.dim() == 3 else 0
+            stack = F.pad(stack, (0, more, 0, rows // parts - stack.shape[2])).view(tensor.dtype).flatten(1, 2)
+            return stack if tensor.dim() == 3 else stack.squeeze(2)
+
+        tensors: dict[str, Any] = {name: pad(name) for name in _TENSORS if getattr(self, name) is not None}
+        return replace(self, shape=new, **tensors)
+
+    def prepare_distinct(self, backend: str | None = None, **options: object) -> Experts:
         """``backend`` is forced afterwards, so that Triton reads the same folded weights as CUTLASS."""
-        tensors = self.gate_up, self.gate_up_scales, self.down, self.down_scales
         options = {"activations": self.recipe.activations, **options}
-        experts = mx.prepare_experts(*tensors, self.recipe.format, activation_scales=self.activation_scales, **options)
+        experts = mx.prepare_experts(
+            *(self.gate_up, self.gate_up_scales, self.down, self.down_scales, self.recipe.format),
+            activation_scales=self.activation_scales,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            interleaved=self.shape.interleaved,
+            gated=self.shape.gating.gated,
+            **options,
+        )
         return replace(experts, options=encode(gemm_backend=backend, **options)) if backend else experts
 
+    def prepare(self, backend: str | None = None, **options: object) -> Experts:
+        return self.spread_all(self.prepare_distinct(backend, **options))
+
+    def _gate_first(self, rows: Tensor) -> Tensor:
+        return torch.cat([rows[0::2], rows[1::2]]) if self.shape.interleaved else rows
+
     def values(self, expert: int) -> tuple[Tensor, Tensor]:
+        """In float64, with the gate's rows first."""
+        expert %= len(self.down)
+
         def dequantize(payload: Tensor, scales: Tensor) -> Tensor:
             if self.recipe.format == "fp8":
                 return payload[expert].double() * scales[expert]
             return dense.dequantize(payload[expert], scales[expert], "row_major", torch.float64)
 
-        return dequantize(self.gate_up, self.gate_up_scales), dequantize(self.down, self.down_scales)
+        return self._gate_first(dequantize(self.gate_up, self.gate_up_scales)), dequantize(self.down, self.down_scales)
+
+    @property
+    def biases(self) -> tuple[Tensor | None, Tensor | None]:
+        """Every expert's, with the gate's rows first."""
+        first = None if self.gate_up_bias is None else self.spread(self._gate_first(self.gate_up_bias.T).T.contiguous())
+        return first, None if self.down_bias is None else self.spread(self.down_bias)
 
     @property
     def activations(self) -> str:
         return "fp8" if self.recipe.format == "fp8" else self.recipe.activations
 
     def expected(self, x: Tensor, ids: Tensor, weights: Tensor, **more: Any) -> Tensor:
+        """What ``fused_experts`` should give, when it is passed ``**shape.gating._asdict()``."""
         quantization = self.activations, self.activation_scales
+        more = {"gating": self.shape.gating, "biases": self.biases, **more}
         return reference.fused_experts(x, ids, weights, self.values, self.shape.experts, *quantization, **more)
+
+    def exact(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """The result with activations that are not quantized, in float64."""
+        out, biases = torch.zeros_like(x, dtype=torch.float64), self.biases
+        for expert in ids.unique().tolist():
+            gate_up, down = self.values(expert)
+            first, second = (None if each is None else each[expert].double() for each in biases)
+            rows = reference.activate(F.linear(x.double(), gate_up, first), self.shape.gating)
+            out += F.linear(rows, down, second) * (weights * (ids == expert)).sum(1, keepdim=True)
+        return out
 
 
 def random_tokens(
-    tokens: int, shape: Shape, device: torch.device, dtype: torch.dtype = torch.bfloat16
+    tokens: int, shape: Shape, device: torch.device, dtype: torch.dtype = torch.bfloat16, skew: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows that differ in size, with the ids and the weights from a router that has no favourites."""
+    """Rows that differ in size, with the ids and the weights from a router.
+
+    Its scores have a deviation of 1 from token to token, and of ``skew`` between experts. Its favourites never change.
+    """
     x = torch.randn(tokens, shape.hidden, device=device) * 2 ** (2 * torch.rand(tokens, 1, device=device) - 1)
-    scores, ids = torch.randn(tokens, shape.experts, device=device).topk(shape.top_k)
+    ranks = torch.randperm(shape.experts, generator=torch.Generator().manual_seed(0))
+    favour = skew * torch.special.ndtri((ranks + 0.5) / shape.experts)
+    scores, ids = (torch.randn(tokens, shape.experts, device=device) + favour.to(device)).topk(shape.top_k)
     return x.to(dtype), ids.int(), scores.sigmoid()

@@ -1,24 +1,64 @@
-"""Expert kernels to time. Each takes a checkpoint, and runs exactly its recipe or raises with the reason."""
+"""Expert kernels to time. Each takes a checkpoint, and runs exactly its recipe or raises with the reason.
 
+A peer gets the padding, the sorting, the gate kernel and the sum that vLLM gives it. No contender is charged for the
+router's top-k, or for padding its tokens.
+"""
+
+import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import mx_kernels as mx
+from benchmarks import moe_gates
 from benchmarks.moe_layers import Checkpoint, Recipe
 from benchmarks.peers import humming_layer
+from mx_kernels.spec.experts import SILU
 
-Run = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Takes the tokens, the ids and the router's weights."""
+Run = Callable[..., Tensor]
+"""Takes the tokens, the ids and the router's weights, or what its contender's ``inputs`` makes of them."""
 
 
-def ours(checkpoint: Checkpoint, backend: str) -> Run:
-    experts = checkpoint.prepare(backend, strict=True)
-    return lambda x, ids, weights: mx.fused_experts(x, experts, ids, weights)
+class Contender(NamedTuple):
+    """Holds only the checkpoint's distinct experts, repacked. Each ``load`` lays out a new copy of the whole layer."""
+
+    load: Callable[[], Run]
+    inputs: Callable[[Tensor, Tensor, Tensor], tuple[Any, ...]] = lambda *batch: batch
+
+
+Builder = Callable[[Checkpoint, Sequence[int]], Contender]
+"""Takes the numbers of tokens to come too."""
+
+
+def _padding(checkpoint: Checkpoint) -> Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+    return lambda x, ids, weights: (F.pad(x, (0, checkpoint.shape.hidden - x.shape[1])), ids, weights)
+
+
+def ours(checkpoint: Checkpoint, token_counts: Sequence[int], backend: str | None = None) -> Contender:
+    few, gating = checkpoint.prepare_distinct(backend, strict=True), checkpoint.shape.gating._asdict()
+
+    def load() -> Run:
+        experts = checkpoint.spread_all(few)
+        return lambda x, ids, weights: mx.fused_experts(x, experts, ids, weights, **gating)
+
+    return Contender(load)
+
+
+def _as_stored(kernel: Callable[[Checkpoint], Run]) -> Builder:
+    """For vLLM's FP8 kernels, which read a checkpoint's own layout."""
+
+    def build(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Contender:
+        if checkpoint.shape.gating != SILU or checkpoint.shape.biases:
+            raise NotImplementedError("the FP8 peers are timed with a plain gate and no biases only")
+        return Contender(lambda: kernel(checkpoint.spread_all(checkpoint)))
+
+    return build
 
 
 def _activation_scales(checkpoint: Checkpoint) -> list[Tensor] | list[None]:
@@ -70,75 +110,180 @@ def vllm_cutlass(checkpoint: Checkpoint) -> Run:
     return run
 
 
-def marlin(checkpoint: Checkpoint) -> Run:
+def marlin(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Contender:
     """vLLM 0.26's choice on Hopper, with 16-bit activations."""
+    from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
     from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4, marlin_utils_fp8
     from vllm.scalar_type import scalar_types
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    layer = SimpleNamespace(params_dtype=torch.bfloat16)
-    tensors = checkpoint.gate_up, checkpoint.down, checkpoint.gate_up_scales, checkpoint.down_scales
+    layer, mxfp8 = SimpleNamespace(params_dtype=torch.bfloat16), checkpoint.recipe.format == "mxfp8"
+    few, gate = checkpoint.padded(1, 1) if mxfp8 else checkpoint.padded(256, 128), moe_gates.of_vllm(checkpoint.shape)
+    tensors, biases = (few.gate_up, few.down, few.gate_up_scales, few.down_scales), (few.gate_up_bias, few.down_bias)
+    if mxfp8 and few.shape.biases:
+        raise NotImplementedError("vLLM gives Marlin no biases with MXFP8 experts")
     with set_default_torch_dtype(torch.bfloat16):
-        if checkpoint.recipe.format == "mxfp8":
-            kind, packed = (
-                scalar_types.float8_e4m3fn,
-                marlin_utils_fp8.prepare_mxfp8_moe_layer_for_marlin(layer, *tensors),
-            )
+        if mxfp8:
+            packed = *marlin_utils_fp8.prepare_mxfp8_moe_layer_for_marlin(layer, *tensors), *biases
         else:
-            kind = scalar_types.float4_e2m1f
-            packed = marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin(layer, *tensors, None, None)
-    workspace = marlin_utils.marlin_make_workspace_new(checkpoint.down.device, 4)
-    operands = *packed[:2], None, None, *packed[2:4]
-    return lambda x, ids, weights: fused_marlin_moe(x, *operands, weights, ids, kind.id, workspace=workspace)
+            packed = marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin(layer, *tensors, *biases)
+
+    def add(parts: Tensor, out: Tensor, *_: object) -> Tensor:
+        _custom_ops.moe_sum(parts, out)
+        return out
+
+    kernel = functools.partial(
+        fused_marlin_moe,
+        quant_type_id=(scalar_types.float8_e4m3fn if mxfp8 else scalar_types.float4_e2m1f).id,
+        workspace=marlin_utils.marlin_make_workspace_new(few.down.device, 4),
+        activation_func=lambda _, out, rows, **__: gate(out, rows),
+        moe_sum=add,
+    )
+
+    def load() -> Run:
+        whole = [None if each is None else few.spread(each) for each in packed]
+        return lambda x, ids, weights: kernel(x, *whole[:2], *whole[4:], *whole[2:4], weights, ids)
+
+    return Contender(load, _padding(few))
 
 
-def humming(checkpoint: Checkpoint, activation: dict[str, str]) -> Run:
-    """Humming's indexed GEMMs, with vLLM 0.35's sorting, activation and sum: it sorts again if their tiles differ."""
-    from humming.layer import HummingLayerMethod
+def humming(checkpoint: Checkpoint, token_counts: Sequence[int], activation: dict[str, Any]) -> Contender:
+    """Its indexed GEMMs, as vLLM 0.35 runs them: it sorts again if their tiles differ.
+
+    Humming would build a kernel for every range of sizes. Here it is shown only those that ``token_counts`` select.
+    """
+    from humming.forward import humming_forward, may_process_input
+    from humming.kernel.humming import HummingKernel
+    from humming.tune import get_heuristics_config
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 
-    shape = checkpoint.shape
+    few = checkpoint.padded(activation.get("group_size", 1), activation.get("group_size", 64))
+    shape, compute, gate = few.shape, json.dumps({"gemm_type": "indexed"}), moe_gates.of_humming(few.shape)
+    locks = torch.zeros(2048, dtype=torch.int32, device=few.down.device)
 
-    def load(payload: Tensor, scales: Tensor) -> tuple[Callable[..., Tensor], Callable[[int], int]]:
-        """The GEMM, and the tokens in its tile for a number of pairs."""
-        layer = humming_layer(payload, scales, activation)
-        tuning = HummingLayerMethod.get_default_tuning_configs(layer, gemm_type="indexed")
-        compute = json.dumps({"gemm_type": "indexed"})
-        gemm = functools.partial(layer, compute_config=compute, tuning_config=json.dumps(tuning))
-        return gemm, lambda pairs: next(each["block_shape"][0] for low, high, each in tuning if low < pairs <= high)
+    def prepare(
+        payload: Tensor, scales: Tensor, bias: Tensor | None
+    ) -> tuple[Any, dict[str, Tensor], dict[int, dict[str, Any]]]:
+        """A GEMM's config, its tensors, and its kernel for each number of pairs."""
+        layer = humming_layer(payload, scales, bias, activation)
+        config = dataclasses.replace(layer.humming_config, num_experts=shape.experts)
+        counts = [tokens * shape.top_k for tokens in token_counts]
+        kernels = {pairs: get_heuristics_config(config, pairs, gemm_type="indexed") for pairs in counts}
+        ranges = [[pairs - 1, pairs, each] for pairs, each in kernels.items()]
+        HummingKernel.prepare_kernels(config.to_str(), compute, json.dumps(ranges))  # builds them in parallel
+        return config, dict(layer.named_parameters()), kernels
 
-    gate_up, first_tile = load(checkpoint.gate_up, checkpoint.gate_up_scales)
-    down, second_tile = load(checkpoint.down, checkpoint.down_scales)
+    gemms = (
+        prepare(few.gate_up, few.gate_up_scales, few.gate_up_bias),
+        prepare(few.down, few.down_scales, few.down_bias),
+    )
 
-    def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        pairs = ids.numel()
+    def load() -> Run:
+        whole = [{name: few.spread(each) for name, each in tensors.items()} for _, tensors, _ in gemms]
 
-        @functools.cache
-        def sort(tile: int) -> dict[str, object]:
-            order = moe_align_block_size(ids, tile, shape.experts, ignore_invalid_experts=True)
-            return dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), order, strict=True), valid_shape_m=pairs)
+        def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+            pairs = ids.numel()
 
-        both, product = x.new_empty(pairs, 2 * shape.intermediate), x.new_empty(pairs, shape.intermediate)
-        torch.ops._C.silu_and_mul(product, gate_up(x, both, top_k=shape.top_k, **sort(first_tile(pairs))))
-        parts = down(product, x.new_empty(pairs, shape.hidden), top_k=1, **sort(second_tile(pairs)))
-        return moe_fused_mul_sum(parts.view(*ids.shape, -1), weights)
+            @functools.cache
+            def sort(tile: int) -> dict[str, Tensor]:
+                order = moe_align_block_size(ids, tile, shape.experts, ignore_invalid_experts=True)
+                return dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), order, strict=True))
 
-    return run
+            orders = [sort(kernels[pairs]["block_shape"][0]) for *_, kernels in gemms]
+            for down, (config, _, kernels) in enumerate(gemms):
+                x, by_group, by_token = may_process_input(config, x, **(gate if down else {}))
+                x = humming_forward(
+                    *(config, x),
+                    **whole[down],
+                    **orders[down],
+                    outputs=x.new_empty(pairs, shape.hidden if down else shape.width, dtype=torch.bfloat16),
+                    input_scale=by_group if "group_size" in activation else by_token,
+                    locks=locks,
+                    top_k=1 if down else shape.top_k,
+                    valid_shape_m=pairs,
+                    compute_config=compute,
+                    tuning_config=json.dumps(kernels[pairs]),
+                )
+            return moe_fused_mul_sum(x.view(*ids.shape, -1), weights)
+
+        return run
+
+    return Contender(load, _padding(few))
 
 
-OURS = {
+def _routing_bits(ids: Tensor, experts: int) -> Tensor:
+    """A bit for each expert of each token, laid out as the top-k kernel of ``triton_kernels`` leaves them."""
+    words = torch.zeros(-(-experts // 32), -(-len(ids) // 32) * 32, dtype=torch.int32, device=ids.device)
+    words.scatter_add_(0, ids.T.long() // 32, 1 << ids.T % 32)
+    return words.view(torch.uint32).T[: len(ids)]
+
+
+def triton_kernels(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Contender:
+    """OpenAI's kernels, vLLM's choice for gpt-oss on Hopper. They fuse that model's gate, and no other."""
+    if checkpoint.recipe.format != "mxfp4":
+        raise NotImplementedError("vLLM runs triton_kernels on MXFP4 experts only")
+    from vllm.model_executor.layers.fused_moe.config import mxfp4_w4a16_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe import triton_kernel_fused_experts
+    from vllm.model_executor.layers.quantization.utils.mxfp4_utils import _swizzle_mxfp4
+
+    # isort: split
+    from triton_kernels.matmul_ogs import FlexCtx, PrecisionConfig, matmul_ogs  # vLLM's imports put it on the path
+    from triton_kernels.routing import routing_from_bitmatrix
+    from triton_kernels.tensor import Bitmatrix
+
+    few = checkpoint.padded(1, 64)
+    shape, gate = few.shape, moe_gates.of_vllm(few.shape)
+    swizzled = _swizzle_mxfp4(few.gate_up, few.gate_up_scales), _swizzle_mxfp4(few.down, few.down_scales)
+
+    def spread(wrapped: Any) -> Any:
+        storage = dataclasses.replace(wrapped.storage, data=few.spread(wrapped.storage.data))
+        return dataclasses.replace(wrapped, storage=storage, shape=[shape.experts, *wrapped.shape[1:]], shape_max=None)
+
+    def load() -> Run:
+        first, second = (spread(payload) for payload, _, _ in swizzled)
+        precisions = [
+            PrecisionConfig(weight_scale=spread(scales), flex_ctx=FlexCtx(rhs_data=flex))
+            for _, flex, scales in swizzled
+        ]
+        biases = [None if each is None else few.spread(each.float()) for each in (few.gate_up_bias, few.down_bias)]
+        config = mxfp4_w4a16_moe_quant_config(*precisions, *biases)
+
+        def run(x: Tensor, ids: Tensor, weights: Tensor, bits: Tensor) -> Tensor:
+            chosen = Bitmatrix(bits, shape=[len(x), 32 * bits.shape[1]], shape_max=[len(x), None])
+            routing, gather, scatter = routing_from_bitmatrix(chosen, weights, ids, shape.experts, shape.top_k)
+            if shape.interleaved and shape.gating == moe_gates.OAI:
+                operands = torch.empty_like(x), x, first, second, routing, gather, scatter
+                return triton_kernel_fused_experts(*operands, topk=shape.top_k, quant_config=config)
+            rows = matmul_ogs(x, first, biases[0], routing, gather_indx=gather, precision_config=precisions[0])
+            gate(product := x.new_empty(ids.numel(), shape.intermediate), rows.view(ids.numel(), -1))
+            more = {"scatter_indx": scatter, "precision_config": precisions[1], "gammas": routing.gate_scal}
+            return matmul_ogs(product, second, biases[1], routing, **more).view(x.shape)
+
+        return run
+
+    return Contender(
+        load, lambda x, ids, weights: (x, ids.short(), weights.bfloat16(), _routing_bits(ids, shape.experts))
+    )
+
+
+OURS: dict[str, Builder] = {
+    "ours": ours,
     "CUTLASS": functools.partial(ours, backend="cutlass"),
     "Triton": functools.partial(ours, backend="triton"),
 }
-FP8_PEERS = {"vLLM Triton": vllm_triton, "vLLM CUTLASS": vllm_cutlass}
-MX_PEERS = {
+FP8_PEERS = {"vLLM Triton": _as_stored(vllm_triton), "vLLM CUTLASS": _as_stored(vllm_cutlass)}
+MX_PEERS: dict[str, Builder] = {
     "Marlin": marlin,
     "Humming A16": functools.partial(humming, activation={}),
     "Humming A8": functools.partial(humming, activation={"dtype": "float8e4m3"}),
+    "Humming A8/128": functools.partial(humming, activation={"dtype": "float8e4m3", "group_size": 128}),
+    "triton_kernels": triton_kernels,
 }
+"""Humming's FP8 activations have a scale for each token, or for each 128 elements as vLLM gives DeepSeek V4."""
 
 
-def contenders(recipe: Recipe) -> dict[str, Callable[[Checkpoint], Run]]:
-    return OURS | (FP8_PEERS if recipe.format == "fp8" else MX_PEERS)
+def contenders(recipe: Recipe, only: Sequence[str] | None = None) -> dict[str, Builder]:
+    everyone = OURS | (FP8_PEERS if recipe.format == "fp8" else MX_PEERS)
+    return {name: each for name, each in everyone.items() if only is None or name in only}

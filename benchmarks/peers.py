@@ -32,8 +32,8 @@ def marlin(payload: Tensor, scales: Tensor) -> Linear:
     return lambda x: apply(x, *operands, layer.workspace, n, k)
 
 
-def humming_layer(payload: Tensor, scales: Tensor, activation: dict[str, str]) -> Any:
-    """Of one weight, or of a stack of experts."""
+def humming_layer(payload: Tensor, scales: Tensor, bias: Tensor | None, activation: dict[str, Any]) -> Any:
+    """Of one weight, or of a stack of experts, padded as vLLM pads them."""
     from humming.layer import HummingLayer
 
     element = {"mxfp8": "float8e4m3", "mxfp4": "float4e2m1"}[formats.format_of(payload).name]
@@ -41,21 +41,27 @@ def humming_layer(payload: Tensor, scales: Tensor, activation: dict[str, str]) -
     (n, blocks), experts = scales.shape[-2:], len(scales) if scales.dim() == 3 else None
     with payload.device:
         layer = HummingLayer(
-            n, blocks * formats.BLOCK, weight, dict(activation), num_experts=experts, torch_dtype=torch.bfloat16
+            *(n, blocks * formats.BLOCK, weight, dict(activation)),
+            pad_n_to_multiple=256,
+            pad_k_to_multiple=128,
+            num_experts=experts,
+            has_bias=bias is not None,
+            torch_dtype=torch.bfloat16,
         )
-    for parameter, source in ((layer.weight, payload), (layer.weight_scale, scales)):
-        parameter.data.view(torch.uint8).copy_(source.view(torch.uint8))
+    for name, source in {"weight": payload, "weight_scale": scales, "bias": bias}.items():
+        if source is not None:
+            getattr(layer, name).data.view(torch.uint8).copy_(source.view(torch.uint8))
     layer.transform()
     return layer
 
 
 def humming_a16(payload: Tensor, scales: Tensor) -> Linear:
-    return humming_layer(payload, scales, {})
+    return humming_layer(payload, scales, None, {})
 
 
 def humming_a8(payload: Tensor, scales: Tensor) -> Linear:
     """With per-token FP8 activations. Its time includes that quantization."""
-    return humming_layer(payload, scales, {"dtype": "float8e4m3"})
+    return humming_layer(payload, scales, None, {"dtype": "float8e4m3"})
 
 
 def quack(payload: Tensor, scales: Tensor) -> Linear:

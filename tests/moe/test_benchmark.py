@@ -1,30 +1,45 @@
 """The expert benchmark measures what it is asked to. Our kernels run interpreted, and a stand-in keeps the time."""
 
+import dataclasses
 import json
+import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
+import mx_kernels as mx
 from benchmarks import benchmark_cutlass_moe_fp8 as benchmark
-from benchmarks import moe_peers
-from benchmarks.moe_layers import Recipe, Shape, random_tokens
+from benchmarks import moe_bench, moe_build, moe_gates, moe_peers, moe_tuning
+from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
 from mx_kernels.backends.triton import grouped
 from mx_kernels.build import machine
-from mx_kernels.plan import pipeline, tuning
+from mx_kernels.plan import tuning
 from mx_kernels.tools import timing
 from tests.moe.test_interpreted import interpret, pytestmark  # noqa: F401
 from tests.runtime.data import row_error
 
 TINY = Shape(experts=2, top_k=1, hidden=64, intermediate=32)
+CPU = torch.device("cpu")
+
+
+class Graph(list):
+    def replay(self):
+        pass
+
+
+def stand_in_for_time(monkeypatch):
+    monkeypatch.setitem(benchmark.MODELS, "tiny", TINY)
+    monkeypatch.setattr(timing, "COLD_BYTES", 1)
+    monkeypatch.setattr(timing, "capture", Graph)
+    monkeypatch.setattr(timing, "replay_times", lambda graphs: [7.0 * len(calls) for calls in graphs])
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "an interpreter")
 
 
 @pytest.fixture
 def device(monkeypatch):
-    monkeypatch.setitem(benchmark.MODELS, "tiny", TINY)
-    monkeypatch.setattr(timing, "COLD_BYTES", 1)
-    monkeypatch.setattr(timing, "capture", lambda calls: calls)
-    monkeypatch.setattr(timing, "replay_times", lambda graphs: [7.0 * len(calls) for calls in graphs])
+    stand_in_for_time(monkeypatch)
     return interpret(monkeypatch, "sm_90", 90)
 
 
@@ -33,8 +48,8 @@ def device(monkeypatch):
 def test_each_switch_reaches_the_kernels(device, per_token, per_channel):
     flags = ["--per-act-token-opts", str(per_token), "--per-out-ch-opts", str(per_channel).lower()]
     (recipe,) = benchmark.recipes(benchmark.parse(flags))
-    bench = benchmark.Bench(TINY, recipe, device, ["Triton"])
-    checkpoint, (run,) = bench.checkpoint, bench.runs["Triton"]
+    bench = benchmark.Bench(benchmark.Layer("tiny", 1, TINY, recipe), device, ["Triton"], [2], {})
+    checkpoint, run = bench.checkpoint, bench.contenders["Triton"].load()
     for payload, scales in ((checkpoint.gate_up, checkpoint.gate_up_scales), (checkpoint.down, checkpoint.down_scales)):
         assert (payload.float().abs().amax(-1) == 448).all() == per_channel
         assert scales[0].numel() == (payload.shape[1] if per_channel else 1)
@@ -48,28 +63,130 @@ def test_each_switch_reaches_the_kernels(device, per_token, per_channel):
 
 def test_a_backend_that_cannot_run_or_is_wrong_shows_nan_and_the_rest_are_timed(device, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(machine, "missing", {"hopper.cutlass": "nvcc was not found"}.get)
-    monkeypatch.setitem(moe_peers.FP8_PEERS, "vLLM CUTLASS", lambda checkpoint: lambda x, ids, weights: x * 0)
+    monkeypatch.setitem(
+        moe_peers.FP8_PEERS, "vLLM CUTLASS", lambda *_: moe_peers.Contender(lambda: lambda x, *_: x * 0)
+    )
     flags = "--model tiny --tp-sizes 1 --batch-size 2 --per-act-token-opts true --per-out-ch-opts false --output"
     benchmark.run(benchmark.parse([*flags.split(), str(tmp_path / "out.json")]), device)
     text = capsys.readouterr().out
     assert "per-tensor weights, per-token activations" in text
-    assert ["2", "NaN", "7.0", "NaN", "NaN"] in map(str.split, text.splitlines())
+    assert ["2", "NaN", "7.0", "NaN", "NaN", "0.0"] in map(str.split, text.splitlines())
     (cell,) = json.loads((tmp_path / "out.json").read_text())["cells"]
     for name, reason in {"CUTLASS": "nvcc", "vLLM Triton": "one switch", "vLLM CUTLASS": "wrong result"}.items():
         assert reason in cell["skipped"][name] and f"NaN for {name}: {cell['skipped'][name]}" in text
 
 
 def test_tuning_writes_the_cut_off_and_the_tiles_that_beat_the_rule(device, monkeypatch, tmp_path):
-    def time(runs, batches):
-        winner = ("triton", 32) if len(batches[0][0]) == 2 else ("cutlass", 32)
+    def time(runs, calls):
+        winner = ("triton", 32) if len(next(iter(runs.values()))[0].args[0]) == 2 else ("cutlass", 32)
         return {each: 1.0 if isinstance(each, str) or (each[0], each[1].tokens) == winner else 2.0 for each in runs}
 
-    monkeypatch.setattr(pipeline, "load_gemm", lambda name, *rest: grouped.Gemm(*rest))
+    monkeypatch.setattr(moe_tuning.cutlass, "Gemm", grouped.Gemm)
     monkeypatch.setattr(benchmark.Bench, "time", staticmethod(time))
     flags = "--model tiny --tp-sizes 1 --batch-size 2 17 --formats MXFP8 --only Triton --tune"
     benchmark.run(benchmark.parse([*flags.split(), str(tmp_path / "table.json")]), device)
     entry = tuning.read(tmp_path / "table.json").entries["mxfp8-experts", 64, 64]
     assert entry.low_m_max == 8 and list(entry.tiles) == ["triton"] and entry.tiles["triton"][8]["tokens"] == 32
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_repeated_and_padded_experts_give_the_same_result(format, interleaved):
+    shape = Shape(13, 2, 96, 32, moe_gates.OAI, biases=True, interleaved=interleaved)
+    few = Checkpoint.random(shape, Recipe(format), CPU, distinct=3)
+    x, ids, weights = random_tokens(9, shape, CPU)
+    expected, padded = few.expected(x, ids % 3, weights), few.padded(128, 64)
+    assert (padded.shape.hidden, padded.shape.intermediate) == (128, 64)
+    assert 0 < row_error(expected, few.exact(x, ids, weights)) < moe_bench.MAX_ERROR
+    for checkpoint in (few, padded):
+        load, _ = moe_peers.ours(checkpoint, [9])
+        out = load()(*moe_peers._padding(checkpoint)(x, ids, weights))
+        assert row_error(out[:, :96], expected) < 1e-2 and not out[:, 96:].any()
+    plain = mx.fused_experts(
+        x, dataclasses.replace(few, down_bias=None).prepare(), ids, weights, **shape.gating._asdict()
+    )
+    assert row_error(plain, expected) > moe_bench.MAX_ERROR
+
+
+def test_a_transposed_tensor_is_spread_in_its_own_layout():
+    few = torch.arange(18).view(3, 2, 3).mT
+    whole = Checkpoint.random(Shape(8, 1, 32, 32), Recipe("mxfp4"), CPU).spread(few)
+    assert torch.equal(whole, few[torch.arange(8) % 3]) and whole.stride() == few.stride()
+
+
+def test_routing_bits_name_each_tokens_experts():
+    bits = moe_peers._routing_bits(torch.tensor([[0, 31], [33, 64]], dtype=torch.int32), 65)
+    assert bits.tolist() == [[1 + 2**31, 0, 0], [0, 2, 1]]
+
+
+def test_skewed_routing_has_steady_favourites():
+    torch.manual_seed(0)
+    shape, skew = Shape(128, 4, 32, 32), moe_bench.ROUTINGS["skewed"]
+    even, first, second = (
+        random_tokens(4096, shape, CPU, skew=each)[1].flatten().bincount() for each in (0, skew, skew)
+    )
+    assert even.max() < 1.4 * 128 and 5 * 128 < first.max() < 8 * 128 and first.argmax() == second.argmax()
+
+
+def test_families_come_whole_and_in_their_shards():
+    layers = benchmark.layers(benchmark.parse(["--families", "gpt-oss-120b", "m3"]))
+    assert [(each.tp, each.shape.intermediate) for each in layers[:5]] == [
+        (1, 2880),
+        (4, 736),
+        (4, 672),
+        (8, 384),
+        (8, 192),
+    ]
+    assert [each.recipe.format for each in layers] == ["mxfp4"] * 5 + ["mxfp8"] * 2
+    for model, format in {"qwen3": "fp8", "deepseek": "fp8", "k3": "mxfp4"}.items():
+        assert [(each.tp, each.recipe.format) for each in benchmark.layers(benchmark.parse(["--model", model]))] == [
+            (8, format)
+        ]
+
+
+def test_a_cell_has_its_limit_and_its_best_peer_when_few_fit_in_memory(monkeypatch):
+    stand_in_for_time(monkeypatch)
+    layer, times = benchmark.Layer("tiny", 1, TINY, Recipe("mxfp4")), iter([[16, 64], [48]])
+    monkeypatch.setattr(moe_peers, "MX_PEERS", {"slow": moe_peers.ours, "fast": moe_peers.ours})
+    monkeypatch.setattr(moe_bench, "_room", lambda device: 2.5 * layer.bytes)
+    monkeypatch.setattr(moe_bench, "BYTES_PER_MICROSECOND", 1)
+    monkeypatch.setattr(timing, "replay_times", lambda graphs: next(times))
+    bench = benchmark.Bench(layer, CPU, ["ours", "slow", "fast"], [1], {})
+    cell = bench.measure(bench.batches(1))
+    assert cell["microseconds"] == {"ours": 1, "slow": 4, "fast": 3} and (cell["best_peer"], cell["ratio"]) == (
+        "fast",
+        3,
+    )
+    assert (cell["limit"], cell["limited_by"]) == (3 * 64 * 32 * 17 / 32, "memory")
+
+
+def run_with_a_peer_that_crashes(args, state):
+    def crashing(checkpoint, token_counts):
+        run = moe_peers.ours(checkpoint, token_counts).load()
+        return moe_peers.Contender(lambda: lambda x, *rest: os._exit(9) if len(x) == 2 else run(x, *rest))
+
+    stand_in_for_time(pytest.MonkeyPatch())
+    moe_peers.MX_PEERS["Marlin"] = crashing
+    benchmark.run(args, CPU, state)
+
+
+@pytest.mark.full
+def test_a_contender_that_ends_the_process_loses_only_its_own_cells(monkeypatch, tmp_path):
+    stand_in_for_time(monkeypatch)
+    flags = "--model tiny --tp-sizes 1 --batch-size 1 2 3 --formats mxfp4 --only ours Marlin --output"
+    benchmark.supervise(benchmark.parse([*flags.split(), str(tmp_path / "out.json")]), run_with_a_peer_that_crashes)
+    cells = json.loads((tmp_path / "out.json").read_text())["cells"]
+    assert [list(cell["microseconds"].values()) for cell in cells] == [[7, 7], [7, None], [7, None]]
+    assert "status 9" in cells[1]["skipped"]["Marlin"]
+
+
+def test_building_calls_a_contender_at_every_size_and_gives_its_memory_back(monkeypatch):
+    sizes, room = [], moe_build._Room(100)
+    contender = moe_peers.Contender(lambda: lambda x, *_: sizes.append((len(x), room.free.value)))
+    monkeypatch.setitem(moe_peers.MX_PEERS, "Marlin", lambda *_: contender)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    moe_build._build(benchmark.Layer("tiny", 1, TINY, Recipe("mxfp4")), "Marlin", [1, 5], room, CPU)
+    assert sizes == [(5, 0), (1, 0)] and room.free.value == 100
 
 
 def test_models_and_formats_as_people_type_them():
