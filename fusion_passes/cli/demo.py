@@ -16,6 +16,8 @@ import mx_kernels as mx
 from fusion_passes.cli import arguments, generation, models
 from fusion_passes.cli.recording import Recorder, print_profile, relative_error
 from mx_kernels.build import machine
+from mx_kernels.holder import Holder
+from mx_kernels.models import files, selection
 from mx_kernels.spec import formats
 from mx_kernels.tools import timing
 
@@ -82,11 +84,15 @@ def _built_in(args: argparse.Namespace, device: torch.device) -> None:
 
 def _load(args: argparse.Namespace, device: torch.device) -> Any:
     """An MX checkpoint keeps its own bytes, and any other is quantized."""
-    if getattr(models.load_config(args.model), "quantization_config", None):
+    folder = files.folder_of(args.model, None, weights=False)
+    if files.quantization_config(folder):
         return mx.load_model(args.model, activations=args.activations).to(device)
+    if any(folder.glob("model*.safetensors")):
+        files.Tensors(folder)  # It names a damaged file, which transformers does not.
     loader = models.transformers().AutoModelForCausalLM
     model = loader.from_pretrained(os.path.expanduser(args.model), dtype=torch.bfloat16).to(device)
-    for name, reason in mx.quantize_model(model, args.weights, args.activations).items():
+    has_experts = any(map(selection.is_experts, model.modules()))
+    for name, reason in mx.quantize_model(model, args.weights, args.activations, experts=has_experts).items():
         print(f"Left {name} alone: {reason}")
     return model
 
@@ -102,7 +108,7 @@ def _hugging_face(args: argparse.Namespace, device: torch.device) -> None:
     if len(prompt) < generation.DECODE_TOKENS:
         raise ValueError(f"--prompt {args.prompt!r} is shorter than {generation.DECODE_TOKENS} tokens")
 
-    weights = " and ".join(sorted({layer.weights for layer in model.modules() if isinstance(layer, mx.MXLinear)}))
+    weights = " and ".join(sorted({layer.weights for layer in model.modules() if isinstance(layer, Holder)}))
     if not weights:
         raise ValueError(f"{args.model} has no layer that can be an MXLinear")
     print(f"Compiling {type(model).__name__} with {weights} weights, once for prefill and decode ...", flush=True)

@@ -3,6 +3,7 @@
 from mx_kernels.linear import MXLinear
 from mx_kernels.models.checkpoint import load_model
 from mx_kernels.models.convert import quantize_model
+from mx_kernels.models.save import save_model
 from mx_kernels.ops.experts import prepare_experts
 from mx_kernels.ops.functional import act_mul_and_quant, dequantize, gemm, quantize
 from mx_kernels.ops.moe import fused_experts
@@ -20,5 +21,6 @@ __all__ = [
     "prepare_weight",
     "quantize",
     "quantize_model",
+    "save_model",
     "select_backend",
 ]

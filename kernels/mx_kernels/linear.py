@@ -4,20 +4,23 @@ import functools
 import json
 import logging
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mx_kernels import ops
 from mx_kernels.build import machine
-from mx_kernels.ops.weights import Weight, dequantize_weight, prepare_weight
+from mx_kernels.holder import Holder, Prepared, Tensors
+from mx_kernels.ops.weights import Weight, dequantize_weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
 from mx_kernels.spec import checks, formats
 
 logger = logging.getLogger("mx_kernels")
+
+_READ_ONLY = "MXLinear.weight is read-only; load new MX bytes with load_state_dict"
 
 
 @functools.cache
@@ -43,12 +46,50 @@ class _LazyWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), cls):
-            raise RuntimeError("MXLinear.weight is read-only; load new MX bytes with load_state_dict")
+        given = {each.name: value for each, value in zip(func._schema.arguments, args, strict=False)} | kwargs
+        written = [given.get(each.name) for each in func._schema.arguments if each.is_write]
+        if any(isinstance(each, cls) for each in tree_leaves(written)):
+            raise RuntimeError(_READ_ONLY)
         values, keywords = tree_map_only(cls, lambda weight: weight.compute(), (args, kwargs))
         result = func(*values, **keywords)
         # A view stays read-only, since a write through it would be lost.
         return tree_map_only(Tensor, lambda x: cls(x, x.device, lambda: x), result) if func.is_view else result
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise RuntimeError(_READ_ONLY)
+
+    # What follows reads a tensor's memory without going through an operator.
+
+    def data_ptr(self) -> int:
+        raise RuntimeError("MXLinear.weight has no memory of its own; clone() gives its values")
+
+    def tolist(self) -> Any:
+        return self.compute().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.compute().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __repr__(self, *, tensor_contents: None = None) -> str:
+        return repr(self.compute())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.compute(), specification)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.clone().__dlpack__(**options)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -64,7 +105,7 @@ class _NoGradient(torch.autograd.Function):
         return grad, torch.ops.mx_kernels.refuse_gradient(grad, ctx.size, grad.dtype, "MXLinear")
 
 
-class MXLinear(nn.Module):
+class MXLinear(Holder):
     """Quantizes its input and multiplies it by an MX weight, in two operators that the fusion pass can rewrite.
 
     ``weight`` is an ``[N, K]`` float8_e4m3fn or ``[N, K / 2]`` uint8 payload and ``weight_scale`` its ``[N, K / 32]``
@@ -72,8 +113,12 @@ class MXLinear(nn.Module):
     and ``rounding`` is their scale rule. ``dtype`` is that of the ``weight`` attribute: the output has the input's.
     """
 
+    KEYS: ClassVar = {"packed": "weight", "packed_scales": "weight_scale"}
     packed: Tensor
     packed_scales: Tensor
+    in_features: int
+    out_features: int
+    activations: str
 
     def __init__(
         self,
@@ -92,7 +137,7 @@ class MXLinear(nn.Module):
         self.weights = formats.format_of(weight, "weight").name
         self.rounding, self.dtype = rounding, dtype
         self.options = settings.encode(activations=activations, **options)
-        self._hold(self._prepare(weight, weight_scale))
+        self._hold(self._prepare({"packed": weight, "packed_scales": weight_scale}))
         if bias is not None:
             checks.vector("bias", bias, self.out_features, "weight", weight)
         self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
@@ -145,100 +190,28 @@ class MXLinear(nn.Module):
     def _dequantized(self) -> Tensor:
         return dequantize_weight(self.packed, self.packed_scales, self.layout, self.in_features, self.dtype)
 
-    def _prepare(self, payload: Tensor, scales: Tensor) -> Weight:
-        return prepare_weight(payload, scales, self.weights, **json.loads(self.options))
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise AttributeError(_READ_ONLY)
+        super().__setattr__(name, value)
 
-    def _hold(self, weight: Weight) -> None:
-        self.register_buffer("packed", weight.data, persistent=False)
-        self.register_buffer("packed_scales", weight.scales, persistent=False)
-        self.out_features, self.in_features = weight.n, weight.k
-        self.layout, self._residue = weight.layout, weight.residue
-        arch, resolved = machine.device_arch(weight.data.device), settings.from_json(self.options)
-        self.activations = dispatch.default_activations(arch, self.weights, resolved)
-        if self.activations != self.weights and resolved.activations == "auto" and arch != "cpu":
-            _log_wider_activations(arch)
+    def _form(self) -> Tensors:
+        values = torch.empty(self.out_features, self.in_features, device="meta")
+        payload, scales = formats.empty_quantized(values, formats.get_format(self.weights), "row_major")
+        return {"packed": payload, "packed_scales": scales}
 
-    def _unpack(self) -> tuple[Tensor, Tensor]:
+    def _unpack(self) -> Tensors:
         n, k = self.out_features, self.in_features
         weight = Weight(self.packed, self.packed_scales, self.weights, self.layout, n, k, residue=self._residue)
-        return weight.unpack()
+        return dict(zip(self.KEYS, weight.unpack(), strict=True))
 
-    def _saved(self) -> tuple[Tensor, Tensor]:
-        """The MX bytes. Those of a repacked weight are a copy, so they go to the host and the GPU keeps only one."""
-        payload, scales = self._unpack()
-        return (payload, scales) if self._residue is None else (payload.cpu(), scales.cpu())
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Casts only the bias, and prepares the weight anew for another device."""
-        target = fn(self.packed.new_empty(1, dtype=self.dtype))
-        if target.device != self.packed.device:
-            # Only to_empty leads away from the meta device.
-            move = torch.zeros_like if self.packed.is_meta else Tensor.to
-            payload, scales = (move(each, device=target.device) for each in self._unpack())
-            self._hold(self._prepare(payload, scales))
-        buffers, self._buffers = self._buffers, {}
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            self._buffers = buffers
-        self.dtype = target.dtype
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle holds the MX bytes, to be prepared for whichever device they arrive on."""
-        payload, scales = self._unpack()
-        buffers = {**self._buffers, "packed": payload.view(torch.uint8), "packed_scales": scales}
-        return {**super().__getstate__(), "_buffers": buffers, "_residue": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._hold(self._prepare(self.packed.view(formats.get_format(self.weights).dtype), self.packed_scales))
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"], destination[f"{prefix}weight_scale"] = self._saved()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        keys = [f"{prefix}weight", f"{prefix}weight_scale"]
-        absent = [key for key in keys if key not in state_dict]
-        missing_keys += absent
-        if len(absent) == 1:
-            error_msgs.append(f"{absent[0]} is missing: an MXLinear loads its MX bytes and their scales together")
-            return
-        if not absent:
-            try:
-                self._load(keys, state_dict, local_metadata.get("assign_to_params_buffers", False))
-            except (TypeError, ValueError) as problem:
-                error_msgs.append(str(problem))
-                return
-        rest = {key: value for key, value in state_dict.items() if key not in keys}
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-
-    def _load(self, keys: list[str], state_dict: dict[str, Any], assign: bool) -> None:
-        payload, scales = state_dict[keys[0]], formats.scale_bytes_of(state_dict[keys[1]])
-        format = formats.get_format(self.weights)
-        checks.payload_dtype(payload, self.weights, keys[0])
-        checks.shape(keys[0], payload, (self.out_features, self.in_features // format.per_byte))
-        checks.quantized(payload, scales, "row_major", (keys[0], keys[1]))
-        if assign:
-            self._hold(self._prepare(payload, scales))
-            return
-        if self.packed.is_meta and not payload.is_meta:
-            raise ValueError(f"{keys[0]} cannot be copied to a layer on the meta device; pass assign=True")
-        weight = self._prepare(payload.to(self.packed.device, copy=True), scales.to(self.packed.device, copy=True))
-        if weight.layout != self.layout:
-            self._hold(weight)
-            return
-        # In place, as for a parameter, so that captured CUDA graphs read the new values.
-        self.packed.copy_(weight.data)
-        self.packed_scales.copy_(weight.scales)
-        self._residue = weight.residue
+    def _prepare(self, standard: Tensors, layout: str | None = None) -> Prepared:
+        prepare = prepare_weight if layout is None else functools.partial(prepare_in_layout, layout)
+        weight = prepare(standard["packed"], standard["packed_scales"], self.weights, **json.loads(self.options))
+        attributes = {"out_features": weight.n, "in_features": weight.k, "layout": weight.layout}
+        if layout is None:
+            arch, resolved = machine.device_arch(weight.data.device), settings.from_json(self.options)
+            attributes["activations"] = activations = dispatch.default_activations(arch, self.weights, resolved)
+            if activations != self.weights and resolved.activations == "auto" and arch != "cpu":
+                _log_wider_activations(arch)
+        return {"packed": weight.data, "packed_scales": weight.scales}, {**attributes, "_residue": weight.residue}

@@ -1,12 +1,17 @@
 """MXLinear and quantize_model, with the weight in each architecture's form."""
 
+import base64
 import copy
 import io
+import json
 import logging
+import zlib
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import mx_kernels as mx
 from mx_kernels import linear
@@ -146,6 +151,87 @@ def test_the_weight_attribute_reads_like_a_linears(layer, saved):
     for write in (weight.zero_, weight.data.zero_, lambda: weight[0].zero_(), lambda: weight.T.mul_(2)):
         with pytest.raises(RuntimeError, match="read-only"):
             write()
+
+
+def test_every_way_of_writing_the_weight_is_refused(saved):
+    layer, zeros = mx.MXLinear(**copy.deepcopy(saved)), torch.zeros(160, 128).bfloat16()
+    for write in (
+        lambda: setattr(layer.weight, "data", zeros),
+        lambda: setattr(layer, "weight", nn.Parameter(zeros)),
+        lambda: setattr(layer, "weight", zeros),
+        lambda: layer.weight.__setitem__(0, 1),
+        lambda: layer.weight.data.copy_(zeros),
+        lambda: torch.add(zeros, 1, out=layer.weight),
+        lambda: torch.max(zeros, 0, out=(layer.weight[0], torch.empty(128, dtype=torch.long))),
+        lambda: torch._foreach_zero_([layer.weight]),
+        lambda: nn.init.normal_(layer.weight),
+    ):
+        with pytest.raises((RuntimeError, AttributeError), match="read-only"):
+            write()
+    assert_holds(layer, saved)
+
+
+def test_every_way_of_reading_the_weight_gives_its_values():
+    values = torch.arange(-16, 16).float().repeat(4, 1) / 8
+    layer = mx.MXLinear(*mx.quantize(values, "mxfp8"), dtype=torch.float32)
+    weight, file = layer.weight, io.BytesIO()
+    torch.save(weight, file)
+    assert (repr(weight), str(weight[0, :17]), f"{weight[0, 1]:.3f}") == (repr(values), str(values[0, :17]), "-1.875")
+    assert weight.tolist() == weight.numpy().tolist() == weight.__array__().tolist() == values.tolist()
+    for other in (copy.deepcopy(weight), torch.load(io.BytesIO(file.getvalue())), torch.from_dlpack(weight)):
+        assert type(other) is torch.Tensor and torch.equal(other, values)
+    assert torch.equal(torch.zeros(4, 32).add_(weight), values)
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[0] = 0
+    with pytest.raises(RuntimeError, match="no memory of its own"):
+        weight.data_ptr()
+
+
+def mx_state(weight):
+    return dict(zip(("weight", "weight_scale"), mx.quantize(weight, "mxfp8"), strict=True))
+
+
+@pytest.mark.parametrize("starts_folded", [False, True])
+def test_a_captured_layer_reads_new_weights_that_would_take_another_layout(simulate, caplog, starts_folded):
+    simulate("sm_90")
+    x, foldable = torch.randn(4, 128).bfloat16(), torch.randn(64, 128)
+    unfoldable = foldable.flip(0) * torch.tensor([1e-7, 1, 1, 1]).repeat_interleave(32)
+    old, new = (foldable, unfoldable) if starts_folded else (unfoldable, foldable)
+    layer = mx.MXLinear(**mx_state(old))
+    captured = make_fx(layer)(x)  # Like a CUDA graph, it holds on to the tensors that it saw.
+    caplog.clear()
+    layer.load_state_dict(mx_state(new))
+    assert ("captured graphs" in caplog.text) == starts_folded == (layer.layout == FOLDED)
+    assert row_error(captured(x), mx.MXLinear(**mx_state(new))(x)) < 5e-3
+    assert_holds(layer, mx_state(new))
+    layer.load_state_dict(mx_state(new), assign=True)
+    assert (layer.layout == FOLDED) != starts_folded
+
+
+def test_a_reload_that_strict_mode_refuses_changes_nothing(simulate):
+    simulate("sm_90")
+    old = mx_state(weight := torch.randn(64, 128))
+    layer = mx.MXLinear(**old, strict=True)
+    with pytest.raises(RuntimeError, match="strict mode: folding"):
+        layer.load_state_dict(mx_state(weight * torch.tensor([1e-7, 1, 1, 1]).repeat_interleave(32)))
+    assert_holds(layer, old)
+
+
+@pytest.mark.parametrize("weights", FORMATS)
+def test_what_the_first_release_stored_still_opens(arch, weights):
+    """The fixture holds ``torch.save`` of a layer folded on Hopper, and of its state dict, by version 0.1.0."""
+    record = json.loads(Path(__file__).with_name("stored_by_0_1_0.json").read_text())[weights]
+
+    def stored(name, **options):
+        return torch.load(io.BytesIO(zlib.decompress(base64.b85decode(record[name]))), **options)
+
+    layer, state = stored("pickle", weights_only=False), stored("state_dict")
+    fresh = mx.MXLinear.from_linear(nn.Linear(32, 4), weights, "mxfp8", "even")
+    fresh.load_state_dict(state)
+    assert (layer.weights, layer.rounding, layer.activations) == (weights, "even", "mxfp8")
+    for each in (layer, fresh):
+        assert_holds(each, state)
+        assert each(torch.linspace(-2, 2, 32)).tolist() == pytest.approx(record["output"], rel=1e-5)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

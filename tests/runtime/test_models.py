@@ -9,33 +9,13 @@ import torch
 from torch import nn
 
 import mx_kernels as mx
+from mx_kernels.build import machine
+from mx_kernels.spec.formats import FOLDED
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error
+from tests.runtime.models import SIZES, TOKENS, build, rounded
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
-
-SIZES = {
-    "vocab_size": 96,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-TOKENS = torch.arange(3, 15).view(2, 6)
-
-
-def build(model_type, **more):
-    config = transformers.AutoConfig.for_model(model_type, **SIZES, **more)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-
-def rounded(x):
-    return mx.dequantize(*mx.quantize(x, "mxfp8"), "mxfp8", dtype=torch.float64)
 
 
 def mx_layers(model):
@@ -125,7 +105,7 @@ def test_load_model_takes_a_hub_name(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("weights", FORMATS)
 def test_load_model_reads_what_compressed_tensors_writes(tmp_path, weights):
-    library = pytest.importorskip("compressed_tensors")
+    import compressed_tensors as library
     from compressed_tensors.quantization import apply_quantization_config
     from compressed_tensors.quantization.utils import calculate_qparams
 
@@ -167,6 +147,20 @@ ONLINE = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
         (lambda tensors, scheme: tensors.pop(f"{UP}.weight_scale"), f"lacks {UP}.weight"),
         (lambda tensors, scheme: tensors.pop(f"{UP}.weight_packed"), "but no weight for it"),
         (lambda tensors, scheme: tensors.update({f"{UP}.weight_g_idx": torch.arange(64)}), "reorders columns"),
+        (
+            lambda tensors, scheme: tensors.update({"model.norm.weight": torch.ones(8)}),
+            r"model.norm.weight in .* has shape \[8\], but the config implies \[64\]",
+        ),
+        (
+            lambda tensors, scheme: tensors.update({key: tensors[key][:32] for key in tensors if UP in key}),
+            r"up_proj.weight in .* has shape \[32, 64\], but the config implies \[96, 64\]",
+        ),
+        (
+            lambda tensors, scheme: tensors.update(
+                {key.replace(".0.", ".7."): tensors[key].clone() for key in tensors if UP in key}
+            ),
+            "layers.7.mlp.up_proj.weight has MX weights, but is not a plain Linear",
+        ),
         (lambda tensors, scheme: tensors[f"{UP}.weight_scale"].resize_(96, 1), r"weight_scale has shape \[96, 1\]"),
     ],
 )
@@ -183,3 +177,104 @@ def test_load_model_names_a_missing_folder_and_a_damaged_shard(tmp_path):
     (tmp_path / "part-1.safetensors").write_bytes(b"cut short")
     with pytest.raises(ValueError, match=r"part-1\.safetensors is damaged"):
         mx.load_model(tmp_path)
+
+
+def test_an_mxfp8_payload_with_no_scales_is_not_taken_for_a_weight(tmp_path):
+    save(build("llama"), tmp_path, "mxfp8", edit=lambda tensors, scheme: tensors.pop(f"{UP}.weight_scale"))
+    with pytest.raises(ValueError, match=f"lacks {UP}.weight_scale"):
+        mx.load_model(tmp_path)
+
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (INDEX, '{"weight_map": {"lm_head.weight"', f"{INDEX} is not valid JSON"),
+        (INDEX, '{"metadata": {}}', f"{INDEX} needs a weight_map"),
+        (INDEX, '{"weight_map": ["part-0.safetensors"]}', f"{INDEX} needs a weight_map"),
+        (INDEX, '{"weight_map": {"a": 1}}', f"{INDEX} needs a weight_map"),
+        (INDEX, "[]", f"{INDEX} holds a list"),
+        (INDEX, '{"weight_map": {"a": "part-0.safetensors"}}', f"{INDEX} puts a in part-0.safetensors, which does not"),
+        (INDEX, '{"weight_map": {"a": "part-9.safetensors"}}', "has no part-9.safetensors"),
+        ("part-0.safetensors", "version https://git-lfs.github.com/spec/v1\n", "part-0.safetensors.*git lfs pull"),
+        ("config.json", "", "config.json is not valid JSON"),
+        ("generation_config.json", "{", "generation_config.json is not valid JSON"),
+    ],
+)
+def test_load_model_names_the_file_that_is_wrong(tmp_path, name, content, message):
+    save(build("llama"), tmp_path, shards=2)
+    (tmp_path / name).write_text(content)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        mx.load_model(tmp_path)
+
+
+def test_json_from_a_windows_editor_loads_as_the_same_model(tmp_path):
+    save(model := build("llama"), tmp_path, shards=2)
+    transformers.GenerationConfig(max_new_tokens=3).save_pretrained(tmp_path)
+    for path in tmp_path.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()), indent=2), "utf-8-sig", newline="\r\n")
+    loaded = mx.load_model(tmp_path)
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+    assert loaded.generation_config.max_new_tokens == 3
+
+
+def test_a_pattern_that_matches_nothing_is_named(caplog):
+    model = build("llama")
+    left = mx.quantize_model(model, ignore=["dwon_proj", "self_attn", "layers.0.*", "lm_head"])
+    assert "ignore='dwon_proj', 'self_attn' matches no layer" in caplog.text
+    assert len(left) == 8
+
+
+@pytest.mark.parametrize("how", ["quantized", "loaded", "copied", "in part", "by hand"])
+def test_save_pretrained_refuses_and_spoils_no_checkpoint(tmp_path, how):
+    save(model := build("llama"), tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    whole = {
+        "quantized": lambda: model,
+        "loaded": lambda: mx.load_model(tmp_path),
+        "copied": lambda: copy.deepcopy(model),
+    }
+    model, target = (whole[how](), tmp_path) if how in whole else (build("llama"), tmp_path / "new")
+    if how == "in part":
+        mx.quantize_model(model.model.layers[1])
+    if how == "by hand":
+        model.set_submodule(UP, mx.MXLinear.from_linear(model.get_submodule(UP)))
+    with pytest.raises(RuntimeError, match="save_model"):
+        model.save_pretrained(target)
+    assert {path: path.read_bytes() for path in before} == before
+    assert set(tmp_path.rglob("*.safetensors")) <= before.keys()
+
+
+@pytest.mark.parametrize(("model_type", "arch", "weights"), [("llama", "cpu", "mxfp8"), ("gpt_oss", "sm_90", "mxfp4")])
+@torch.no_grad()
+def test_accelerate_offloads_mx_layers_and_brings_them_back(tmp_path, simulate, model_type, arch, weights):
+    import accelerate
+    from accelerate.hooks import remove_hook_from_module
+
+    simulate(arch)
+    mx.quantize_model(model := build(model_type), weights, experts=True)
+    layer, logits, state = model.model.layers[1], model(TOKENS).logits, copy.deepcopy(model.state_dict())
+    layouts = [each.layout for each in layer.modules() if hasattr(each, "layout")]
+    places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    accelerate.dispatch_model(model, places | {"model.layers.1": "disk"}, offload_dir=tmp_path, offload_buffers=True)
+    assert row_error(model(TOKENS).logits, logits) < 0.02
+    assert all(each.is_meta for each in (*layer.parameters(), *layer.buffers()))
+    assert not any(getattr(each, "_residue", None) for each in layer.modules())
+    with pytest.raises(ValueError, match="offloaded"):
+        mx.save_model(model, tmp_path / "new")
+    remove_hook_from_module(model, recurse=True)
+    assert [each.layout for each in layer.modules() if hasattr(each, "layout")] == layouts
+    assert list(model.state_dict()) == list(state)
+    assert_same_bytes(model.state_dict().values(), state.values())
+    assert torch.equal(model(TOKENS).logits, logits)
+
+
+def test_a_layer_that_accelerate_moves_is_prepared_for_its_new_device(simulate, monkeypatch):
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    simulate("cpu")
+    monkeypatch.setattr(machine, "device_arch", lambda device: "sm_90" if device.type == "meta" else "cpu")
+    layer = add_hook_to_module(mx.MXLinear.from_linear(nn.Linear(32, 8)), AlignDevicesHook("meta"))
+    assert layer.layout == FOLDED

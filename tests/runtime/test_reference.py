@@ -1,5 +1,6 @@
 """The reference against torchao's bytes and against values worked out from the formats' definitions."""
 
+import itertools
 import math
 
 import pytest
@@ -215,3 +216,31 @@ def test_each_value_goes_to_the_nearest_element(leading, blocks, step, format, r
     assert torch.equal((x.double() - values).abs(), nearest)
     if rounding in ("rceil", "ceil"):
         assert (x.abs() <= scales * elements.max()).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("layout", ["row_major", "swizzle_128x4", formats.FOLDED])
+@pytest.mark.parametrize("shape", [(37, 64), (1, 9, 64), (3, 5, 64), (2, 512)])
+def test_working_a_few_rows_at_a_time_changes_no_byte(monkeypatch, format, layout, shape):
+    x = torch.randn(shape[::-1]).permute(*reversed(range(len(shape)))).bfloat16()
+
+    def results():
+        quantized = reference.quantize(x, formats.get_format(format), "even", layout)
+        return *quantized, reference.dequantize(*quantized, layout, torch.float64)
+
+    whole = results()
+    monkeypatch.setattr(reference, "_PIECE", 128)
+    assert_same_bytes(results(), whole)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_temporaries_are_far_smaller_than_a_large_weight(format):
+    x = torch.ones(2048, 4096, dtype=torch.bfloat16)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        values = mx.dequantize(*mx.quantize(x, format), format, dtype=x.dtype)
+    events = sorted(
+        (each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"),
+        key=lambda each: each.start_ns(),
+    )
+    assert x.nbytes < max(itertools.accumulate(each.nbytes() for each in events)) < 2 * x.nbytes
+    assert torch.equal(values, x)

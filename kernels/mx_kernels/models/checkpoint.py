@@ -1,8 +1,8 @@
-"""Loads a compressed-tensors MX checkpoint into a transformers model, without the compressed-tensors package."""
+"""Loads an MX checkpoint into a transformers model, without the compressed-tensors package."""
 
-import json
 import logging
 import os
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +10,28 @@ import torch
 from torch import Tensor, nn
 
 from mx_kernels.linear import MXLinear
+from mx_kernels.models import experts, files, selection
+from mx_kernels.models.convert import guard_saving
+from mx_kernels.models.names import Matrix, Names, read_skeleton, transformers
 from mx_kernels.plan import options as settings
 from mx_kernels.spec import checks, formats
+from mx_kernels.spec.reference import Quantized
 
 logger = logging.getLogger("mx_kernels")
 
 _FUSED_TRANSFORMS = ("weight_input", "weight_output")
+Parts = dict[str, tuple[Matrix, Quantized]]
+"""A layer's MX matrices, by the key that each would have unquantized."""
 
 
-def _folder(name: str | os.PathLike[str], revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-
-    if (path := Path(name).expanduser()).is_dir():
-        return path
-    if isinstance(name, os.PathLike) or path.exists() or name.startswith((".", "/", "~")):
-        raise FileNotFoundError(f"checkpoint={os.fspath(name)!r} is not a folder")
-    return Path(snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.safetensors"]))
-
-
-def _check_scheme(folder: Path, scheme: dict[str, Any]) -> None:
-    if (method := scheme.get("quant_method")) != "compressed-tensors":
+def _check_scheme(folder: Path, scheme: Any) -> None:
+    if not isinstance(scheme, dict):
+        raise ValueError(f"{folder / files.CONFIG} has quantization_config={scheme!r}; expected a JSON object")
+    if (method := scheme.get("quant_method")) not in ("compressed-tensors", "mxfp4"):
         hint = "" if method else "; load it with transformers and call quantize_model"
-        raise ValueError(f"{folder} has quant_method={method!r}, not 'compressed-tensors'{hint}")
-    for name, group in scheme.get("config_groups", {}).items():
-        weights = group.get("weights") or {}
+        raise ValueError(f"{folder} has quant_method={method!r}, not 'compressed-tensors' or gpt-oss's 'mxfp4'{hint}")
+    for name, group in (scheme.get("config_groups") or {}).items():
+        weights = group.get("weights") or {} if isinstance(group, dict) else {}
         found = {key: weights.get(key) for key in ("type", "num_bits", "group_size")}
         if weights and tuple(found.values()) not in (("float", 8, formats.BLOCK), ("float", 4, formats.BLOCK)):
             raise ValueError(f"{folder} quantizes {name} with {found}, which is neither MXFP8 nor MXFP4")
@@ -42,36 +40,66 @@ def _check_scheme(folder: Path, scheme: dict[str, Any]) -> None:
             raise ValueError(f"{folder} needs the transform {name} at run time, which MXLinear does not apply")
 
 
-def _read_tensors(folder: Path) -> dict[str, Tensor]:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    index = folder / "model.safetensors.index.json"
-    files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    tensors = {}
-    for name in sorted(files):
-        try:
-            tensors.update(load_file(folder / name))
-        except SafetensorError as problem:
-            raise ValueError(f"{folder / name} is damaged: {problem}") from None
-    return tensors
-
-
-def _take_mx_weights(tensors: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
-    """Removes each layer's payload and scales from ``tensors``, and returns them by the layer's name."""
+def _take_mx_weights(tensors: dict[str, Tensor]) -> dict[str, Quantized]:
+    """Removes each payload and its scales from ``tensors``, and returns them by the unquantized key."""
     taken = {}
-    for layer in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
-        key = f"{layer}.weight_packed" if f"{layer}.weight_packed" in tensors else f"{layer}.weight"
-        if key not in tensors:
-            raise ValueError(f"the checkpoint has {layer}.weight_scale, but no weight for it")
-        if ".experts." in layer:
-            raise ValueError(f"{layer} is an expert, which transformers does not keep as a Linear; serve it with vLLM")
-        if f"{layer}.weight_g_idx" in tensors:
-            raise ValueError(f"{layer}.weight_g_idx reorders columns, so its scales are not for consecutive blocks")
-        payload, scales = tensors.pop(key), formats.scale_bytes_of(tensors.pop(f"{layer}.weight_scale"))
-        checks.quantized(payload, scales, "row_major", (key, f"{layer}.weight_scale"))
-        taken[layer] = payload, scales
+    for scales_key in [key for key in tensors if key.endswith((".weight_scale", "_proj_scales"))]:
+        key = scales_key.rpartition("_")[0]
+        payload_key = next((each for each in (f"{key}_packed", f"{key}_blocks", key) if each in tensors), None)
+        if payload_key is None:
+            raise ValueError(f"the checkpoint has {scales_key}, but no weight for it")
+        if f"{key}_g_idx" in tensors:
+            raise ValueError(f"{key}_g_idx reorders columns, so its scales are not for consecutive blocks")
+        payload, scales = tensors.pop(payload_key), formats.scale_bytes_of(tensors.pop(scales_key))
+        payload = payload.flatten(-2) if payload_key.endswith("_blocks") and payload.dim() == 4 else payload
+        checks.quantized(payload, scales, "row_major", (payload_key, scales_key))
+        taken[key] = payload, scales
     return taken
+
+
+def _by_layer(folder: Path, names: Names, weights: dict[str, Quantized]) -> dict[str, Parts]:
+    layers: dict[str, Parts] = defaultdict(dict)
+    for key, (payload, scales) in weights.items():
+        shape = (*scales.shape[:-1], scales.shape[-1] * formats.BLOCK)
+        if (matrix := names.matrix(key, shape)) is None:
+            if names.is_dropped(key):
+                continue
+            what = "experts" if ".experts." in key else "a plain Linear"
+            raise ValueError(f"{key} has MX weights, but is not {what} of {type(names.model).__name__}")
+        if shape != matrix.shape:
+            raise ValueError(f"{key} in {folder} has shape {list(shape)}, but the config implies {list(matrix.shape)}")
+        layers[matrix.layer][key] = matrix, (payload, scales)
+    return layers
+
+
+def _stack(folder: Path, layer: str, module: Any, parts: Parts) -> dict[str, Quantized]:
+    """Joins the experts of a layer into its two stacks."""
+    found = {(matrix.part, matrix.expert): pair for matrix, pair in parts.values()}
+    if len({payload.dtype for payload, _ in found.values()}) > 1:
+        raise ValueError(f"the experts of {layer} in {folder} are not all in one format")
+    stacks = {}
+    for name, (count, n, _) in selection.projections(module).items():
+        if (name, None) in found:
+            stacks[name] = found[name, None]
+            continue
+        halves = ("gate_proj", "up_proj") if name == "gate_up_proj" and (name, 0) not in found else (name,)
+        wanted = [(part, expert) for expert in range(count) for part in halves]
+        if absent := next((each for each in wanted if each not in found), None):
+            raise ValueError(f"{folder} lacks an MX {absent[0]} for expert {absent[1]} of {layer}")
+        payload, scales = (torch.cat([found[each][i] for each in wanted]).view(count, n, -1) for i in range(2))
+        stacks[name] = payload, scales
+    return stacks
+
+
+def _placeholders(names: Names, layer: str, parts: Parts, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Weights of one element, which stand for a layer's while transformers loads the rest."""
+    module, shapes = names.model.get_submodule(layer), {}
+    if isinstance(module, nn.Linear):
+        shapes = dict.fromkeys(parts, module.weight.shape)
+    for name in (f"{layer}.{each}" for each in (selection.projections(module) if not shapes else ())):
+        # Under its own name a stack would meet any transposition that is meant for the checkpoint's.
+        shapes[name] = names.keys(name).get(name, names.tensors[name]).shape
+    return {key: torch.zeros(1, dtype=dtype).expand(shape) for key, shape in shapes.items()}
 
 
 def load_model(
@@ -83,47 +111,54 @@ def load_model(
     revision: str | None = None,
     **options: Any,
 ) -> nn.Module:
-    """A causal language model on the CPU, whose quantized layers are ``MXLinear`` with the checkpoint's own bytes.
+    """A language model on the CPU, whose quantized layers and experts hold the checkpoint's own bytes.
 
     ``checkpoint`` is a folder or a Hugging Face Hub name. ``dtype`` is for the other weights.
     """
-    try:
-        import transformers
-    except ImportError as problem:
-        raise ImportError("load_model needs transformers: pip install 'mx-fusion-passes[transformers]'") from problem
+    library = transformers()
     formats.check_choice("rounding", rounding, formats.ROUNDINGS)
     checks.float_dtype("dtype", dtype)
     settings.resolve(activations=activations, **options)
 
-    folder = _folder(checkpoint, revision)
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    _check_scheme(folder, vars(config).pop("quantization_config", None) or {})
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"{folder} has model_type={config.model_type!r}, which is not a causal language model")
-    tensors = _read_tensors(folder)
-    if not (weights := _take_mx_weights(tensors)):
+    folder = files.folder_of(checkpoint, revision, weights=False)
+    _check_scheme(folder, files.quantization_config(folder) or {})
+    names = Names(read_skeleton(folder))
+    tensors = dict(files.Tensors(folder := files.folder_of(checkpoint, revision), "mmap"))
+    layers = _by_layer(folder, names, _take_mx_weights(tensors))
+    if not layers:
         raise ValueError(f"{folder} holds no MX weights")
+    for key, tensor in tensors.items():
+        if tensor.dtype == formats.MXFP8.dtype and names.parameter(key):
+            raise ValueError(f"{folder} lacks {key}_scale")
+        if (matrix := names.matrix(key, tuple(tensor.shape))) and matrix.layer in layers:
+            raise ValueError(f"{key} in {folder} is not MX, but other weights of {matrix.layer} are")
+    for layer, parts in layers.items():
+        module = names.model.get_submodule(layer)
+        if selection.is_experts(module) and (reason := experts.refusal(module)):
+            raise ValueError(f"{layer} has MX experts, but {reason}")
+        if not selection.is_experts(module) and type(module) is not nn.Linear:
+            raise ValueError(f"{layer} has MX weights, but is not a plain Linear of {type(names.model).__name__}")
+        tensors |= _placeholders(names, layer, parts, dtype)
 
-    # transformers renames keys, ties weights and fills buffers as it loads. Each MX weight goes through that as a
-    # placeholder of one element, whose address says afterwards which layer it became.
-    names = {}
-    for name, (_, scales) in weights.items():
-        tensors[f"{name}.weight"] = torch.zeros(1, dtype=dtype).expand(len(scales), scales.shape[1] * formats.BLOCK)
-        names[tensors[f"{name}.weight"].data_ptr()] = name
-    model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-        None, config=config, state_dict=dict(tensors), dtype=dtype, output_loading_info=True
+    config = names.model.config
+    config._experts_implementation = None
+    model, report = type(names.model).from_pretrained(
+        None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
     )
     if report["missing_keys"]:
         raise ValueError(f"{folder} lacks {', '.join(sorted(report['missing_keys'])[:5])}")
-    for path, linear in list(model.named_modules()):
-        if type(linear) is nn.Linear and (name := names.pop(linear.weight.data_ptr(), "")):
-            layer = MXLinear(
-                *weights[name], linear.bias, activations=activations, rounding=rounding, dtype=dtype, **options
-            )
-            model.set_submodule(path, layer.eval())
-    if names:
-        raise ValueError(f"{min(names.values())} has MX weights, but is not a plain Linear of {type(model).__name__}")
-    if (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    logger.info("loaded %d MX layers from %s", len(weights), folder)
+    for key, shape, expected in sorted(report["mismatched_keys"]):
+        raise ValueError(f"{key} in {folder} has shape {list(shape)}, but the config implies {list(expected)}")
+    for layer, parts in layers.items():
+        module = model.get_submodule(layer)
+        if selection.is_experts(module):
+            experts.attach(module, _stack(folder, layer, module, parts), activations=activations, **options)
+        else:
+            ((_, pair),) = parts.values()
+            linear = MXLinear(*pair, module.bias, activations=activations, rounding=rounding, dtype=dtype, **options)
+            model.set_submodule(layer, linear.eval())
+    if (path := folder / "generation_config.json").exists():
+        model.generation_config = library.GenerationConfig.from_dict(files.read_json(path))
+    guard_saving(model)
+    logger.info("loaded %d MX layers from %s", len(layers), folder)
     return model

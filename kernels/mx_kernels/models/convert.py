@@ -1,71 +1,44 @@
-"""Replaces a model's linear layers with ``MXLinear``."""
+"""Puts a model's linear layers and experts in an MX format, in place."""
 
-import fnmatch
 import logging
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
+from mx_kernels.holder import refuse_save_pretrained
 from mx_kernels.linear import MXLinear
+from mx_kernels.models import experts as stacks
+from mx_kernels.models import selection
 from mx_kernels.plan import options as settings
 from mx_kernels.spec import formats
 
 logger = logging.getLogger("mx_kernels")
 
-
-def _layers(model: nn.Module) -> list[list[str]]:
-    """The names of each module that holds a weight matrix. A shared module has several."""
-    names = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        holds_matrix = any(each.dim() > 1 for each in module.parameters(recurse=False))
-        if isinstance(module, nn.Linear | MXLinear) or (holds_matrix and not isinstance(module, nn.Embedding)):
-            names[module].append(name)
-    return list(names.values())
+_NOT_ASKED = "it is a stack of experts; pass experts=True to quantize it"
 
 
-def _owners(model: nn.Module) -> dict[int, list[str]]:
-    """The names of each parameter."""
-    owners = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        owners[id(parameter)].append(name)
-    return owners
+def guard_saving(model: nn.Module) -> None:
+    """transformers would write a config that does not mention MX, perhaps over a checkpoint's own."""
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and any(
+            isinstance(each, MXLinear | stacks.MXExperts) for each in module.modules()
+        ):
+            vars(module)["save_pretrained"] = refuse_save_pretrained
 
 
-def _unsuitable(layer: nn.Module) -> str | None:
-    """Why an ``MXLinear`` could not stand in for a layer, or None."""
-    if isinstance(layer, MXLinear):
-        return "it is an MXLinear already"
-    if type(layer) is not nn.Linear:
-        return f"it is a {type(layer).__name__}, not a plain torch.nn.Linear"
-    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
-        return "it has hooks, which its replacement would lose"
-    if type(layer.weight) is not nn.Parameter and not hasattr(layer.weight, "fake_mode"):
-        return f"its weight is a {type(layer.weight).__name__}, not a plain parameter"
-    if layer.weight.dtype not in formats.FLOAT_DTYPES:
-        return f"its weight has dtype {layer.weight.dtype}"
-    if layer.in_features % formats.BLOCK:
-        return f"in_features={layer.in_features} is not a multiple of {formats.BLOCK}"
-    return "its weight is empty" if layer.weight.numel() == 0 else None
-
-
-def _reasons(model: nn.Module, layers: list[list[str]], ignore: list[str]) -> dict[str, str]:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    owners, reasons = _owners(model), {}
-    for names in layers:
-        layer = model.get_submodule(names[0])
-        matches = [each for each in ignore if any(fnmatch.fnmatchcase(f".{name}", f"*.{each}") for name in names)]
-        if layer is head or any(name.rpartition(".")[2] == "lm_head" for name in names):
-            reason = "it is the output head"
-        elif matches:
-            reason = f"it matches ignore={matches[0]!r}"
-        elif (reason := _unsuitable(layer) or "") == "":
-            tied = [owner for owner in owners[id(layer.weight)] if owner.rpartition(".")[0] not in names]
-            reason = f"its weight is tied to {tied[0]}" if tied else ""
-        if reason:
-            reasons.update(dict.fromkeys(names, reason))
-    return reasons
+def _warn_of_experts(model: nn.Module, left: dict[str, str], asked: bool, strict: bool) -> None:
+    """Experts are most of a model's weights, so leaving them is never quiet."""
+    names = [name for name, module in model.named_modules() if name.endswith("experts") or selection.is_experts(module)]
+    if asked and not names:
+        logger.warning("quantize_model was given experts=True, but the model has no stack of experts")
+    for name in names:
+        reason = left.get(name, "")
+        if reason == _NOT_ASKED or (asked and reason and "ignore=" not in reason and "already" not in reason):
+            if asked and strict:
+                raise RuntimeError(f"strict mode: quantize_model cannot quantize {name}: {reason}")
+            logger.warning("quantize_model leaves %s and any like it alone: %s", name, reason)
+            return
 
 
 def quantize_model(
@@ -75,11 +48,13 @@ def quantize_model(
     rounding: str = "rceil",
     *,
     ignore: str | Iterable[str] = (),
+    experts: bool = False,
     **options: Any,
 ) -> dict[str, str]:
     """Replaces linear layers with ``MXLinear`` in place, and returns the reason for each layer that it left alone.
 
     The output head is always left, and so are layers whose name ends in a match for a shell pattern in ``ignore``.
+    With ``experts``, a transformers model's experts go to ``fused_experts``, and their routers are left.
     """
     if isinstance(model, nn.Linear):
         raise TypeError("model is a single Linear, which cannot be replaced in place; use MXLinear.from_linear")
@@ -87,16 +62,27 @@ def quantize_model(
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
     formats.get_format(weights, "weights")
     formats.check_choice("rounding", rounding, formats.ROUNDINGS)
-    settings.resolve(activations=activations, **options)
-    layers = _layers(model)
-    left = _reasons(model, layers, [ignore] if isinstance(ignore, str) else list(ignore))
+    resolved = settings.resolve(activations=activations, **options)
+    layers, ignore = selection.layers_of(model), [ignore] if isinstance(ignore, str) else list(ignore)
+    if complaint := selection.unmatched(ignore, [name for names in layers for name in names]):
+        logger.warning("quantize_model: %s", complaint)
+    of_experts = stacks.refusal if experts else lambda module: selection.unfit_experts(module) or _NOT_ASKED
+    routers = not experts and not any(isinstance(each, stacks.MXExperts) for each in model.modules())
+    left = selection.reasons(model, layers, ignore, routers, of_experts)
+    _warn_of_experts(model, left, experts, resolved.strict)
     chosen = [names for names in layers if names[0] not in left]
-    # One at a time, so that each original is freed before the next is quantized.
-    for names in chosen:
-        linear: Any = model.get_submodule(names[0])
-        layer = MXLinear.from_linear(linear, weights, activations, rounding, **options)
-        for name in names:
-            model.set_submodule(name, layer)
+    try:
+        # One at a time, so that each original is freed before the next is quantized.
+        for names in chosen:
+            module: Any = model.get_submodule(names[0])
+            if selection.is_experts(module):
+                stacks.attach(module, stacks.quantize(module, weights, rounding), activations=activations, **options)
+                continue
+            layer = MXLinear.from_linear(module, weights, activations, rounding, **options)
+            for name in names:
+                model.set_submodule(name, layer)
+    finally:
+        guard_saving(model)
     for name, reason in left.items():
         logger.info("quantize_model left %s alone: %s", name, reason)
     logger.log(

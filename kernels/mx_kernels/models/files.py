@@ -19,7 +19,7 @@ _STAGE = ".incomplete"
 
 
 def folder_of(name: str | os.PathLike[str], revision: str | None, weights: bool = True) -> Path:
-    """A local folder as it is, or the download of a Hub repository's top level."""
+    """A local folder as it is, or the download of a Hub repository."""
     from huggingface_hub import snapshot_download
 
     if (path := Path(name).expanduser()).is_dir():
@@ -27,9 +27,8 @@ def folder_of(name: str | os.PathLike[str], revision: str | None, weights: bool 
     if isinstance(name, os.PathLike) or path.exists() or name.startswith((".", "/", "~")):
         raise FileNotFoundError(f"checkpoint={os.fspath(name)!r} is not a folder")
     wanted = [*_COMPANIONS, "*.safetensors"] if weights else [CONFIG]
-    return Path(
-        snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"])
-    )
+    duplicates = ["*/*.safetensors", "consolidated*"]
+    return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=duplicates))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -42,6 +41,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds a {type(content).__name__}; expected a JSON object")
     return content
+
+
+def quantization_config(folder: Path) -> Any:
+    """A multimodal model may have it in its language model's config. None if it is not quantized."""
+    config = read_json(folder / CONFIG)
+    places = (each for each in (config, config.get("text_config")) if isinstance(each, dict))
+    return next(filter(None, (each.get("quantization_config") for each in places)), None)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -137,7 +143,8 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
         if shard and held + tensor.nbytes > SHARD_BYTES:
             flush()
             held = 0
-        shard[key] = tensor.cpu().contiguous()
+        tensor = tensor.cpu().contiguous()
+        shard[key] = tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
         total, held = total + tensor.nbytes, held + tensor.nbytes
     flush()
     places: dict[str, str] = {}

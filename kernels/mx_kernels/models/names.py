@@ -89,11 +89,20 @@ class Names:
         name, _ = self._follow(key)
         return name if name in self.tensors else None
 
-    def keys(self, name: str) -> dict[str, Tensor]:
-        """What the family's checkpoints hold for one of the model's tensors, with no values."""
+    def is_dropped(self, key: str) -> bool:
+        """Whether transformers knowingly skips a key, as it does those of draft layers."""
+        patterns = self.model._keys_to_ignore_on_load_unexpected or ()
+        return self.parameter(key) is None and any(re.search(each, key) for each in patterns)
+
+    def reverted(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Some of the model's tensors as the family's checkpoints hold them."""
         from transformers.core_model_loading import revert_weight_conversion
 
-        return revert_weight_conversion(self.model, {name: self.tensors[name]})
+        return revert_weight_conversion(self.model, tensors)
+
+    def keys(self, name: str) -> dict[str, Tensor]:
+        """The same for one of them, with no values."""
+        return self.reverted({name: self.tensors[name]})
 
     def matrix(self, key: str, shape: tuple[int, ...]) -> Matrix | None:
         """None for any other tensor, and for a matrix that transformers rearranges in a way of its family's own."""

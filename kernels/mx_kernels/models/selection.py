@@ -27,7 +27,7 @@ def projections(experts: Any) -> dict[str, tuple[int, int, int]]:
 
 
 def layers_of(model: nn.Module) -> Layers:
-    """Each module that holds a weight matrix."""
+    """Each module that holds a weight matrix, or held one before it was quantized."""
     names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         holds_matrix = any(each.dim() > 1 for each in module.parameters(recurse=False))
@@ -78,6 +78,8 @@ def _unfit_weight(weight: Any, k: int, title: str) -> str | None:
 
 def unfit_experts(experts: Any) -> str | None:
     """Why a stack of experts has no MX form, or None."""
+    if hasattr(experts, "mx"):
+        return "its experts are MX already"
     if not hasattr(experts, "down_proj") or isinstance(experts.down_proj, nn.Module):
         return f"it is a {type(experts).__name__}, whose matrices are not where transformers' registry expects them"
     found = (_unfit_weight(getattr(experts, name), k, f"{name}'s K") for name, (*_, k) in projections(experts).items())

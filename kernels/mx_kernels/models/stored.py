@@ -36,16 +36,19 @@ def unfit_experts(model: Any, experts: Any) -> str | None:
     return selection.unfit_experts(experts)
 
 
-def compressed_tensors(format: str, ignore: Iterable[str] = ("lm_head",)) -> dict[str, Any]:
-    """The ``quantization_config`` of a model whose linear layers and experts are all in ``format``, but ``ignore``."""
+def compressed_tensors(format: str, ignore: Iterable[str] = ("lm_head",), experts: str | None = None) -> dict[str, Any]:
+    """The ``quantization_config`` of a model whose layers are all in ``format``, but ``ignore`` and the ``experts``."""
     try:
         from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
     except ImportError as problem:
         raise ImportError("writing needs compressed-tensors: pip install 'mx-fusion-passes[quantize]'") from problem
-    scheme = preset_name_to_scheme(format.upper(), ["Linear"])
-    scheme.format = _FORMATS[format]
+    targets, groups = {experts or format: r"re:.*\.experts\..*", format: "Linear"}, {}
+    for number, (each, target) in enumerate(targets.items()):
+        groups[f"group_{number}"] = scheme = preset_name_to_scheme(each.upper(), [target])
+        scheme.format = _FORMATS[each]
+    overall = _FORMATS[format] if len(groups) == 1 else "mixed-precision"
     config = QuantizationConfig(
-        config_groups={"group_0": scheme}, format=scheme.format, quantization_status="compressed", ignore=list(ignore)
+        config_groups=groups, format=overall, quantization_status="compressed", ignore=list(ignore)
     )
     return config.model_dump(mode="json", exclude_none=True)
 
@@ -71,19 +74,23 @@ def towers(model: Any) -> list[str]:
     return [".".join(path) for path in paths]
 
 
-def quantization_config(model: Any, format: str, chosen: set[str], plain: dict[str, str | None]) -> dict[str, Any]:
-    """``chosen`` are the layers in ``format``. ``plain`` gives the model's name for each other matrix's key.
+def quantization_config(model: Any, chosen: dict[str, str], plain: dict[str, str | None]) -> dict[str, Any]:
+    """``chosen`` gives each MX layer's format, and ``plain`` the model's name for each other matrix's key.
 
     What is left out is named as the checkpoint has it, for vLLM, and as transformers has it. That includes matrices
     which only vLLM takes for linear layers, such as routers and draft layers.
     """
+    stacks = {name for name, each in model.named_modules() if selection.is_experts(each)}
     if is_gpt_oss(model):
-        if format != "mxfp4" or chosen != {name for name, each in model.named_modules() if selection.is_experts(each)}:
+        if chosen != dict.fromkeys(stacks, "mxfp4"):
             raise ValueError(
                 "the loaders of gpt-oss read only MXFP4 in every layer's experts and nowhere else; quantize it with "
                 "--weights mxfp4 --only experts, or with weights='mxfp4', experts=True, ignore='self_attn.*'"
             )
         return _GPT_OSS
+    dense, experts = ({each for name, each in chosen.items() if (name in stacks) == kind} for kind in (False, True))
+    if len(dense) > 1 or len(experts) > 1:
+        raise ValueError("a checkpoint has one format for its linear layers and one for its experts; these are mixed")
     ignore = ["lm_head"]
     ignore += [_everything_in(each) for each in towers(model) if not any(x.startswith(f"{each}.") for x in chosen)]
     for name, module in model.named_modules():
@@ -94,7 +101,7 @@ def quantization_config(model: Any, format: str, chosen: set[str], plain: dict[s
             ignore.append(_everything_in(stack[1]))
         elif not (name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)):
             ignore.append(key.removesuffix(".weight"))
-    return compressed_tensors(format, dict.fromkeys(ignore))
+    return compressed_tensors(min(dense or experts), dict.fromkeys(ignore), min(experts, default=None))
 
 
 def split(key: str, matrix: Matrix, expert: int, names: Sequence[str] = EXPERT_NAMES) -> list[str]:
@@ -120,4 +127,4 @@ def tensors(
             for each, *pair in zip(
                 keys, payload[expert].chunk(len(keys)), scales[expert].chunk(len(keys)), strict=True
             ):
-                yield from tensors(model, each, matrix, pair[0].clone(), pair[1].clone())
+                yield from tensors(model, each, matrix, pair[0], pair[1])

@@ -150,7 +150,7 @@ def quantize_checkpoint(
     folder = files.folder_of(checkpoint, revision, weights=False)
     config: dict[str, Any] = files.read_json(folder / files.CONFIG)
     names = Names(model := read_skeleton(folder))
-    if any((each or {}).get("quantization_config") for each in (config, config.get("text_config"))):
+    if files.quantization_config(folder):
         raise ValueError(f"{checkpoint} is quantized already; start from its bfloat16, float16 or float32 original")
     source = files.Tensors(folder := files.folder_of(checkpoint, revision))
     matrices = {key: found for key, shape in source.shapes.items() if (found := names.matrix(key, shape))}
@@ -161,8 +161,10 @@ def quantize_checkpoint(
         causes = "; ".join(f"{name}: {why}" for why, name in {why: x for x, why in outcome.left.items()}.items())
         raise ValueError(f"{checkpoint} has no {'experts' if only_experts else 'layer'} to quantize ({causes})")
     plain = {key: names.parameter(key) for key, shape in source.shapes.items() if len(shape) > 1 and key not in chosen}
-    layers = {matrix.layer for matrix in chosen.values()}
-    config["quantization_config"] = stored.quantization_config(model, weights, layers, plain)
+    layers = {matrix.layer: weights for matrix in chosen.values()}
+    config["quantization_config"] = stored.quantization_config(model, layers, plain)
+    if unknown := [key for key, name in plain.items() if not (name or key in matrices or names.is_dropped(key))]:
+        logger.warning("%s and %d more are not in the model; they are copied as they are", unknown[0], len(unknown) - 1)
     _warn(names, chosen, outcome.left, expert_names)
     squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 

@@ -1,0 +1,170 @@
+"""Puts a transformers experts module on ``fused_experts``, as an entry in its registry of implementations."""
+
+import copy
+import json
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from mx_kernels import ops
+from mx_kernels.holder import Holder, Prepared, Tensors
+from mx_kernels.models import selection
+from mx_kernels.models.gates import gating_of
+from mx_kernels.ops.experts import MAX_EXPERTS, MAX_WIDTH, Experts, prepare_in_layout
+from mx_kernels.ops.moe import fused_experts
+from mx_kernels.plan import options as settings
+from mx_kernels.spec import formats
+from mx_kernels.spec.experts import Gating
+from mx_kernels.spec.reference import Quantized
+
+IMPLEMENTATION = "mx_fusion"
+
+
+class MXExperts(Holder):
+    """A layer's MX experts. The standard form is ``prepare_experts``' arguments, with the gate's rows first."""
+
+    KEYS: ClassVar = {
+        "gate_up": "gate_up_proj",
+        "gate_up_scales": "gate_up_proj_scale",
+        "down": "down_proj",
+        "down_scales": "down_proj_scale",
+        "gate_up_bias": "gate_up_proj_bias",
+        "down_bias": "down_proj_bias",
+    }
+    gate_up: Tensor
+    gate_up_scales: Tensor
+    down: Tensor
+    down_scales: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    hidden: int
+    intermediate: int
+
+    def __init__(self, standard: Tensors, gating: Gating, dtype: torch.dtype, **options: object) -> None:
+        super().__init__()
+        self.weights = formats.format_of(standard["gate_up"], "gate_up").name
+        self.gating, self.gated, self.dtype = gating._asdict(), gating.gated, dtype
+        self.options = settings.encode(**options)
+        self.register_buffer("gate_up_bias", None, persistent=False)
+        self.register_buffer("down_bias", None, persistent=False)
+        self._hold(self._prepare(standard))
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        experts = Experts(
+            *(self.gate_up, self.gate_up_scales, self.down, self.down_scales, None),
+            *(self.weights, self.layout, self.hidden, self.intermediate, self.options),
+            *(self.gate_up_bias, self.down_bias, self.gated),
+        )
+        return fused_experts(x, experts, ids, weights, **self.gating)
+
+    def extra_repr(self) -> str:
+        sizes = f"experts={len(self.down)}, hidden={self.hidden}, intermediate={self.intermediate}"
+        return f"{sizes}, weights={self.weights}, activation={self.gating['activation']}"
+
+    def _form(self) -> Tensors:
+        form, width = {}, (1 + self.gated) * self.intermediate
+        for name, n, k in (("gate_up", width, self.hidden), ("down", self.hidden, self.intermediate)):
+            values = torch.empty(len(self.down), n, k, dtype=torch.float32, device="meta")
+            form[name], form[f"{name}_scales"] = formats.empty_quantized(
+                values, formats.FORMATS[self.weights], "row_major"
+            )
+            if getattr(self, f"{name}_bias") is not None:
+                form[f"{name}_bias"] = values.new_empty(values.shape[:2])
+        return form
+
+    def _unpack(self) -> Tensors:
+        return {name: getattr(self, name) for name in self._form()} | (self._residue or {})
+
+    def _prepare(self, standard: Tensors, layout: str | None = None) -> Prepared:
+        matrices = {name: standard[name] for name in ("gate_up", "gate_up_scales", "down", "down_scales")}
+        biases = {name: each for name, each in standard.items() if name not in matrices}
+        layout = "row_major" if standard["down"].is_meta else layout
+        experts = prepare_in_layout(
+            layout, *matrices.values(), self.weights, gated=self.gated, **biases, **json.loads(self.options)
+        )
+        host = None if experts.layout == "row_major" else {name: each.cpu() for name, each in matrices.items()}
+        sizes = {"hidden": experts.hidden, "intermediate": experts.intermediate}
+        return {name: getattr(experts, name) for name in standard}, {
+            **sizes,
+            "layout": experts.layout,
+            "_residue": host,
+        }
+
+    def _hold(self, prepared: Prepared) -> None:
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+        ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)  # Here, for a process that only opens a pickle.
+        super()._hold(prepared)
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if not hasattr(module, "mx"):
+        raise RuntimeError(f"these experts are not MX: {IMPLEMENTATION!r} is set by quantize_model and load_model only")
+    return module.mx(hidden_states, top_k_index, top_k_weights)
+
+
+def refusal(module: Any) -> str | None:
+    """Why ``fused_experts`` could not stand in for an experts module, or None."""
+    if reason := selection.unfit_experts(module):
+        return reason
+    (count, _, hidden), (*_, intermediate) = selection.projections(module).values()
+    if count > MAX_EXPERTS or max(hidden, intermediate) > MAX_WIDTH:
+        return f"it has {count} experts of {hidden} x {intermediate}; the limits are {MAX_EXPERTS} and {MAX_WIDTH}"
+    if getattr(module, "has_post_expert_norm", False):
+        return "it normalizes each expert's output, which fused_experts does not"
+    if "forward" in vars(module):
+        return "its forward has been replaced, as offloading does"
+    return None if gating_of(module) else "its gate is not one that fused_experts has"
+
+
+def gate_first(rows: Tensor) -> Tensor:
+    """``[E, 2I, ...]`` whose gate and up rows alternate, with the gate's first."""
+    return rows.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+def interleave(rows: Tensor) -> Tensor:
+    return rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def quantize(module: Any, weights: str, rounding: str) -> dict[str, Quantized]:
+    """The MX bytes of each of a module's two stacks, as ``[E, N, K]``."""
+    quantized = {}
+    for name in selection.projections(module):
+        stack = getattr(module, name).detach()
+        stack = stack.mT if module.is_transposed else stack
+        payload, scales = quantized[name] = formats.empty_quantized(stack, formats.get_format(weights), "row_major")
+        for expert, matrix in enumerate(stack):
+            payload[expert], scales[expert] = ops.quantize(matrix.contiguous(), weights, rounding, "row_major")
+    return quantized
+
+
+def attach(module: Any, quantized: dict[str, Quantized], **options: object) -> None:
+    """Replaces a module's parameters by MX bytes, whose rows are in the module's order."""
+    standard, gating = {}, gating_of(module)
+    assert gating is not None
+    names = list(selection.projections(module))
+    for ours, name in zip(("gate_up", "down"), names, strict=True):
+        tensors = dict(zip((ours, f"{ours}_scales"), quantized[name], strict=True))
+        if module.has_bias:
+            tensors[f"{ours}_bias"] = getattr(module, f"{name}_bias").detach()
+        alternates = ours == "gate_up" and module.has_gate and not module.is_concatenated
+        standard |= {key: gate_first(each) if alternates else each for key, each in tensors.items()}
+    module.mx = MXExperts(standard, gating, module.down_proj.dtype, **options).train(module.training)
+    for name in names + [f"{each}_bias" for each in names if module.has_bias]:
+        delattr(module, name)
+    # All layers share the model's config, and others may not be MX.
+    module.config = copy.copy(module.config)
+    module.config._experts_implementation_internal = IMPLEMENTATION
+
+
+def detached(module: Any) -> dict[str, Quantized | Tensor]:
+    """What ``attach`` took, by the name of the parameter that it replaced."""
+    standard, taken = module.mx._saved(), {}
+    if module.has_gate and not module.is_concatenated:
+        standard |= {name: interleave(each) for name, each in standard.items() if name.startswith("gate_up")}
+    for ours, name in (("gate_up", "gate_up_proj" if module.has_gate else "up_proj"), ("down", "down_proj")):
+        taken[name] = standard[ours], standard[f"{ours}_scales"]
+        if module.has_bias:
+            taken[f"{name}_bias"] = standard[f"{ours}_bias"].to(module.mx.dtype)
+    return taken
