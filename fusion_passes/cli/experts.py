@@ -4,52 +4,76 @@ from typing import Any
 
 import torch
 
-from fusion_passes.cli.models import size
+from fusion_passes import schemes
+from fusion_passes.cli import families
+from fusion_passes.cli.models import is_family, size
 from mx_kernels.backends.experts import Layer
 from mx_kernels.ops import experts
 from mx_kernels.plan.options import Options
-from mx_kernels.spec import experts as reference
 from mx_kernels.spec import formats
+from mx_kernels.spec.experts import Gating
 
 
-def count(config: Any) -> int:
-    return size(config, "num_local_experts", "num_experts", "n_routed_experts")
+def hidden(config: Any) -> int:
+    return size(config, "routed_expert_hidden_size", "moe_latent_size", "hidden_size", needed=True)
 
 
-def _width(config: Any) -> int:
-    return size(config, "moe_intermediate_size", "intermediate_size", needed=True)
+def width(config: Any) -> int:
+    return size(config, "moe_intermediate_size", "expert_intermediate_size", "intermediate_size", needed=True)
 
 
-def mlp_widths(config: Any) -> dict[str, int]:
-    """The intermediate sizes of any plain MLP and any shared experts, which vLLM joins into one."""
-    shared = size(config, "n_shared_experts", "moe_num_shared_experts") + (config.model_type == "llama4_text")
-    widths = {
-        "": size(config, "intermediate_size_mlp", "intermediate_size", needed=not count(config)),
-        "shared ": size(config, "shared_expert_intermediate_size") or shared * _width(config),
-    }
-    return {prefix: width for prefix, width in widths.items() if width}
+def shard(config: Any, ranks: int, expert_parallel: bool) -> int:
+    """The intermediate size on every rank. Two families pad it."""
+    if expert_parallel or ranks == 1:
+        return width(config)
+    part = formats.ceil_div(width(config), ranks)
+    if is_family(config, "gpt_oss"):
+        return formats.round_up(part, formats.BLOCK)
+    if width(config) % ranks:
+        raise ValueError(f"{ranks} ranks do not divide an expert's {width(config)} columns")
+    if is_family(config, "kimi_linear") and size(config, "routed_expert_hidden_size"):
+        return max(part, getattr(config, "min_moe_intermediate_per_partition", 256))
+    return part
+
+
+def gating(config: Any) -> Gating:
+    name = schemes.GATES[families.activation(config)][0]
+    if name != "situ":
+        return Gating(name, *families.clamp(config))
+    gate, up = (getattr(config, f"activation_situ_{each}", None) for each in ("beta", "linear_beta"))
+    return Gating(name, situ=(float(gate or 1), up and float(up)))
 
 
 def layers(
-    config: Any, tp: int, expert_parallel: bool, weights: str, arch: str, dtype: torch.dtype, options: Options
+    config: Any,
+    ranks: int,
+    expert_parallel: bool,
+    weights: str,
+    arch: str,
+    dtype: torch.dtype,
+    options: Options,
+    ids: torch.dtype = torch.int32,
 ) -> list[Layer]:
-    """What vLLM hands ``fused_experts`` on ``tp`` ranks, which split either each expert or their number."""
-    total, hidden, width = count(config), config.hidden_size, _width(config)
-    whole = expert_parallel and tp > 1
-    if width % (formats.BLOCK * (parts := 1 if whole else tp)):
-        raise ValueError(f"tp={tp} does not split an expert's {width} columns into multiples of {formats.BLOCK}")
-    width //= parts
+    """What vLLM hands ``fused_experts`` on ``ranks`` GPUs, which split either each expert or their number."""
+    total, whole, gate = families.expert_count(config), expert_parallel and ranks > 1, gating(config)
+    if (part := shard(config, ranks, whole)) % formats.BLOCK:
+        raise ValueError(
+            f"tp={ranks} does not split an expert's {width(config)} columns into multiples of {formats.BLOCK}"
+        )
+    problem = experts.problem_of(
+        arch, weights, experts.mx_layout(arch, options), hidden(config), part, dtype, options, gate.gated
+    )
     return [
         Layer(
-            **vars(experts.problem_of(arch, weights, experts.mx_layout(arch, options), hidden, width, dtype, options)),
+            **vars(problem),
             experts=local,
             mapped=total * whole,
-            top_k=size(config, "num_experts_per_tok", needed=True),
-            scale_counts=(2 * width, hidden),
+            top_k=size(config, "top_k_experts", "moe_k", "num_experts_per_token", "num_experts_per_tok", needed=True),
+            scale_counts=(problem.n, problem.k),
             per_tensor_activations=False,
-            weight_on_input=config.model_type == "llama4_text",
-            gating=reference.SILU,
-            routing_dtypes=(torch.int32, torch.float32, torch.int32),
+            weight_on_input=is_family(config, "llama4"),
+            gating=gate,
+            routing_dtypes=(ids, torch.float32, torch.int32 if whole else ids),
         )
-        for local in (sorted({total // tp, formats.ceil_div(total, tp)} - {0}) if whole else [total])
+        for local in (sorted({total // ranks, formats.ceil_div(total, ranks)} - {0}) if whole else [total])
     ]

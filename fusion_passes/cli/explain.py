@@ -1,23 +1,27 @@
-"""List a model's fusion sites and each GEMM's backend by M, from its config alone."""
+"""Say which of a model's layers run on our kernels, and what fuses, from its config alone."""
 
 import argparse
 import dataclasses
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch._subclasses import FakeTensorMode
 
 import mx_kernels as mx
 from fusion_passes import inspection
-from fusion_passes.cli import arguments, models
+from fusion_passes.cli import arguments, experts, families, models, placement
+from fusion_passes.cli.placement import Model, Placed, any_layer, counted, print_section
 from fusion_passes.fusion_pass import FusionPass
-from fusion_passes.report import Site
+from fusion_passes.report import Gemm, Report, Site
 from mx_kernels.backends import Problem
 from mx_kernels.build import machine
 from mx_kernels.plan import dispatch
 from mx_kernels.plan.options import Options
+from mx_kernels.spec import formats
+
+_NO_CLASS = "transformers has no class for this model"
 
 
 class _PassForArch(FusionPass):
@@ -38,42 +42,136 @@ class _PassForArch(FusionPass):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face name, a folder or a config file")
     parser.add_argument("--arch", type=arguments.arch, help="such as sm_100 or gfx950; default: this GPU, or sm_90")
-    arguments.add_formats(parser)
+    placement.add_ranks(parser, with_experts=True)
+    choices = list(formats.FORMATS)
+    parser.add_argument("--weights", type=arguments.name, choices=choices, help="default: the checkpoint's, or mxfp8")
+    parser.add_argument("--activations", type=arguments.name, choices=choices, help="default: the best for the GPU")
     parser.add_argument("--layers", type=arguments.positive, help="trace only this many layers, which is quicker")
 
 
-def _any_layer(module: str) -> str:
-    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module)
+def _describe(layer: Placed, model: Model, fusion: _PassForArch) -> str:
+    arch, options, weights = fusion.named, fusion.options, layer.scheme.weights
+    activations = dispatch.default_activations(arch, weights, options)
+    if layer.linear is None:
+        shard = experts.layers(
+            model.config, model.ranks, model.expert_parallel, weights, arch, torch.bfloat16, options
+        )[-1]
+        chosen = dispatch.choose(shard, options)
+        low = f"{chosen.low.name} up to {chosen.low_m_max} tokens an expert, then " * bool(chosen.low_m_max)
+        sizes = f"{shard.experts} experts of H={shard.hidden} I={shard.intermediate}, top {shard.top_k}"
+        how = f"{sizes}, {families.activation(model.config)}: fused_experts on {low}{chosen.high.name}"
+    elif shape := layer.linear.shape:
+        how = str(
+            Gemm(*shape, fusion.buckets(Problem(arch, weights, activations, *shape, "row_major"), options), "auto")
+        )
+    else:
+        how = "the config does not give the shapes of this block"
+    remarks = ", which the checkpoint does not ask for" * (layer.scheme.activations != "quantized")
+    remarks += "; a rotation of its input keeps it from fusing" * layer.scheme.rotated
+    return f"{any_layer(layer.name)}: {weights} weights, {activations} activations{remarks}\n    {how}"
 
 
-def _grouped(sites: Iterable[Site]) -> Iterator[str]:
-    for site, count in Counter(dataclasses.replace(each, module=_any_layer(each.module)) for each in sites).items():
-        yield f"{count:3} x {site}".replace("\n", "\n    ")
+def _print_layers(layers: Sequence[Placed], model: Model, fusion: _PassForArch) -> None:
+    ours = [each for each in layers if each.refusal is None]
+    # Layers of one kind have one description, which reads the tuning tables.
+    kinds = [(any_layer(each.name), each.scheme, each.linear and each.linear.shape) for each in ours]
+    texts = {kind: _describe(each, model, fusion) for kind, each in dict(zip(kinds, ours, strict=True)).items()}
+    print_section("On our kernels in vLLM", counted(texts[kind] for kind in kinds))
+    print_section("Left to vLLM", placement.left_to_vllm(layers))
+
+
+def _grouped(sites: Iterable[Site]) -> list[str]:
+    return counted(str(dataclasses.replace(each, module=any_layer(each.module))) for each in sites)
+
+
+def _trace(module: Any, fusion: _PassForArch, left: dict[str, str]) -> Report:
+    # Inductor drops all work on the meta device, so the model becomes fake CPU tensors, which hold no data either.
+    with FakeTensorMode(allow_non_fake_inputs=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Dynamo detected")  # about transformers' code, which the user cannot change
+        tokens = torch.zeros(1, 8, dtype=torch.long)
+        report = inspection.report_of(fusion.run, module.to_empty(device="cpu"), tokens, use_cache=False)
+    print_section("Fused", _grouped(report.fused))
+    print_section("Skipped", _grouped(report.skipped))
+    print_section("Quantized on their own", _grouped(report.plain))
+    print_section("Not quantized", counted(f"{any_layer(name)}: {reason}" for name, reason in left.items()))
+    passed_over = (f"  {why}" for gemm in report.gemms for why in gemm.buckets.passed_over)
+    print_section("Backends passed over", list(dict.fromkeys(passed_over)))
+    print(f"\n{report.summary()}")
+    return report
+
+
+def _as_quantized_here(model: Model, weights: str, depth: int | None, fusion: _PassForArch) -> bool:
+    """A model that is yet to be quantized. Returns whether anything of ours would run it."""
+    activations = dispatch.default_activations(fusion.named, weights, fusion.options)
+    layers, traced = list(model.experts(fusion.named, fusion.options, weights)), models.has_class(model.file)
+    module = models.weightless(model.file, depth) if traced else None
+    name = type(module).__name__ if traced else _architecture(model)
+    print(f"{name} with {weights} weights and {activations} activations on {fusion.named}", flush=True)
+    _print_layers(layers if traced else [*model.dense(fusion.named, fusion.options, weights), *layers], model, fusion)
+    if not traced:
+        print(f"\nNo fusion sites are listed, since {_NO_CLASS}")
+        return True
+    report = _trace(module, fusion, mx.quantize_model(module, weights, activations))
+    return bool(report.fused) or any(each.refusal is None for each in layers)
+
+
+def _architecture(model: Model) -> str:
+    return (model.file.get("architectures") or [f"A {model.file.get('model_type')} model"])[0]
+
+
+def _depth(layers: Sequence[Placed]) -> int:
+    """How many layers show every kind of dense one, and a norm that follows another layer."""
+    first = {(any_layer(each.name), each.scheme): int(each.name.split(".")[2]) for each in reversed(layers)}
+    return max(2, 1 + max(first.values(), default=0))
+
+
+def _trace_checkpoint(model: Model, depth: int | None, fusion: _PassForArch) -> Report:
+    module = models.weightless(model.file, depth)
+    head = module.get_output_embeddings()
+    for name, layer in list(module.named_modules()):
+        if type(layer) is torch.nn.Linear and layer is not head and layer.in_features % formats.BLOCK == 0:
+            scheme = model.quantization.dense(name)
+            if scheme.is_mx and not scheme.rotated:
+                activations = dispatch.default_activations(fusion.named, scheme.weights, fusion.options)
+                module.set_submodule(name, mx.MXLinear.from_linear(layer, scheme.weights, activations))
+    count = module.config.num_hidden_layers
+    print(f"\nThe pass on transformers' {type(module).__name__}, with {count} of its layers:", flush=True)
+    return _trace(module, fusion, {})
+
+
+def _as_stored(model: Model, depth: int | None, fusion: _PassForArch) -> bool:
+    """A quantized checkpoint. Returns whether anything of ours runs it, with no layer falling back."""
+    held = " and ".join(dict.fromkeys(each.weights for each in model.quantization.schemes)) or "no quantized"
+    print(f"{_architecture(model)} on {fusion.named}; its {model.quantization.method} config declares {held} weights")
+    try:
+        dense = list(model.dense(fusion.named, fusion.options))
+        layers = [*dense, *model.experts(fusion.named, fusion.options)]
+    except models.UnknownLayoutError as unknown:
+        print(f"\nIts layers are not listed, since {unknown.cause}")
+        dense, layers = [], []
+    _print_layers(layers, model, fusion)
+    print("\nEmbeddings, routers, the output head and any vision tower are not listed")
+    if model.tp == 1 and models.is_family(model.config, "deepseek_v41"):
+        print("On several GPUs vLLM keeps this model's dense layers to itself; give --tp")
+    obstacles = {
+        "no dense layer is MX": not (any(each.scheme.is_mx for each in dense) if dense else model.formats),
+        "vLLM does not compile this model": not families.is_compiled(model.config) and depth is None,
+        _NO_CLASS: not models.has_class(model.file),
+    }
+    if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
+        print(f"No fusion sites are listed, since {obstacle}")
+    fused = not obstacle and _trace_checkpoint(model, depth or _depth(dense), fusion).fused
+    falls_back = any(each.refusal and each.refusal.is_fallback for each in layers)
+    return not falls_back and (bool(fused) or any(each.refusal is None for each in layers))
 
 
 def run(args: argparse.Namespace) -> int:
     arch = args.arch or (machine.device_arch(torch.device("cuda")) if torch.cuda.is_available() else "sm_90")
     fusion = _PassForArch(arch, activations=args.activations)
-    activations = dispatch.default_activations(arch, args.weights, fusion.options)
-    model = models.weightless(args.model, args.layers)
-    left = mx.quantize_model(model, args.weights, activations)
-    print(f"{type(model).__name__} with {args.weights} weights and {activations} activations on {arch}", flush=True)
-    # Inductor drops all work on the meta device, so the model becomes fake CPU tensors, which hold no data either.
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        tokens = torch.zeros(1, 8, dtype=torch.long)
-        report = inspection.report_of(fusion.run, model.to_empty(device="cpu"), tokens, use_cache=False)
-    sections = {
-        "Fused": list(_grouped(report.fused)),
-        "Skipped": list(_grouped(report.skipped)),
-        "Quantized on their own": list(_grouped(report.plain)),
-        "Not quantized": [
-            f"{count:3} x {text}"
-            for text, count in Counter(f"{_any_layer(name)}: {reason}" for name, reason in left.items()).items()
-        ],
-        "Backends passed over": list(dict.fromkeys(f"  {why}" for g in report.gemms for why in g.buckets.passed_over)),
-    }
-    for title, lines in sections.items():
-        if lines:
-            print(f"\n{title}:", *lines, sep="\n")
-    print(f"\n{report.summary()}")
-    return int(fusion.options.strict and not report.fused)
+    model = Model(args.model, args.tp, args.dp, args.expert_parallel)
+    chosen = model.chosen_formats(args.weights and [args.weights], ["mxfp8"])
+    if model.quantization.method and set(chosen) <= set(model.formats):
+        works = _as_stored(model, args.layers, fusion)
+    else:
+        works = _as_quantized_here(model, chosen[0], args.layers, fusion)
+    return int(fusion.options.strict and not works)

@@ -1,10 +1,23 @@
 """Hugging Face models, from a name, a folder or a config file."""
 
+import copy
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+
+from mx_kernels.models import files
+
+_MODELOPT = "hf_quant_config.json"
+
+
+class UnknownLayoutError(ValueError):
+    """The config does not give a layer's shape in a way that we know."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}; give its shapes with --shape, in place of the model")
+        self.cause = cause
 
 
 def transformers() -> ModuleType:
@@ -15,34 +28,70 @@ def transformers() -> ModuleType:
     return transformers
 
 
-def load_config(model: str) -> Any:
-    """The configuration of the model's text decoder."""
+def read_config(model: str) -> dict[str, Any]:
+    """All of ``config.json``. ModelOpt may keep its ``quantization_config`` in a file beside it."""
     path = Path(model).expanduser()
     if (path.is_absolute() or model.startswith(".") or path.suffix == ".json") and not path.exists():
         raise FileNotFoundError(f"{model} does not exist; give a Hugging Face name, a folder or a config file")
-    if path.is_dir() and not (path / "config.json").exists():
-        raise FileNotFoundError(f"the folder {model} has no config.json")
-    return transformers().AutoConfig.from_pretrained(path if path.exists() else model).get_text_config()
+    if not path.exists():
+        download = transformers().utils.cached_file
+        path = Path(download(model, files.CONFIG))
+        download(model, _MODELOPT, _raise_exceptions_for_missing_entries=False)
+    config = files.read_json(path := path / files.CONFIG if path.is_dir() else path)
+    if not config.get("quantization_config") and path.name == files.CONFIG and path.with_name(_MODELOPT).exists():
+        config["quantization_config"] = files.read_json(path.with_name(_MODELOPT))
+    return config
+
+
+def has_class(config: dict[str, Any]) -> bool:
+    return config.get("model_type") in transformers().CONFIG_MAPPING
+
+
+def _transformers_config(config: dict[str, Any]) -> Any:
+    if not has_class(config):
+        raise ValueError(f"transformers has no class for the model_type {config.get('model_type')!r}")
+    return transformers().CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).get_text_config()
+
+
+def load_config(model: str) -> Any:
+    """transformers' configuration of the model's text decoder."""
+    return _transformers_config(read_config(model))
+
+
+def decoder(config: dict[str, Any]) -> SimpleNamespace:
+    """The text decoder's fields as the file has them, over the defaults of transformers' class if there is one."""
+    own = config.get("text_config") or config.get("llm_config") or config
+    fields = {"model_type": config.get("model_type"), "dtype": config.get("dtype") or config.get("torch_dtype")}
+    stated = {name: each for name, each in own.items() if each is not None}
+    if has_class(config):
+        known = _transformers_config(config)
+        defaults = {name: each for name, each in known.to_dict().items() if each is not None}
+        aliases = {alias: defaults[name] for alias, name in known.attribute_map.items() if name in defaults}
+        fields |= aliases | defaults
+    return SimpleNamespace(**fields | stated)
+
+
+def is_family(config: Any, *starts: str) -> bool:
+    return str(getattr(config, "model_type", "")).startswith(starts)
 
 
 def size(config: Any, *names: str, needed: bool = False) -> int:
     """A size that families name differently. It is 0 if the configuration has none of the names."""
-    advice = "give its shapes with --shape, in place of the model"
-    try:
-        found = next(filter(None, (getattr(config, name, None) for name in names)), 0)
-    except RuntimeError:  # transformers refuses to read one that varies.
-        found = None
-    if not isinstance(found, int):
-        raise ValueError(f"the {names[-1]} of a {config.model_type} model varies between layers; {advice}")
+    name = next((name for name in names if getattr(config, name, None)), names[-1])
+    found, family = getattr(config, name, None) or 0, getattr(config, "model_type", None)
+    if isinstance(found, list):
+        raise UnknownLayoutError(f"the {name} of a {family} model varies between layers")
+    if not isinstance(found, int) or found < 0:
+        raise ValueError(f"the config's {name} is {found!r}, not a whole number")
     if needed and not found:
-        raise ValueError(f"a {config.model_type} model has no {names[-1]}; {advice}")
+        raise UnknownLayoutError(f"a {family} model has no {name}")
     return found
 
 
-def weightless(model: str, layers: int | None = None) -> Any:
-    """The unquantized bf16 model on the meta device, with at most ``layers`` layers. Only its config is read."""
-    config = load_config(model)
+def weightless(config: dict[str, Any], layers: int | None = None) -> Any:
+    """The unquantized bf16 model on the meta device, with at most ``layers`` layers."""
+    text = _transformers_config(config)
     if layers is not None:
-        config.num_hidden_layers = min(layers, config.num_hidden_layers)
+        text.num_hidden_layers = min(layers, text.num_hidden_layers)
     with torch.device("meta"):
-        return transformers().AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return transformers().AutoModelForCausalLM.from_config(text, dtype=torch.bfloat16).eval()

@@ -1,53 +1,169 @@
-"""The GEMM shapes of a decoder's dense layers, from its configuration."""
+"""A decoder's linear layers as vLLM builds them, from its configuration."""
 
-import argparse
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fusion_passes.cli import arguments, experts, models
-from mx_kernels.spec import formats
+from fusion_passes.cli import experts, families
+from fusion_passes.cli.models import is_family, size
+
+_LABELS = {"qkv_proj": "qkv", "o_proj": "o", "gate_up_proj": "gate_up", "down_proj": "down"}
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One rank's shard. The shape is None for a block whose layers we do not know."""
+
+    name: str
+    shape: tuple[int, int] | None
+    after: str | None = None
+    """What comes before it that may be fused: "norm" or "act"."""
+    parts: tuple[tuple[str, int], ...] = ()
+    """The checkpoint's matrices that it joins, each with its N."""
+    bypass: str | None = None
+    """Why vLLM would not call our kernel for it on Hopper."""
+
+    @property
+    def label(self) -> str:
+        last = self.name.rpartition(".")[2]
+        return "shared " * ("shared" in self.name) + _LABELS.get(last, last)
+
+    def unmerged(self) -> list["Linear"]:
+        parent, k = self.name.rpartition(".")[0], self.shape[1] if self.shape else 0
+        return [Linear(f"{parent}.{name}", (n, k), self.after) for name, n in self.parts] or [self]
+
+
+def _joined(name: str, k: int, **parts: int) -> Linear:
+    return Linear(name, (sum(parts.values()), k), "norm", tuple(parts.items()))
+
+
+def _share(total: int, tp: int, what: str) -> int:
+    if total % tp:
+        raise ValueError(f"tp={tp} does not divide {what.format(total)}")
+    return total // tp
+
+
+def _heads(config: Any, tp: int, field: str = "num_attention_heads") -> int:
+    return _share(size(config, field, needed=True), tp, "{} heads")
+
+
+def _attention(config: Any, index: int, hidden: int, tp: int) -> Iterator[Linear]:
+    heads = _heads(config, tp)
+    head = size(config, "head_dim") or hidden // (heads * tp)
+    q, kv = heads * head, max(1, (size(config, "num_key_value_heads") or heads * tp) // tp) * head
+    parts = {"q_proj": q * (1 + is_family(config, "qwen3_next", "qwen3_5")), "k_proj": kv, "v_proj": kv}
+    if is_family(config, "minimax_m3") and config.layer_types[index] != "full_attention":
+        parts |= {"index_q_proj": kv, "index_k_proj": head}
+    yield _joined("qkv_proj", hidden, **parts)
+    yield Linear("o_proj", (hidden, q))
+
+
+def _indexer(config: Any) -> Linear:
+    width = size(config, "index_n_heads", needed=True) * size(config, "index_head_dim", needed=True)
+    return Linear("indexer.wq_b", (width, size(config, "q_lora_rank", needed=True)), "norm")
+
+
+def _latent_attention(config: Any, hidden: int, tp: int) -> Iterator[Linear]:
+    fields = "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"
+    (latent, plain, value), rotary = (
+        (size(config, each, needed=True) for each in fields),
+        size(config, "qk_rope_head_dim"),
+    )
+    heads = _heads(config, tp)
+    if rank := size(config, "q_lora_rank"):
+        yield _joined("fused_qkv_a_proj", hidden, q_a_proj=rank, kv_a_proj_with_mqa=latent + rotary)
+    else:
+        yield Linear("kv_a_proj_with_mqa", (latent + rotary, hidden), "norm")
+    yield Linear("q_b_proj" if rank else "q_proj", (heads * (plain + rotary), rank or hidden), "norm")
+    yield Linear("kv_b_proj", (heads * (plain + value), latent), "norm")
+    yield Linear("o_proj", (hidden, heads * value))
+    if size(config, "index_topk"):
+        yield _indexer(config)
+
+
+def _deepseek_v4_attention(config: Any, index: int, hidden: int, tp: int) -> Iterator[Linear]:
+    fields = "q_lora_rank", "head_dim", "o_lora_rank", "o_groups"
+    (rank, head, out, groups), heads = (size(config, each, needed=True) for each in fields), _heads(config, tp)
+    yield _joined("fused_wqa_wkv", hidden, wq_a=rank, wkv=head)
+    yield Linear("wq_b", (heads * head, rank))
+    batched = "vLLM multiplies it group by group, with a kernel of its own"
+    yield Linear("wo_a", (groups * out // tp, heads * tp * head // groups), bypass=batched)
+    yield Linear("wo_b", (hidden, groups * out // tp))
+    sources, ratios = (getattr(config, each, None) for each in ("index_source_layer_ids", "compress_ratios"))
+    if index in sources if sources else ratios and ratios[index] == 4:
+        yield _indexer(config)
+
+
+def _gated_delta_net(config: Any, hidden: int, tp: int) -> Iterator[Linear]:
+    heads = _heads(config, tp, "linear_num_value_heads")
+    keys = _heads(config, tp, "linear_num_key_heads") * size(config, "linear_key_head_dim", needed=True)
+    values = heads * size(config, "linear_value_head_dim", needed=True)
+    first = _joined("in_proj_qkvz", hidden, in_proj_qkv=2 * keys + values, in_proj_z=values)
+    second = _joined("in_proj_ba", hidden, in_proj_b=heads, in_proj_a=heads)
+    yield from (replace(each, parts=()) if is_family(config, "qwen3_next") else each for each in (first, second))
+    yield Linear("out_proj", (hidden, values))
+
+
+def _mlp(config: Any, hidden: int, width: int, tp: int) -> Iterator[Linear]:
+    width = _share(width, tp, "an intermediate size of {}")
+    if families.activation(config).endswith("_no_mul"):
+        yield Linear("up_proj", (width, hidden), "norm")
+    else:
+        yield _joined("gate_up_proj", hidden, gate_proj=width, up_proj=width)
+    yield Linear("down_proj", (hidden, width), "act")
+
+
+def _beside_experts(config: Any, hidden: int, tp: int) -> Iterator[Linear]:
+    """The shared experts, which vLLM joins into one, and the projections to and from a latent width."""
+    count = size(config, "n_shared_experts", "num_shared_experts", "moe_num_shared_experts") + is_family(
+        config, "llama4"
+    )
+    whole = "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size"
+    if width := size(config, *whole) or count * experts.width(config):
+        yield from _under(families.names(config).shared, _mlp(config, hidden, width, tp))
+    if (latent := experts.hidden(config)) != hidden:
+        is_nemotron = is_family(config, "nemotron_h")
+        yield Linear("fc1_latent_proj" if is_nemotron else "routed_expert_down_proj", (latent, hidden))
+        yield Linear("fc2_latent_proj" if is_nemotron else "routed_expert_up_proj", (hidden, latent))
+
+
+def _under(parent: str, layers: Iterator[Linear]) -> Iterator[Linear]:
+    return (replace(each, name=f"{parent}.{each.name}") for each in layers)
+
+
+def _block(config: Any, index: int, kind: str, tp: int) -> Iterator[Linear]:
+    hidden, names = size(config, "hidden_size", needed=True), families.names(config)
+    if kind == "mlp":
+        width = size(config, "dense_intermediate_size", "intermediate_size_mlp", "intermediate_size", needed=True)
+        yield from _under(names.mlp, _mlp(config, hidden, width, tp))
+    elif kind == "moe":
+        yield from _under(names.moe, _beside_experts(config, hidden, tp))
+    elif kind == "linear_attention" and size(config, "linear_num_value_heads"):
+        yield from _under("linear_attn", _gated_delta_net(config, hidden, tp))
+    elif kind != "attention":
+        size(config, "num_attention_heads", needed=True)
+        yield Linear(
+            f"{kind if kind != 'linear_attention' and names.attention != 'mixer' else names.attention}.in_proj", None
+        )
+    elif is_family(config, "deepseek_v4"):
+        yield from _under(names.attention, _deepseek_v4_attention(config, index, hidden, tp))
+        if index in (getattr(config, "engram_layer_ids", None) or ()):
+            k = (config.engram_max_ngram_size - 1) * config.engram_n_heads * config.engram_head_dim
+            yield Linear("engram.wkv", (hidden * (config.hc_mult + 1) // tp, k))
+    elif size(config, "kv_lora_rank"):
+        yield from _under(names.attention, _latent_attention(config, hidden, tp))
+    else:
+        yield from _under(names.attention, _attention(config, index, hidden, tp))
+
+
+def linears(config: Any, tp: int, merged: bool = True) -> Iterator[Linear]:
+    """The layers on one of ``tp`` ranks, but for routers. vLLM merges q, k and v, and gate and up."""
+    copied = "on several GPUs vLLM runs a bf16 copy of it" if tp > 1 and is_family(config, "deepseek_v41") else None
+    for index, kind, own in families.blocks(config):
+        for each in _under(f"model.layers.{index}", _block(own, index, kind, tp)):
+            yield from [replace(each, bypass=each.bypass or copied)] if merged else each.unmerged()
 
 
 def of_config(config: Any, tp: int, merged: bool = True) -> dict[str, tuple[int, int]]:
-    """N and K of each projection on one of ``tp`` ranks. vLLM merges q, k and v, and gate and up."""
-    hidden, heads = (models.size(config, name, needed=True) for name in ("hidden_size", "num_attention_heads"))
-    widths = experts.mlp_widths(config)
-    if any(size % tp for size in (heads, *widths.values())):
-        sizes = "".join(f" and an intermediate size of {width}" for width in widths.values())
-        raise ValueError(f"tp={tp} does not divide {heads} heads{sizes}")
-    head = models.size(config, "head_dim") or hidden // heads
-    q, kv = heads // tp * head, max(1, (models.size(config, "num_key_value_heads") or heads) // tp) * head
-    shapes = {"qkv": (q + 2 * kv, hidden)} if merged else {"q": (q, hidden), "k, v": (kv, hidden)}
-    shapes["o"] = (hidden, q)
-    for prefix, width in widths.items():
-        shapes[prefix + ("gate_up" if merged else "gate, up")] = ((1 + merged) * width // tp, hidden)
-        shapes[prefix + "down"] = (hidden, width // tp)
-    return shapes
-
-
-def _shape(text: str) -> tuple[int, int]:
-    n, separator, k = text.lower().partition("x")
-    if not separator:
-        raise argparse.ArgumentTypeError(f"{text!r} is not N x K, such as 4096x14336")
-    return arguments.positive(n), arguments.positive(k)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="a Hugging Face name, a folder or a config file")
-    parser.add_argument("--tp", type=arguments.positive, default=1, help="tensor-parallel size (default: 1)")
-    parser.add_argument("--unmerged", action="store_true", help="separate q, k, v, gate and up, as in transformers")
-    parser.add_argument("--shape", type=_shape, nargs="+", default=[], metavar="NxK", help="further weight shapes")
-    formats_ = list(formats.FORMATS)
-    parser.add_argument(
-        "--weights", type=arguments.name, choices=formats_, nargs="+", default=formats_, help="default: both"
-    )
-
-
-def from_arguments(args: argparse.Namespace) -> dict[str, tuple[int, int]]:
-    shapes = of_config(models.load_config(args.model), args.tp, not args.unmerged) if args.model else {}
-    shapes |= {f"{n}x{k}": (n, k) for n, k in args.shape}
-    if not shapes:
-        raise ValueError("name a model, or give --shape NxK")
-    for name, (_, k) in shapes.items():
-        if k % formats.BLOCK:
-            raise ValueError(f"{name} has K={k}, which is not a multiple of {formats.BLOCK}")
-    return shapes
+    """N and K of each kind of projection, in the last layer that has it."""
+    return {each.label: each.shape for each in linears(config, tp, merged) if each.shape}

@@ -4,17 +4,18 @@ import argparse
 import os
 from pathlib import Path
 
+import filelock
 import torch
 from tqdm import tqdm
 
-from fusion_passes.cli import arguments, projections
+from fusion_passes.cli import arguments, placement
 from mx_kernels.build import machine
 from mx_kernels.plan import options, tuning
 from mx_kernels.tools import tuner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    projections.add_arguments(parser)
+    placement.add_arguments(parser, with_experts=False)
     parser.add_argument("--m", type=arguments.positive, nargs="+", default=tuner.DEFAULT_MS, help="token counts")
     parser.add_argument(
         "--output", type=Path, default=Path("mx-tuning.json"), help="a table to write or extend (default: %(default)s)"
@@ -44,13 +45,23 @@ def report(title: str, results: dict[int, dict[str, tuner.Timing]], entry: tunin
     return "\n".join(lines)
 
 
+def record(path: Path, table: tuning.Table, shape: tuning.Shape, entry: tuning.Entry) -> None:
+    """Adds an entry to what the file holds by now, since other runs may be extending it too."""
+    with filelock.FileLock(f"{(path := path.resolve())}.lock"):
+        present = tuning.to_extend(path, table.arch, table.gpu)
+        present.entries[shape] = entry
+        tuning.write(path, present)
+
+
 def run(args: argparse.Namespace) -> None:
-    shapes, settings = projections.from_arguments(args), options.resolve()
+    found = placement.from_arguments(args, "sm_90", settings := options.resolve())
+    if not (work := {(weights, *layer.shape): layer.label for weights, layer in found.dense if layer.shape}):
+        advice = "; its experts are tuned by benchmarks/benchmark_cutlass_moe_fp8.py --tune" * bool(found.experts)
+        raise ValueError(f"by its quantization_config, the model has no dense MX layer of ours to tune{advice}")
     if not torch.cuda.is_available():
         raise RuntimeError("tuning measures a GPU, and none was found")
     device = torch.device("cuda", torch.cuda.current_device())
     table, ms = _table(args.output, device), sorted({tuning.bucket(m) for m in args.m})
-    work = {(weights, n, k): name for weights in args.weights for name, (n, k) in shapes.items()}
     print(f"{table.gpu}: quantize and GEMM, with cold weights. * marks a tile that beats the built-in rule.")
     with tqdm(total=len(work) * len(ms), disable=None) as progress:
         for shape, name in work.items():
@@ -58,7 +69,6 @@ def run(args: argparse.Namespace) -> None:
             for m in ms:
                 results[m] = measurer.measure(m)
                 progress.update()
-            table.entries[shape] = tuner.summarize(results)
-            tuning.write(args.output, table)
-            progress.write(report("{} ({}, {} x {})".format(name, *shape), results, table.entries[shape]))
+            record(args.output, table, shape, entry := tuner.summarize(results))
+            progress.write(report("{} ({}, {} x {})".format(name, *shape), results, entry))
     print(f"Use it with MX_FUSION_TUNING_TABLE={args.output.absolute()}")

@@ -1,29 +1,25 @@
 """Build the kernels that a model needs, ahead of its first start. With --arch this needs no GPU."""
 
 import argparse
+import itertools
 import os
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from fusion_passes.cli import arguments, experts, models, projections
+from fusion_passes import schemes
+from fusion_passes.cli import arguments, experts, families, placement
+from fusion_passes.cli.projections import Linear
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options
 from mx_kernels.spec import formats
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-_ACTIVATIONS = {
-    **dict.fromkeys(["silu", "swish"], "silu"),
-    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
-    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"], "gelu_tanh"),
-}
-"""By their names in transformers."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    projections.add_arguments(parser)
-    parser.add_argument("--expert-parallel", action="store_true", help="as vLLM's --enable-expert-parallel")
+    placement.add_arguments(parser, with_experts=True)
     parser.add_argument("--arch", type=arguments.arch, help="such as sm_90, sm_100 or gfx950; default: this GPU")
     parser.add_argument(
         "--activations", type=arguments.name, choices=list(formats.FORMATS), help="default: the best for the GPU"
@@ -40,38 +36,44 @@ def _arch(named: str | None) -> str:
     return named or machine.device_arch(torch.device("cuda"))
 
 
-def _after(projection: str, config: Any) -> list[str]:
+def _after(layer: Linear, config: Any) -> list[Any]:
     """What may come before a projection. For a bare shape that is anything."""
-    if projection[0].isdigit():
-        return ["norm", *formats.ACTIVATIONS]
-    if projection == "down":
-        names = (getattr(config, field, None) for field in ("hidden_act", "hidden_activation"))
-        return [_ACTIVATIONS[name] for name in names if name in _ACTIVATIONS]
-    return [] if projection == "o" or projection.startswith("shared") else ["norm"]
+    if layer.after == "any":
+        return ["norm", *((name, None, 1.0, 0.0) for name in formats.ACTIVATIONS)]
+    if layer.after == "act":
+        name = schemes.GATES.get(families.activation(config), [None])[0]
+        return [(name, *families.clamp(config))] if name in formats.ACTIVATIONS else []
+    return [layer.after] if layer.after else []
 
 
-def _runs_experts(config: Any, arch: str, settings: options.Options) -> bool:
-    """Otherwise vLLM keeps its own kernel for them."""
-    ours = arch == "sm_90" and "moe" not in settings.disable and settings.gemm_backend != "cutedsl"
-    return ours and experts.count(config) > 0 and _after("down", config) == ["silu"]
+def _dtype(config: Any) -> str:
+    stated = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
+    return "float16" if stated == "float16" else "bfloat16"
 
 
 def run(args: argparse.Namespace) -> None:
     arch, settings = _arch(args.arch), options.resolve(activations=args.activations)
-    shapes, config = projections.from_arguments(args), args.model and models.load_config(args.model)
-    dtype = args.dtype or ("float16" if getattr(config, "dtype", None) == torch.float16 else "bfloat16")
+    work = placement.from_arguments(args, arch, settings)
+    config = work.model and work.model.config
+    if not work.formats:
+        print("The quantization_config has no MXFP8 or MXFP4 layer, so there is nothing to build")
+        return
 
     from mx_kernels.tools import warmup  # It imports Triton, which the other commands can do without.
 
-    kernels = warmup.Kernels(arch, _DTYPES[dtype], settings)
-    for weights in args.weights:
-        for name, (n, k) in shapes.items():
-            kernels.add(weights, n, k, _after(name, config))
-        if _runs_experts(config, arch, settings):
-            for layer in experts.layers(config, args.tp, args.expert_parallel, weights, arch, kernels.dtype, settings):
-                kernels.add_experts(layer)
+    kernels = warmup.Kernels(arch, _DTYPES[dtype := args.dtype or _dtype(config)], settings)
+    for weights, shape, after in dict.fromkeys(
+        (each, layer.shape, (*_after(layer, config),)) for each, layer in work.dense
+    ):
+        kernels.add(weights, *shape, after)
+    # The dispatchers that exchange tokens between data-parallel ranks may ask the router for int64 ids.
+    for weights, ids in itertools.product(work.experts, (torch.int32, torch.int64)[: 1 + (args.dp > 1)]):
+        ranks = args.tp * args.dp, args.expert_parallel
+        for layer in experts.layers(config, *ranks, weights, arch, kernels.dtype, settings, ids):
+            for form in kernels.forms(layer):
+                kernels.add_experts(form)
     total, jobs = len(kernels.needed), args.jobs or len(os.sched_getaffinity(0))
-    print(f"{total} kernels for {' and '.join(args.weights)} weights, in {dtype}, on {arch}", flush=True)
+    print(f"{total} kernels for {' and '.join(work.formats)} weights, in {dtype}, on {arch}", flush=True)
     for _ in tqdm(kernels.build(jobs), total=total, unit="kernel"):
         pass
     print(f"They are in {jit.cache_dir(settings.cache_dir)}")

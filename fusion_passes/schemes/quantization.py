@@ -15,8 +15,8 @@ JOINED = {
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
 """vLLM's layers that hold several of a checkpoint's matrices."""
-_ROOTS = ("language_model.model.", "model.language_model.", "model.")
-"""What comes before ``layers`` in a multimodal model, in vLLM and in transformers, and in a text model."""
+_ROOTS = ("language_model.model.", "model.language_model.", "model.", "backbone.")
+"""What comes before ``layers`` in a multimodal model, in vLLM and in transformers, and in text models."""
 
 
 def _spellings(name: str) -> list[str]:

@@ -15,18 +15,15 @@ from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
 from fusion_passes.cli import experts, main, projections
 from mx_kernels import ops
 from mx_kernels.backends import cpu
-from mx_kernels.backends.experts import Routing
-from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
 from mx_kernels.backends.triton import gemm, launch, producers
 from mx_kernels.build import jit, machine
-from mx_kernels.ops.moe import layer_of
+from mx_kernels.ops import moe
+from mx_kernels.ops.experts import prepare_in_layout
 from mx_kernels.plan import dispatch, options
-from mx_kernels.plan.pipeline import Pipeline
-from mx_kernels.spec.experts import SILU
+from mx_kernels.spec import formats
 from mx_kernels.tools import warmup
 from tests.passes.helpers import Captured
 
@@ -47,7 +44,7 @@ class AsOnAGpu(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "mx_kernels" and "quant" in operator.__name__:
             with mock.patch.object(torch.Tensor, "is_cuda", True):
-                getattr(ops, f"_{operator.__name__.partition('.')[0]}")(*args)
+                getattr(ops.dense, f"_{operator.__name__.partition('.')[0]}")(*args)
         return operator(*args, **kwargs or {})
 
 
@@ -78,8 +75,8 @@ def built(monkeypatch):
 )
 def test_a_start_needs_nothing_more(built, monkeypatch, tmp_path, family, arch, weights, activations, dtype):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"model_type": family, "dtype": dtype}))
-    formats = ["--weights", weights, "--activations", activations]
-    assert main(["warmup", str(tmp_path), "--unmerged", "--arch", arch, *formats]) == 0
+    flags = ["--weights", weights, "--activations", activations]
+    assert main(["warmup", str(tmp_path), "--unmerged", "--arch", arch, *flags]) == 0
     asked, backend_of = set(), dispatch.load_backend
 
     def prepare(module, problem, *rest):
@@ -105,35 +102,66 @@ def test_a_start_needs_nothing_more(built, monkeypatch, tmp_path, family, arch, 
     assert asked <= set(built) and len(built) == len(set(built))
 
 
-@pytest.mark.parametrize(("backend", "flags"), [("auto", []), ("triton", ["--tp", "2", "--expert-parallel"])])
-def test_experts_need_nothing_more(built, monkeypatch, tmp_path, backend, flags):
-    sizes = {"model_type": "qwen3_moe", "moe_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 2}
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | sizes))
-    monkeypatch.setenv("MX_FUSION_GEMM_BACKEND", backend)
-    assert main(["warmup", str(tmp_path), "--weights", "mxfp4", "--arch", "sm_90", *flags]) == 0
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 160}
+SITU = {"model_type": "unknown", "hidden_act": "situ", "activation_situ_beta": 4, "activation_situ_linear_beta": 25}
+OAI = {"limit": 7.0, "alpha": 1.702, "beta": 1.0}
 
-    asked, device = set(), torch.device("cpu")
+
+@pytest.mark.parametrize("layout", [formats.FOLDED, formats.MIXED])
+@pytest.mark.parametrize(
+    ("config", "flags", "count", "width", "ids", "call"),
+    [
+        (EXPERTS | {"model_type": "qwen3_moe"}, [], 6, 64, torch.int32, {}),
+        (GPT_OSS, [], 6, 160, torch.int32, OAI),
+        (GPT_OSS, ["--tp", "2"], 6, 96, torch.int32, OAI),
+        (GPT_OSS, ["--tp", "2", "--dp", "2"], 6, 64, torch.int64, OAI),
+        (GPT_OSS, ["--dp", "2", "--expert-parallel"], 3, 160, torch.int64, OAI),
+        (EXPERTS | SITU, ["--tp", "2"], 6, 32, torch.int32, {"activation": "situ"}),
+        (EXPERTS | {"model_type": "unknown", "hidden_act": "relu2"}, [], 6, 64, torch.int32, {"activation": "relu2"}),
+    ],
+)
+def test_experts_need_nothing_more(built, monkeypatch, tmp_path, config, flags, count, width, ids, call, layout):
+    """A layer is called as vLLM would call it on one rank, as far as the plans that it asks for."""
+    (tmp_path / "config.json").write_text(
+        json.dumps(CONFIG | config | {"quantization_config": {"quant_method": "mxfp4"}})
+    )
+    assert main(["warmup", str(tmp_path), "--arch", "sm_90", *flags]) == 0
+
+    asked, gated = warmup.Kernels("sm_90", torch.bfloat16, options.resolve()), call.get("activation") != "relu2"
     monkeypatch.setattr(machine, "device_arch", lambda device: "sm_90")
-    monkeypatch.setattr(launch, "load", lambda variant, device: asked.add(variant))
-    monkeypatch.setattr(cutlass_grouped, "_kernels", lambda format, *_: asked.update(cutlass_grouped.builds(format)))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", mock.Mock())
-    shape = Shape(experts=3 if flags else 6, top_k=2, hidden=128, intermediate=64)
-    x, ids, shares = random_tokens(1, shape, device)
-    routing = Routing(ids, shares, torch.arange(6, dtype=torch.int32) if flags else None)
-    prepared = Checkpoint.random(shape, Recipe("mxfp4"), device).prepare()
-    Pipeline(layer_of(x, routing, prepared, False, SILU), options.resolve(), device)
-    assert any(isinstance(each, jit.Build) for each in asked) == (backend == "auto")
-    assert len(asked) > 6 and asked <= set(built)
+    monkeypatch.setattr(moe, "runs_kernels", lambda x: True)
+    monkeypatch.setattr(dispatch, "plan", lambda layer, *_: asked.add_experts(layer) or mock.Mock())
+    matrices = torch.randn(count, (1 + gated) * width, 128), torch.randn(count, 128, width)
+    biases = {"gate_up_bias": matrices[0][..., 0], "down_bias": matrices[1][..., 0]} if call is OAI else {}
+    tensors = (tensor for each in matrices for tensor in mx.quantize(each, "mxfp4"))
+    prepared = prepare_in_layout(layout, *tensors, "mxfp4", gated=gated, interleaved=call is OAI, **biases)
+    routing = torch.zeros(3, 2, dtype=ids), torch.ones(3, 2)
+    expert_map = torch.arange(6, dtype=torch.int32) if count == 3 else None
+    mx.fused_experts(torch.ones(3, 128, dtype=torch.bfloat16), prepared, *routing, expert_map=expert_map, **call)
+    assert any(isinstance(each, jit.Build) for each in asked.needed) and set(asked.needed) <= set(built)
+    assert not {each.kernel for each in built if isinstance(each, launch.Variant)} & {*producers._KERNELS.values()}
+
+
+def test_strict_mode_has_no_use_for_the_kernels_of_weights_that_do_not_fold(built, monkeypatch):
+    def has_triton_gemm():
+        built.clear()
+        assert main(["warmup", "--shape", "256x512", "--arch", "sm_90"]) == 0
+        return any(getattr(each, "kernel", None) is gemm.gemm_kernels.mx_gemm for each in built)
+
+    assert has_triton_gemm()
+    monkeypatch.setenv("MX_FUSION_STRICT", "1")
+    assert not has_triton_gemm()
 
 
 @pytest.mark.parametrize(
     ("family", "layer", "downs"),
     [
-        ("mixtral", (8, 2, 7168, False), {"down": 7168}),
-        ("qwen3_moe", (128, 8, 384, False), {"down": 3072}),
-        ("qwen2_moe", (60, 4, 704, False), {"down": 2816, "shared down": 2816}),
+        ("mixtral", (8, 2, 7168, False), {}),
+        ("qwen3_moe", (128, 8, 384, False), {}),
+        ("qwen2_moe", (60, 4, 704, False), {"shared down": 2816}),
         ("deepseek_v3", (256, 8, 1024, False), {"down": 9216, "shared down": 1024}),
-        ("llama4_text", (16, 1, 4096, True), {"down": 8192, "shared down": 4096}),
+        ("llama4_text", (16, 1, 4096, True), {"shared down": 4096}),
     ],
 )
 def test_each_familys_experts_on_two_ranks(family, layer, downs):

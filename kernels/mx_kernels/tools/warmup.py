@@ -20,6 +20,9 @@ from mx_kernels.spec import formats
 VENDORS = {"flashinfer": "FlashInfer", "aiter": "AITER"}
 """The backends that build their own kernels, on a GPU."""
 
+Producer = str | tuple[str, float | None, float, float]
+"""``norm``, or an activation with its limit, alpha and beta."""
+
 
 def _require(module: str) -> None:
     if reason := machine.missing(module):
@@ -37,18 +40,36 @@ class Kernels:
     left_to: set[str] = dataclasses.field(default_factory=set)
     """The vendors whose GEMMs are needed too."""
 
-    def add(self, weights: str, n: int, k: int, after: Collection[str]) -> None:
-        """Adds a projection. ``after`` names what may be fused with its quantization: "norm", or an activation."""
+    def add(self, weights: str, n: int, k: int, after: Collection[Producer]) -> None:
+        """Adds a projection. ``after`` is what may be fused with its quantization."""
         activations = dispatch.default_activations(self.arch, weights, self.options)
         layout = dispatch.weight_layout(self.arch, weights, activations, n, k, self.options)
+        for each in (layout, "row_major") if self._may_stay_exact(layout) else (layout,):
+            self._add_in_layout(weights, activations, n, k, each, after)
+
+    def _may_stay_exact(self, layout: str) -> bool:
+        """Whether a weight folds is known only from its values, so one that may not needs the kernels of both."""
+        return layout == formats.FOLDED and not self.options.strict and self.options.gemm_backend == "auto"
+
+    def forms(self, layer: Layer) -> list[Layer]:
+        """A layer of experts, and the two halves in which it runs if some of them do not fold."""
+        if not self._may_stay_exact(layer.weight_layout):
+            return [layer]
+        dtypes = *layer.routing_dtypes[:2], torch.int32
+        folded = dataclasses.replace(layer, mapped=layer.mapped or layer.experts, routing_dtypes=dtypes)
+        return [layer, folded, dataclasses.replace(folded, weight_layout="row_major")]
+
+    def _add_in_layout(
+        self, weights: str, activations: str, n: int, k: int, layout: str, after: Collection[Producer]
+    ) -> None:
         stored = formats.payload_format(formats.get_format(activations), layout).name
         self._add_gemm(Problem(self.arch, weights, stored, n, k, layout, self.dtype))
 
         written = self.dtype, k, activations, layout
         variants = producers.variants("quantize", *written)
         variants += producers.variants("quantize", self.dtype, k, weights, "row_major")  # quantize_model's
-        for activation in sorted({*after} - {"norm"}):
-            variants += producers.variants("act", *written, more_constants=(activation, None, 1.0, 0.0))
+        for gating in (each for each in after if isinstance(each, tuple)):
+            variants += producers.variants("act", *written, more_constants=gating)
         for weight_dtype in (self.dtype, torch.float32) if "norm" in after else ():  # Gemma's 1 + w is float32
             types = producers.norm_types(self.dtype, weight_dtype)
             for residual in (False, True):

@@ -1,0 +1,114 @@
+"""Where families of models differ in what their configs mean, as vLLM builds them."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from fusion_passes.cli.models import is_family, size
+
+_ACTIVATIONS = {
+    "swish": "silu",
+    "gelu_python": "gelu",
+    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"], "gelu_tanh"),
+    "relu2": "relu2_no_mul",
+    "swigluoai": "swigluoai_uninterleave",
+}
+"""vLLM's names for those that configs name otherwise."""
+_LETTERS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
+
+
+class Names(NamedTuple):
+    """A layer's modules."""
+
+    attention: str = "self_attn"
+    mlp: str = "mlp"
+    moe: str = "mlp"
+    shared: str = "shared_experts"
+    matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    """Those of one expert, in the checkpoint."""
+
+
+_NUMBERED = ("w1", "w3", "w2")
+_NAMES = {
+    ("deepseek_v4",): Names("attn", "ffn", "ffn", matrices=_NUMBERED),
+    ("mixtral", "minimax", "phimoe", "kimi_linear"): Names(moe="block_sparse_moe", matrices=_NUMBERED),
+    ("granitemoe",): Names(moe="block_sparse_moe"),
+    ("llama4", "jamba", "lfm2"): Names(mlp="feed_forward", moe="feed_forward", shared="shared_expert"),
+    ("qwen",): Names(shared="shared_expert"),
+    ("nemotron_h",): Names("mixer", "mixer", "mixer", matrices=("up_proj", "down_proj")),
+}
+
+
+def names(config: Any) -> Names:
+    return next((each for starts, each in _NAMES.items() if is_family(config, *starts)), Names())
+
+
+def is_compiled(config: Any) -> bool:
+    """Whether vLLM compiles the model, which the pass needs."""
+    return not is_family(config, "deepseek_v4", "minimax_m3") and not size(config, "routed_expert_hidden_size")
+
+
+def activation(config: Any) -> str:
+    if is_family(config, "gpt_oss"):
+        return "swigluoai"
+    if is_family(config, "minimax_m3"):
+        return "swigluoai_uninterleave"
+    fields = "mlp_hidden_act", "hidden_activation", "hidden_act"
+    name = next(filter(None, (getattr(config, field, None) for field in fields)), "silu")
+    return _ACTIVATIONS.get(name, name)
+
+
+def clamp(config: Any) -> tuple[float | None, float, float]:
+    """The gate's limit, alpha and beta."""
+    limit = getattr(config, "swiglu_limit", None)
+    if activation(config) == "swigluoai":
+        return 7.0, 1.702, 1.0
+    if activation(config) == "swigluoai_uninterleave":
+        return float(limit or 7), float(getattr(config, "swiglu_alpha", 1.702)), 1.0
+    return float(limit) if limit and activation(config) == "silu" else None, 1.0, 0.0
+
+
+def expert_count(config: Any) -> int:
+    return size(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+
+
+def _has_experts(config: Any, index: int) -> bool:
+    if not expert_count(config):
+        return False
+    if kinds := getattr(config, "mlp_layer_types", None):
+        return kinds[index] != "dense"
+    if isinstance(every := getattr(config, "moe_layer_freq", None) or 1, list):
+        return bool(every[index])
+    if (listed := getattr(config, "moe_layers", None)) is not None:
+        return index in listed
+    return (
+        index >= size(config, "first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+        and index % every == 0
+        and index % (size(config, "expert_layer_period") or 1) == size(config, "expert_layer_offset")
+        and (index + 1) % (size(config, "decoder_sparse_step", "interleave_moe_layer_step") or 1) == 0
+        and index not in (getattr(config, "mlp_only_layers", None) or ())
+    )
+
+
+def _mixer(config: Any, index: int) -> str:
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    if index + 1 in (getattr(config, "linear_attn_config", None) or {}).get("kda_layers", ()):
+        return "linear_attention"
+    return kinds[index] if kinds and kinds[index] in ("linear_attention", "mamba", "conv") else "attention"
+
+
+def blocks(config: Any) -> Iterator[tuple[int, str, Any]]:
+    """Each layer's number, with each of its blocks, such as "attention", "mlp" or "moe", and that layer's config."""
+    if is_family(config, "nemotron_h"):  # A layer is one block.
+        kinds = [_LETTERS[each] for each in getattr(config, "hybrid_override_pattern", "")] or config.layers_block_type
+        renamed = {"full_attention": "attention", "linear_attention": "mamba"}
+        yield from ((index, renamed.get(kind, kind), config) for index, kind in enumerate(kinds))
+        return
+    changes = {int(index): each for index, each in (vars(config).get("per_layer_config") or {}).items()}
+    for index in range(size(config, "num_hidden_layers") or 1):
+        own = SimpleNamespace(**vars(config) | changes[index]) if index in changes else config
+        yield index, _mixer(own, index), own
+        if not (sparse := _has_experts(own, index)) or getattr(own, "enable_moe_block", False):
+            yield index, "mlp", own
+        if sparse:
+            yield index, "moe", own

@@ -1,0 +1,161 @@
+"""Each layer of a model with its scheme, and why it stays with vLLM if it does. Three commands start from this."""
+
+import argparse
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fusion_passes import schemes
+from fusion_passes.cli import arguments, experts, families, models, projections
+from fusion_passes.cli.projections import Linear
+from fusion_passes.schemes import Refusal, Scheme
+from mx_kernels.plan.options import Options
+from mx_kernels.spec import formats
+
+_BOTH = list(formats.FORMATS)
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A linear layer, or a layer of experts if ``linear`` is None."""
+
+    name: str
+    scheme: Scheme
+    refusal: Refusal | None
+    linear: Linear | None = None
+
+
+class Model:
+    """A config, and the GPUs over which vLLM spreads the model."""
+
+    def __init__(self, name: str, tp: int = 1, dp: int = 1, expert_parallel: bool = False, merged: bool = True) -> None:
+        self.file = models.read_config(name)
+        self.config, self.quantization = models.decoder(self.file), schemes.read(self.file)
+        self.tp, self.ranks, self.expert_parallel, self.merged = tp, tp * dp, expert_parallel, merged
+
+    @property
+    def formats(self) -> list[str]:
+        """The MX formats that the checkpoint holds."""
+        return list(dict.fromkeys(each.weights for each in self.quantization.schemes if each.is_mx))
+
+    def _assumed(self, weights: str | None) -> Scheme | None:
+        return None if weights is None or weights in self.formats else Scheme(weights)
+
+    def dense(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
+        """With ``weights`` that the checkpoint does not hold, every layer is taken to be quantized to them at load."""
+        for each in projections.linears(self.config, self.tp, self.merged):
+            parts = [name for name, _ in each.parts]
+            scheme = self._assumed(weights) or self.quantization.dense(each.name, parts=parts)
+            refusal = schemes.dense_refusal(scheme, arch, options, sizes=each.shape[1:] if each.shape else ())
+            if refusal is None and each.bypass and arch == "sm_90":
+                refusal = Refusal(each.bypass, is_fallback=False)
+            yield Placed(each.name, scheme, refusal, each)
+
+    def experts(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
+        if not families.expert_count(self.config):
+            return
+        names, activation = families.names(self.config), families.activation(self.config)
+        sizes = experts.hidden(self.config), experts.shard(self.config, self.ranks, self.expert_parallel)
+        for index in (index for index, kind, _ in families.blocks(self.config) if kind == "moe"):
+            name = f"model.layers.{index}.{names.moe}.experts"
+            scheme = self._assumed(weights) or self.quantization.experts(name, parts=names.matrices)
+            yield Placed(
+                name, scheme, schemes.experts_refusal(scheme, arch, options, activation=activation, sizes=sizes)
+            )
+
+    def chosen_formats(self, asked: Sequence[str] | None, default: Sequence[str]) -> Sequence[str]:
+        """``--weights``, or else the checkpoint's formats. Says so where a flag overrides the checkpoint."""
+        if (method := self.quantization.method) is None:
+            return asked or default
+        for weights in (each for each in asked or () if each not in self.formats):
+            print(f"The quantization_config ({method}) has no {weights}, so --weights takes every layer to be in it")
+        return asked or self.formats
+
+
+def any_layer(module: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module)
+
+
+def counted(lines: Iterable[str]) -> list[str]:
+    return [f"{count:3} x {line}".replace("\n", "\n    ") for line, count in Counter(lines).items()]
+
+
+def left_to_vllm(layers: Iterable[Placed]) -> list[str]:
+    """One line for each kind of layer that is refused."""
+    return counted(
+        f"{any_layer(each.name)}: {f'{each.scheme.weights}, but ' * each.scheme.is_mx}{each.refusal}"
+        for each in layers
+        if each.refusal
+    )
+
+
+def print_section(title: str, lines: Sequence[str]) -> None:
+    if lines:
+        print(f"\n{title}:", *lines, sep="\n", flush=True)
+
+
+def _shape(text: str) -> tuple[int, int]:
+    n, separator, k = text.lower().partition("x")
+    if not separator:
+        raise argparse.ArgumentTypeError(f"{text!r} is not N x K, such as 4096x14336")
+    return arguments.positive(n), arguments.positive(k)
+
+
+def add_ranks(parser: argparse.ArgumentParser, with_experts: bool) -> None:
+    parser.add_argument("--tp", type=arguments.positive, default=1, help="tensor-parallel size (default: 1)")
+    if with_experts:
+        parser.add_argument("--dp", type=arguments.positive, default=1, help="data-parallel size (default: 1)")
+        parser.add_argument("--expert-parallel", action="store_true", help="as vLLM's --enable-expert-parallel")
+    else:
+        parser.set_defaults(dp=1, expert_parallel=False)
+
+
+def add_arguments(parser: argparse.ArgumentParser, with_experts: bool) -> None:
+    parser.add_argument("model", nargs="?", help="a Hugging Face name, a folder or a config file")
+    add_ranks(parser, with_experts)
+    parser.add_argument("--unmerged", action="store_true", help="separate q, k, v, gate and up, as in transformers")
+    parser.add_argument("--shape", type=_shape, nargs="+", default=[], metavar="NxK", help="further weight shapes")
+    parser.add_argument(
+        "--weights", type=arguments.name, choices=_BOTH, nargs="+", help="default: the checkpoint's, or else both"
+    )
+
+
+@dataclass(frozen=True)
+class Work:
+    """The layers to build or tune for, each with its weights' format. A bare shape's name is ``NxK``."""
+
+    model: Model | None
+    formats: Sequence[str]
+    dense: list[tuple[str, Linear]]
+    experts: list[str]
+    """The formats in which there are experts of ours."""
+
+
+def from_arguments(args: argparse.Namespace, arch: str, options: Options) -> Work:
+    """Prints the MX layers that it leaves out."""
+    if not (args.model or args.shape):
+        raise ValueError("name a model, or give --shape NxK")
+    for n, k in args.shape:
+        if k % formats.BLOCK:
+            raise ValueError(f"{n}x{k} has K={k}, which is not a multiple of {formats.BLOCK}")
+    model = Model(args.model, args.tp, args.dp, args.expert_parallel, not args.unmerged) if args.model else None
+    chosen = model.chosen_formats(args.weights, _BOTH) if model else args.weights or _BOTH
+    bare = [(weights, Linear(f"{n}x{k}", (n, k), "any")) for weights in chosen or _BOTH for n, k in args.shape]
+    if model is None:
+        return Work(None, chosen, bare, [])
+    # Where vLLM keeps its own GEMM the quantizers are still ours. Outside vLLM, weight-only layers are ours too.
+    dense_options = options if model.merged else replace(options, activations="mxfp8")
+    layers = [
+        each
+        for weights in chosen
+        for each in (*model.dense("sm_90", dense_options, weights), *model.experts(arch, options, weights))
+        if each.scheme.weights == weights
+    ]
+    ours = [each for each in layers if each.refusal is None]
+    unknown = [any_layer(each.name) for each in ours if each.linear and not each.linear.shape]
+    print_section("Left to vLLM", left_to_vllm(layers))
+    print_section("The config does not give these shapes, so add them with --shape", counted(unknown))
+    dense = [(each.scheme.weights, each.linear) for each in ours if each.linear and each.linear.shape]
+    with_experts = list(dict.fromkeys(each.scheme.weights for each in ours if each.linear is None))
+    return Work(model, chosen or (_BOTH if bare else []), dense + bare, with_experts)

@@ -1,0 +1,189 @@
+"""`explain`, `warmup` and `tune` describe the checkpoint that a config stands for."""
+
+import codecs
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from fusion_passes.cli import families, main, models, projections
+from mx_kernels.build import machine
+from mx_kernels.plan import tuning
+from mx_kernels.tools import tuner, warmup
+from tests.passes.test_schemes import BLOCKS, compressed, group
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 3,
+    "vocab_size": 8,
+}
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "n_shared_experts": 1}
+GPT_OSS = LLAMA | {"model_type": "gpt_oss", "num_local_experts": 4, "quantization_config": {"quant_method": "mxfp4"}}
+V41 = {"model_type": "deepseek_v41_text", "q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "head_dim": 32}
+NO_DOWN = LLAMA | {"quantization_config": compressed(group(4), ignore=["lm_head", "re:.*down_proj"])}
+WEIGHT_ONLY = compressed(group(4, inputs=False), format="mxfp4-pack-quantized")
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(command, config, *flags, status=0):
+        torch._dynamo.reset()
+        (tmp_path / "config.json").write_bytes(
+            codecs.BOM_UTF8 + json.dumps(config, indent=1).replace("\n", "\r\n").encode()
+        )
+        assert main([command, str(tmp_path), *map(str, flags)]) == status, capsys.readouterr()
+        return " ".join("".join(capsys.readouterr()).split()).replace("model.layers.*.", "")
+
+    return run
+
+
+@pytest.fixture
+def added(monkeypatch):
+    """Receives each projection's format, N and K, in place of a build."""
+    shapes = []
+    monkeypatch.setattr(warmup.Kernels, "add", lambda self, *given: shapes.append(given[:3]))
+    monkeypatch.setattr(warmup.Kernels, "_build_one", lambda self, kernel: None)
+    return shapes
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A Hopper GPU on which every measurement is the same."""
+    times = {"cutedsl": tuner.Timing(10.0, None), "cutlass": tuner.Timing(20.0, None)}
+    monkeypatch.setattr(tuner, "Tuner", mock.Mock(return_value=mock.Mock(measure=lambda m: times)))
+    monkeypatch.setattr(machine, "device_arch", lambda device: "sm_90")
+    monkeypatch.setattr(machine, "missing", lambda module: None)
+    with mock.patch.multiple(
+        torch.cuda, is_available=lambda: True, current_device=int, get_device_name=lambda _: "H100"
+    ):
+        yield tuner.Tuner
+
+
+def test_gpt_oss_has_mx_experts_and_plain_attention(run):
+    ours, theirs = run("explain", GPT_OSS, "--arch", "sm_90", "--tp", 2).split("Left to vLLM:")
+    assert "3 x mlp.experts: mxfp4 weights, mxfp8 activations, which the checkpoint does not ask for" in ours
+    assert "4 experts of H=64 I=64, top 4, swigluoai: fused_experts on cutlass" in ours and "attn" not in ours
+    assert "3 x self_attn.qkv_proj: the weights are not quantized" in theirs
+    assert "experts: mxfp4, but the GPU is sm_100, not sm_90" in run("explain", GPT_OSS, "--arch", "sm_100")
+
+
+def test_only_the_checkpoints_mx_layers_are_traced(run):
+    text = run("explain", NO_DOWN, "--arch", "sm_90")
+    assert "3 x mlp.down_proj: the weights are not quantized" in text and "N=64 K=96" not in text
+    assert "mxfp8 weights" not in text and "fused 0 activation and 4 norm sites" in text
+
+
+def test_a_model_that_transformers_has_no_class_for(run):
+    scheme = BLOCKS | {"weight_block_size": [32, 32], "expert_dtype": "fp4"}
+    config = {"model_type": "deepseek_v41", "quantization_config": scheme, "text_config": LLAMA | EXPERTS | V41}
+    ours, theirs = run("explain", config, "--arch", "sm_90").split("Left to vLLM:")
+    assert "3 x attn.fused_wqa_wkv: mxfp8 weights, mxfp8 activations N=64 K=64" in ours
+    assert "3 x ffn.experts: mxfp4 weights" in ours and "3 x attn.wo_a: mxfp8, but" in theirs
+    assert "attn.wq_b: mxfp8, but on several GPUs" in run("explain", config, "--arch", "sm_90", "--tp", 2)
+    del config["quantization_config"]
+    assert "attn.wq_b: mxfp4 weights" in run("explain", config, "--arch", "sm_90", "--weights", "mxfp4")
+
+
+def test_weight_only_experts_stay_until_activations_are_asked_for(run, monkeypatch):
+    text = (
+        LLAMA | EXPERTS | {"model_type": "kimi_linear", "quantization_config": WEIGHT_ONLY, "first_k_dense_replace": 1}
+    )
+    config = {"model_type": "kimi_k3", "text_config": text}
+    monkeypatch.setenv("MX_FUSION_STRICT", "1")
+    refused = run("explain", config, "--arch", "sm_90", status=1)
+    assert "2 x block_sparse_moe.experts: mxfp4, but the checkpoint is weight-only" in refused
+    assert "fused_experts" in run("explain", config, "--arch", "sm_90", "--activations", "mxfp8")
+
+
+def test_modelopts_file_beside_the_config(run, added, tmp_path):
+    scheme = {"quant_algo": "MXFP8", "exclude_modules": ["*self_attn*"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
+    run("warmup", LLAMA, "--arch", "sm_90")
+    assert added == [("mxfp8", 192, 64), ("mxfp8", 64, 96)]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "flags", "formats", "said"),
+    [
+        (NO_DOWN["quantization_config"], [], {"mxfp4": 2}, "for mxfp4 weights"),
+        (NO_DOWN["quantization_config"], ["--weights", "mxfp8", "mxfp4"], {"mxfp8": 3, "mxfp4": 2}, "has no mxfp8"),
+        (compressed(group(8), group(4, ["re:.*down_proj"])), [], {"mxfp8": 2, "mxfp4": 1}, "mxfp8 and mxfp4"),
+        (WEIGHT_ONLY, [], {}, "weight-only"),
+        (WEIGHT_ONLY, ["--activations", "mxfp8"], {"mxfp4": 3}, "for mxfp4 weights"),
+        (WEIGHT_ONLY, ["--unmerged"], {"mxfp4": 3}, "for mxfp4 weights"),
+        ({"quant_method": "awq"}, [], {}, "nothing to build"),
+        (None, [], {"mxfp8": 3, "mxfp4": 3}, "mxfp8 and mxfp4"),
+    ],
+)
+def test_warmup_builds_for_the_layers_that_are_ours(run, added, scheme, flags, formats, said):
+    assert said in run("warmup", LLAMA | {"quantization_config": scheme}, "--arch", "sm_90", *flags)
+    assert Counter(weights for weights, *_ in set(added)) == formats
+
+
+def test_tune_measures_the_layers_that_are_ours(run, gpu, tmp_path):
+    run("tune", NO_DOWN, "--m", 8, "--output", table := tmp_path / "table.json")
+    assert set(tuning.read(table).entries) == {("mxfp4", 192, 64), ("mxfp4", 64, 64)}
+    assert "no dense MX layer of ours to tune; its experts are tuned by" in run("tune", GPT_OSS, status=1)
+
+
+def test_runs_that_overlap_keep_each_others_entries(gpu, tmp_path):
+    together, measurer, table = Barrier(3, timeout=60), gpu.return_value, tmp_path / "table.json"
+    gpu.side_effect = lambda *_: (together.wait(), measurer)[1]  # All have read the table before any writes it.
+    commands = (["tune", "--shape", f"{n}x64", "--weights", "mxfp8", "--output", str(table)] for n in (64, 128, 256))
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(main, commands)) == [0, 0, 0]
+    assert [n for _, n, _ in tuning.read(table).entries] == [64, 128, 256]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "unknown", "hidden_size": "64"}, "the config's hidden_size is '64', not a whole number"),
+        ({"quantization_config": compressed(group(4), ignore=["re:.*q_proj"])}, "one format for all of self_attn"),
+        ({"quantization_config": {"quant_method": "modelopt"}}, "it lacks 'quant_algo'"),
+    ],
+)
+def test_a_mistake_in_the_config_is_named(run, change, message):
+    assert message in run("warmup", LLAMA | change, "--arch", "sm_90", status=1).replace("model.layers.0.", "")
+
+
+COMMON = ["llama", "gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "llama4_text"]
+FURTHER = [
+    "qwen2_moe",
+    "qwen3_moe",
+    "qwen3_next",
+    "mixtral",
+    "glm4_moe",
+    "minimax_m2",
+    "gemma3_text",
+    "granitemoe",
+    "olmoe",
+    "ernie4_5_moe",
+    "deepseek_v2",
+    "glm4_moe_lite",
+]
+
+
+@pytest.mark.parametrize("family", [*COMMON, *(pytest.param(each, marks=pytest.mark.full) for each in FURTHER)])
+def test_the_layers_are_those_of_transformers_model(family):
+    """But for routers, and other layers of a few rows that vLLM does not quantize."""
+    file = transformers.AutoConfig.for_model(family).to_dict()
+    config, module = models.decoder(file), models.weightless(file, layers=4)
+    config.num_hidden_layers = 4
+    built = {
+        name: (each.out_features, each.in_features)
+        for name, each in module.named_modules()
+        if isinstance(each, torch.nn.Linear) and ".layers." in name and not name.endswith(("gate", "router", "layer"))
+    }
+    listed = {each.name: each.shape for each in projections.linears(config, 1, merged=False)}
+    assert Counter(listed.values()) == Counter(built.values())
+    with_experts = {int(name.split(".")[2]) for name, _ in module.named_modules() if name.endswith(("experts", "_moe"))}
+    assert {index for index, kind, _ in families.blocks(config) if kind == "moe"} == with_experts
