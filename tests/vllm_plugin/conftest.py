@@ -4,6 +4,8 @@ import pytest
 
 from tests.vllm_plugin.simulator import Machine
 
+pytest.register_assert_rewrite("tests.vllm_plugin.moe_checks", "tests.vllm_plugin.results")
+
 if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["*"]
 

@@ -21,6 +21,9 @@ class MoeCase(cases.Case):
     intermediate: int = 256
     rows: tuple = (1, 33)
 
+    def checkpoint(self):
+        return checkpoint(self)
+
 
 def float_config(case):
     sizes = {"moe_intermediate_size": case.intermediate, "shared_expert_intermediate_size": case.intermediate}
@@ -47,7 +50,7 @@ def float_weights(case):
     return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(1) / 16}
 
 
-def write(case, folder):
+def checkpoint(case):
     config, tensors = float_config(case), float_weights(case)
     if case.source == "experts-only":
         dense = [name.removesuffix(".weight") for name in tensors if ".experts." not in name]
@@ -60,6 +63,11 @@ def write(case, folder):
         quantization = config["quantization_config"] = cases.QUANTIZATION[case.source](case.format)
         quantization["exclude" if case.source == "quark" else "ignore"] = NOT_QUANTIZED
         tensors = quantize_projections(tensors, case.format, packed=case.format == "mxfp4" and case.source != "quark")
+    return config, tensors
+
+
+def write(case, folder):
+    config, tensors = case.checkpoint()
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     safetensors.torch.save_file(tensors, folder / "model.safetensors")

@@ -10,8 +10,9 @@ import torch
 from fusion_passes.cli import experts
 from mx_kernels.plan.options import Options
 from tests.vllm_plugin import cases, moe_cases
+from tests.vllm_plugin.gpt_oss import GptOss
 from tests.vllm_plugin.moe_cases import MoeCase
-from tests.vllm_plugin.results import BOUNDS
+from tests.vllm_plugin.results import BOUNDS, error
 from tests.vllm_plugin.simulator import Machine
 
 EAGER = MoeCase(engine={"enforce_eager": True})
@@ -35,7 +36,25 @@ def assert_right(result, case, ranks=1):
     assert result.expert_layers == set(warmed), "`mx-fusion warmup` would build for another layer"
 
 
+def assert_formula(result, case):
+    """Each call of each layer, against the formula in float64."""
+    assert {call.layer for call in result.routed} == set(range(cases.LAYERS))
+    for call in result.routed:
+        assert error(call.output, case.experts(call.layer)(call.x, call.ids, call.shares)) < 1e-2
+
+
+def median_error(actual, expected):
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+
+
 class TestExperts:
+    def test_gpt_oss_matches_transformers_with_the_toggle_alone(self, gpu):
+        result = run(gpu, case := GptOss(custom_ops=(cases.TOGGLE,), environment={"MX_FUSION_STRICT": "1"}))
+        assert OURS in result.lines("INFO") and not result.lines("WARNING")
+        assert any("activations become MXFP8" in line for line in result.lines("INFO"))
+        assert_formula(result, case)
+        assert median_error(result.outputs[33], case.expected(cases.tokens(33))) < BOUNDS["mxfp8"]
+
     @pytest.mark.parametrize(
         ("source", "format"),
         [
@@ -78,7 +97,7 @@ class TestExperts:
         ],
     )
     def test_other_layers_keep_vllms_kernel_and_the_log_says_why(self, gpu, changes, reason):
-        lines = run(gpu, replace(EAGER, rows=(), **changes)).lines("INFO")
+        lines = run(gpu, replace(EAGER, rows=(), **changes)).lines("INFO", "WARNING")
         assert any(f"{cases.LAYERS} MoE layers keep vLLM's kernel, since {reason}" in line for line in lines)
 
     def test_without_the_toggle_nothing_changes(self, gpu):

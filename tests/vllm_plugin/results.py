@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,16 @@ BOUNDS = {"mxfp8": 3e-2, "mxfp4": 6e-2}
 """The relative error against a model that rounds after each operator, by the format of the activations."""
 EVERY_SITE = f"fused {cases.LAYERS} activation and {2 * cases.LAYERS} norm sites, skipped 0"
 GEMMS = 4 * cases.LAYERS
+
+
+class Routed(NamedTuple):
+    """One call of a layer of experts."""
+
+    layer: int
+    x: torch.Tensor
+    ids: torch.Tensor
+    shares: torch.Tensor
+    output: torch.Tensor
 
 
 @dataclass
@@ -26,6 +37,8 @@ class Result:
     """How many of the checkpoint's payloads and scales are still in memory."""
     expert_layers: set = field(default_factory=set)
     """What ``fused_experts`` would build its kernels for."""
+    expert_layouts: list = field(default_factory=list)
+    routed: list = field(default_factory=list)
     cache_key: str | None = None
     operators: list = field(default_factory=list)
     """Those that one run of generated code called."""
@@ -36,8 +49,8 @@ class Result:
     eager: dict = field(default_factory=dict)
     eager_calls: dict = field(default_factory=dict)
 
-    def lines(self, level):
-        return [text for own, text in self.log if own == level and text.startswith("mx-fusion")]
+    def lines(self, *levels):
+        return [text for own, text in self.log if own in levels and text.startswith("mx-fusion")]
 
     @property
     def summary(self):

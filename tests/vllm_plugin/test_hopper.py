@@ -103,7 +103,7 @@ def test_eager_mode_fuses_through_the_manual_table_or_says_why_not(gpu):
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
 def test_a_weight_only_checkpoint_keeps_vllms_kernel_unless_asked(gpu, format):
     result = gpu.run(case := replace(QWEN, format=format, source="weight-only", engine=EAGER, rows=()))
-    (kernel,), (warning,) = result.kernels, result.lines("WARNING")
+    (kernel,), (_, warning) = result.kernels, result.lines("WARNING")
     assert kernel.startswith(("Marlin", "Humming"))
     assert kernel in warning and "weight-only; set MX_FUSION_ACTIVATIONS" in warning
     asked = gpu.run(replace(case, environment={"MX_FUSION_ACTIVATIONS": "mxfp8"}))
@@ -160,7 +160,7 @@ def test_naming_the_pass_switches_it_on(gpu):
 def test_a_new_worker_starts_from_a_warm_cache(gpu):
     cold = gpu.run(QWEN)
     config = gpu.call("engine:configure", QWEN, gpu.folder)
-    with Machine(ARCH, gpu.folder) as worker:
+    with Machine(ARCH, gpu.folder, fresh=True) as worker:
         assert worker.call("snippets:loaded_while_off", "all") == (["fusion_passes.integrations.vllm.hooks"], False)
         warm = worker.run(QWEN, config)
     assert not warm.graphs

@@ -5,22 +5,16 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from vllm import envs
 from vllm.config import CompilationMode
 
 from fusion_passes.backend import SLOT
 from fusion_passes.integrations import vllm as plugin
-from fusion_passes.integrations.vllm import hooks
+from fusion_passes.integrations.vllm import compat, hooks
 
 logger = logging.getLogger("fusion_passes")
-
-REQUIRED = (
-    "vllm.compilation.passes.inductor_pass:InductorPass",
-    "vllm.compilation.passes.inductor_pass:get_pass_context",
-    "vllm.model_executor.kernels.linear:Mxfp8LinearKernel",
-    "vllm.model_executor.kernels.linear:MxFp4LinearKernel",
-)
 
 
 def _log_through_vllm() -> None:
@@ -38,15 +32,15 @@ def _activate() -> None:
     if ".".join(hooks.version().split(".")[:2]) not in hooks.TESTED_VERSIONS:
         tested = " and ".join(hooks.TESTED_VERSIONS)
         logger.warning("mx-fusion is tested with vLLM %s, and this is %s", tested, hooks.version())
-    for name in REQUIRED:
+    for name in compat.REQUIRED:
         hooks.find(name)
 
     from fusion_passes.integrations.vllm import linear, summary
 
     hooks.wrap(plugin.WORKER_HOOK, plugin.start_worker)
-    hooks.wrap("vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model", _load_model)
-    hooks.wrap("vllm.compilation.backends:CompilerManager.compile", summary.count_piece)
-    hooks.wrap("vllm.compilation.decorators:monitor_torch_compile", summary.watch_compilation)
+    hooks.wrap(compat.LOAD_MODEL, _load_model)
+    hooks.wrap(compat.COMPILE_PIECE, summary.count_piece)
+    hooks.wrap(compat.WATCH_COMPILATION, summary.watch_compilation)
     linear.register()
 
 
@@ -67,7 +61,7 @@ def switch_on(config: Any) -> None:
         compilation.inductor_compile_config[SLOT] = VllmFusionPass(
             earlier=None if is_our_name else earlier,
             piecewise=compilation.mode == CompilationMode.VLLM_COMPILE,
-            choose_backends=config.kernel_config.linear_backend == "auto" and not envs.VLLM_BATCH_INVARIANT,
+            choose_backends=compat.linear_backend(config, "mxfp8") == "auto" and not envs.VLLM_BATCH_INVARIANT,
             batch_invariant=envs.VLLM_BATCH_INVARIANT or None,
         )
 
@@ -87,21 +81,29 @@ def _why_not_compiled(config: Any, model: nn.Module) -> str | None:
     return None if _is_traced(config, model) else f"vLLM does not compile {type(model).__name__}"
 
 
-def _load_model(original: Callable[..., nn.Module], loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-    from fusion_passes.integrations.vllm import experts, linear, manual, summary
+def _load_model(
+    original: Callable[..., nn.Module], loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from fusion_passes.integrations.vllm import choice, linear, manual, summary
     from fusion_passes.integrations.vllm.graph_pass import installed
 
-    if installed(vllm_config) is not None:
-        experts.register()
-    model = original(loader, vllm_config, *args, **kwargs)
     if (fusion := installed(vllm_config)) is None:
-        return model
+        return original(loader, vllm_config, model_config, *args, **kwargs)
+    linear.register_for(model_config)
+    if model_config.is_moe:
+        from fusion_passes.integrations.vllm import moe
+
+        moe.register()
+    model = original(loader, vllm_config, model_config, *args, **kwargs)
+    if model_config.is_moe:
+        moe.agree(model, torch.device(vllm_config.device_config.device))
     is_draft = bool(fusion.layouts)
     fusion.layouts.append(linear.layouts(model))
     if is_draft:
         return model
-    experts.report(model, fusion)
-    fusion.obstacle = linear.obstacle(model, vllm_config)
+    if model_config.is_moe:
+        moe.report(model, fusion)
+    fusion.obstacle = linear.report(model, choice.engine_of(vllm_config))
     if not linear.mx_layers(model):
         summary.nothing_fused(fusion)
     elif reason := _why_not_compiled(vllm_config, model):

@@ -1,167 +1,110 @@
-"""Runs vLLM's MX mixture-of-experts layers on ``fused_experts``.
+"""``fused_experts`` as one of vLLM's modular experts, which stand between its steps that exchange tokens."""
 
-vLLM's own quantization method still creates and loads the weights, and its router still chooses the experts. Routing
-lies inside an opaque operator, so none of this needs the graph pass.
-"""
+from typing import Any
 
-import dataclasses
-import functools
-import logging
-from collections import Counter
-from collections.abc import Callable
-from typing import Any, ClassVar
+from torch import Tensor
 
-import torch
-from torch import Tensor, nn
-from vllm.config import get_current_vllm_config_or_none
+from fusion_passes import schemes
+from fusion_passes.integrations.vllm import compat, hooks
+from mx_kernels.ops.experts import Experts
+from mx_kernels.ops.moe import fused_experts_into
 
-import mx_kernels as mx
-from fusion_passes.integrations.vllm import hooks, linear, summary
-from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass, installed
-from mx_kernels.ops.experts import Experts, problem_of
-from mx_kernels.plan import dispatch
-from mx_kernels.plan.options import Options
+PARAMETERS = ("w13_weight", "w13_weight_scale", "w2_weight", "w2_weight_scale")
+BIASES = ("w13_bias", "w2_bias")
+INTERLEAVED = "swigluoai"
+"""gpt-oss's activation. Its rows alternate, and vLLM's kernels have its constants built in."""
 
-logger = logging.getLogger("fusion_passes")
-
-LAYER = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
-FORMATS = {
-    "CompressedTensorsW8A8Mxfp8MoEMethod": "mxfp8",
-    "ModelOptMxFp8FusedMoE": "mxfp8",
-    "Mxfp8OnlineMoEMethod": "mxfp8",
-    "QuarkW8A8Mxfp8MoEMethod": "mxfp8",
-    "CompressedTensorsW4A4Mxfp4MoEMethod": "mxfp4",
-    "CompressedTensorsW4A8Mxfp4MoEMethod": "mxfp4",
-    "Mxfp4MoEMethod": "mxfp4",
-    "QuarkOCP_MX_MoEMethod": "mxfp4",
-}
-"""The methods that load row-major MX weights with the gate's rows first. A subclass may not, so names must match."""
-_PARAMETERS = ("w13_weight", "w13_weight_scale", "w2_weight", "w2_weight_scale")
-_MethodBase: Any = hooks.find("vllm.model_executor.layers.fused_moe.fused_moe_method_base:FusedMoEMethodBase")
+_Base: Any = hooks.find(compat.MODULAR_KERNEL).FusedMoEExpertsModular
+_AlreadySummed = hooks.find(compat.ALREADY_SUMMED)
 
 
-class _Method(_MethodBase):
-    """Comes before one of vLLM's methods, in a subclass of it."""
-
-    mx_format: ClassVar[str]
-    mx_online: ClassVar[bool]
-    mx_arch: str
-    mx_options: Options
-    is_monolithic = supports_pre_processed_weights = False
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if self.mx_online:  # It quantizes, and then calls _setup_kernel.
-            return super().process_weights_after_loading(layer)
-        for name in ("w13_weight", "w2_weight"):
-            if hasattr(layer, f"{name}_packed"):
-                setattr(layer, name, layer._parameters.pop(f"{name}_packed"))
-        self._setup_kernel(layer, layer.w13_weight, layer.w2_weight, layer.w13_weight_scale, layer.w2_weight_scale)
-
-    def _setup_kernel(self, layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, *_: Any) -> None:
-        """Replaces this rank's experts with their prepared form. The originals are freed."""
-        options, format = self.mx_options, self.mx_format
-        torch.cuda.empty_cache()  # as for a linear layer
-        experts = mx.prepare_experts(
-            w13.data, w13_scale.data, w2.data, w2_scale.data, format, **dataclasses.asdict(options)
-        )
-        tensors = experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales
-        for name, tensor in zip(_PARAMETERS, tensors, strict=True):
-            setattr(layer, name, nn.Parameter(tensor, requires_grad=False))
-        form = format, experts.layout, experts.hidden, experts.intermediate
-        self.mx_form = *form, experts.options
-        self.mx_buckets = dispatch.buckets(problem_of(self.mx_arch, *form, layer.params_dtype, options), options)
-
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
-        return None
-
-    def maybe_make_prepare_finalize(self, routing_tables: Any = None) -> None:
-        return None
-
-    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        """Since this has no modular kernel, vLLM's runner sees to shared experts and to the sum over ranks."""
-        gate_up, gate_up_scales, down, down_scales = (getattr(layer, name) for name in _PARAMETERS)
-        plain = layer.activation.value == "silu"
-        return mx.fused_experts(
-            x,
-            Experts(gate_up, gate_up_scales, down, down_scales, None, *self.mx_form),
-            topk_ids,
-            topk_weights,
-            expert_map=layer.expert_map,
-            weight_on_input=layer.apply_router_weight_on_input,
-            limit=layer.swiglu_limit,
-            alpha=1.0 if plain or layer.swiglu_alpha is None else layer.swiglu_alpha,
-            beta=0.0 if plain or layer.swiglu_beta is None else layer.swiglu_beta,
-        )
+def gate_of(layer: Any) -> dict[str, Any]:
+    """A layer's activation, as arguments of ``fused_experts``."""
+    name, moe = layer.activation.value, layer.moe_config
+    gate: dict[str, Any] = {"activation": schemes.GATES[name][0]}
+    given = {"limit": layer.swiglu_limit, "alpha": layer.swiglu_alpha, "beta": layer.swiglu_beta}
+    if name == "situ":
+        up = moe.activation_situ_linear_beta
+        return gate | {"situ": (moe.activation_situ_beta, up if up and up > 0 else None)}
+    if name == INTERLEAVED:
+        gate |= {"limit": 7.0, "alpha": 1.702, "beta": 1.0}
+    used = given if name.startswith("swigluoai") else ["limit"] if name == "silu" else []
+    return gate | {key: float(given[key]) for key in used if given[key] is not None}
 
 
-@functools.cache
-def _subclass(theirs: type) -> type:
-    """It keeps their name, by which vLLM's weight loader tells the methods apart."""
-    name = theirs.__name__
-    return type(name, (_Method, theirs), {"mx_format": FORMATS[name], "mx_online": "Online" in name})
+class MxFusionExperts(_Base):
+    """Takes 16-bit tokens with global ids, and returns each token's weighted sum over this rank's experts."""
 
+    def __init__(self, layer: Any, quant_config: Any, prepared: Experts) -> None:
+        super().__init__(layer.moe_config, quant_config)
+        self.layer, self.gate = layer, gate_of(layer)
+        self.describe(prepared)
 
-def _is_weight_only(config: Any, method: Any) -> bool:
-    name = type(method).__name__
-    if name == "Mxfp4MoEMethod":
-        declared = config.model_config.model_arch_config.quantization_config or {}
-        return not getattr(method, "activation_key", None) and "activation_scheme" not in declared
-    if name == "QuarkOCP_MX_MoEMethod":
-        return method.input_dtype is None
-    return linear._is_weight_only(config, FORMATS[name])
+    def describe(self, prepared: Experts) -> None:
+        """Keeps all but the tensors, which reloads and offloading swap on the layer."""
+        self.form = prepared.format, prepared.layout, prepared.hidden, prepared.intermediate, prepared.options
+        self.gated = prepared.gated
 
+    def experts(self) -> Experts:
+        held = self.layer._parameters  # A module takes a microsecond to find each by attribute.
+        tensors = held["w13_weight"], held["w13_weight_scale"], held["w2_weight"], held["w2_weight_scale"]
+        return Experts(*tensors, None, *self.form, held.get("w13_bias"), held.get("w2_bias"), self.gated)
 
-def _refusal(config: Any, method: Any) -> str | None:
-    (arch, options), moe, name = linear._settings(config), method.moe, type(method).__name__
-    parallel = moe.moe_parallel_config
-    if name not in FORMATS or getattr(method, "weight_dtype", "mxfp4") != "mxfp4":
-        return f"{name} is not a source of MXFP8 or MXFP4 experts that we read"
-    reasons = {
-        "MX_FUSION_DISABLE names moe": "moe" in options.disable,
-        f"the GPU is {arch}, not sm_90": arch != "sm_90",
-        f"--moe-backend is {moe.moe_backend}": moe.moe_backend != "auto",
-        "CuTeDSL is forced, and has no grouped GEMM": options.gemm_backend == "cutedsl",
-        f"the activation is {moe.activation.value}": moe.activation.value not in ("silu", "swigluoai_uninterleave"),
-        "the experts have biases": moe.has_bias,
-        "LoRA is enabled": moe.is_lora_enabled,
-        "expert load balancing is enabled": parallel.enable_eplb,
-        "ranks exchange tokens": moe.dp_size > 1 or parallel.use_all2all_kernels,
-        linear.WEIGHT_ONLY: options.activations == "auto" and _is_weight_only(config, method),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    def run(
+        self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, on_input: bool
+    ) -> None:
+        experts = self.experts()
+        fused_experts_into(out, x, experts, ids, weights, expert_map=expert_map, weight_on_input=on_input, **self.gate)
 
+    def apply(
+        self,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        activation: Any,
+        global_num_experts: int,
+        expert_map: Tensor | None,
+        a1q_scale: Tensor | None,
+        a2_scale: Tensor | None,
+        workspace13: Tensor,
+        workspace2: Tensor,
+        expert_tokens_meta: Any,
+        apply_router_weight_on_input: bool,
+    ) -> None:
+        if apply_router_weight_on_input:  # The step before this has applied it.
+            topk_weights = topk_weights.new_ones(topk_weights.shape)
+        self.run(output, hidden_states, topk_ids, topk_weights, expert_map, False)
 
-def _choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    method, config = original(*args, **kwargs), get_current_vllm_config_or_none()
-    if installed(config) is None:
-        return method
-    if refusal := _refusal(config, method):
-        method.mx_refusal = refusal
-        return method
-    theirs: Any = type(method)
-    ours: Any = object.__new__(_subclass(theirs))
-    vars(ours).update(vars(method))
-    ours.mx_arch, ours.mx_options = linear._settings(config)
-    return ours
+    def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> tuple[int, ...]:
+        return len(w1), len(a1), (1 + self.gated) * self.form[3], a1.shape[1], topk_ids.shape[1]
 
+    def workspace_shapes(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        topk: int,
+        global_num_experts: int,
+        local_num_experts: int,
+        expert_tokens_meta: Any,
+        activation: Any,
+    ) -> tuple[tuple[int, ...], ...]:
+        return (0,), (0,), (m, k)
 
-def register() -> None:
-    hooks.wrap(f"{LAYER}._get_quant_method", _choose)
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return _AlreadySummed()
 
+    @property
+    def expects_unquantized_inputs(self) -> bool:
+        return True
 
-def _describe(method: Any) -> str:
-    if not isinstance(method, _Method):
-        return f"keep vLLM's kernel, since {getattr(method, 'mx_refusal', 'the model chose it')}"
-    buckets = method.mx_buckets
-    low = f"{buckets.low.name} up to {buckets.low_m_max} tokens an expert, then " if buckets.low_m_max else ""
-    return f"run fused_experts on {low}{buckets.high.name}"
+    activation_format = staticmethod(compat.token_format)
 
-
-def report(model: nn.Module, fusion: VllmFusionPass) -> None:
-    """Logs what runs the expert layers. If ours does, the plugin has had an effect even if no site fuses."""
-    methods = [layer.quant_method for layer in model.modules() if isinstance(layer, hooks.find(LAYER))]
-    line = "; ".join(f"{count} MoE layers {what}" for what, count in Counter(map(_describe, methods)).items())
-    if any(isinstance(method, _Method) for method in methods):
-        summary.announce(fusion, line)
-    elif methods:
-        logger.info("mx-fusion: %s", line)
+    # vLLM requires these for its own lists of kernels. This class is on none: ``moe`` decides where it runs.
+    _supports_current_device = _supports_no_act_and_mul = _supports_batch_invariance = staticmethod(lambda: True)
+    _supports_quant_scheme = staticmethod(lambda weight_key, activation_key: True)
+    _supports_activation = staticmethod(lambda activation: activation.value in schemes.GATES)
+    _supports_parallel_config = staticmethod(lambda parallel: True)

@@ -2,53 +2,54 @@
 
 import dataclasses
 import logging
+import weakref
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.kernels.linear import MxFp4LinearKernel, Mxfp8LinearKernel
 from vllm.model_executor.layers.quantization.utils import quant_utils
-from vllm.platforms import current_platform
 
-import mx_kernels as mx
-from fusion_passes.integrations.vllm import hooks
-from fusion_passes.integrations.vllm.graph_pass import installed
+from fusion_passes.integrations.vllm import choice, compat, hooks, parameters
+from fusion_passes.schemes import WEIGHT_ONLY, Refusal
 from mx_kernels import ops
 from mx_kernels.backends import Problem
 from mx_kernels.build import machine
+from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
-from mx_kernels.plan.options import Options
+from mx_kernels.spec.formats import BLOCK
 
 logger = logging.getLogger("fusion_passes")
 
-WEIGHT_ONLY = "the checkpoint is weight-only; set MX_FUSION_ACTIVATIONS=mxfp8 to quantize its activations"
+_QUANTIZING = ("MxFusion", "FlashInfer", "Aiter", "Rocm")
+"""How the names of kernels that quantize their input begin."""
+_building: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""The linear layer that was begun last. vLLM's selector does not say for which layer it asks."""
 
 
-def _settings(config: Any) -> tuple[str, Options]:
-    fusion = installed(config)
-    assert fusion is not None
-    return machine.device_arch(torch.device(config.device_config.device)), fusion.options
+def _create_linear(original: Callable[..., None], layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+    _building.clear()
+    _building.add(layer)
+    original(layer, *args, **kwargs)
 
 
-def _is_weight_only(config: Any, format: str) -> bool:
-    """vLLM treats a compressed-tensors MX checkpoint alike whether or not it quantizes activations."""
-    groups = (config.model_config.model_arch_config.quantization_config or {}).get("config_groups") or {}
-    return any(
-        (group.get("weights") or {}).get("num_bits") == int(format[-1]) and not group.get("input_activations")
-        for group in groups.values()
-        if isinstance(group, dict)
-    )
+def _refusal(format: str, declares_16_bit: bool = False) -> Refusal | None:
+    """Why the layer that is being built keeps vLLM's kernel. The layer remembers that, for the log."""
+    if (engine := choice.current()) is None:
+        return Refusal("+act_mul_and_quant is not in custom_ops", is_fallback=False)
+    refusal = engine.dense_refusal(layer := next(iter(_building), None), format)
+    if refusal is None and declares_16_bit and engine.options.activations == "auto":
+        refusal = Refusal(WEIGHT_ONLY, is_fallback=True)
+    if refusal and layer is not None:
+        engine.accept(refusal, layer.prefix)
+        layer.mx_refusal = refusal
+    return refusal
 
 
-def _refusal(config: Any, format: str) -> str | None:
-    if installed(config) is None:
-        return "+act_mul_and_quant is not in custom_ops"
-    arch, options = _settings(config)
-    if options.activations == "auto" and _is_weight_only(config, format):
-        return WEIGHT_ONLY
-    forced = options.gemm_backend != "auto" or options.activations not in ("auto", format)
-    return None if arch == "sm_90" or forced else f"vLLM keeps its own GEMM on {arch}"
+def _v41_prefers_bf16(original: Callable[[], bool]) -> bool:
+    """Under tensor parallelism, DeepSeek V4.1 would throw away the kernel that the selector chose."""
+    return original() and _refusal("mxfp8") is not None
 
 
 class _Kernel:
@@ -58,19 +59,18 @@ class _Kernel:
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)  # type: ignore[call-arg]
-        self.arch, self.options = _settings(get_current_vllm_config_or_none())
-        self.activations = dispatch.default_activations(self.arch, self.format, self.options)
-        self.settings = self.options.to_json()
+        self.engine: Any = choice.current()
+        self.activations, self.settings = self.engine.activations(self.format), self.engine.options.to_json()
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        reason = _refusal(get_current_vllm_config_or_none(), cls.format)
-        return reason is None, reason
+        refusal = _refusal(cls.format)
+        return refusal is None, refusal and refusal.reason
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        asked = _settings(get_current_vllm_config_or_none())[1].activations != "auto"
-        return (True, None) if asked or getattr(config, "activation_quant_key", True) else (False, WEIGHT_ONLY)
+        refusal = _refusal(cls.format, declares_16_bit=getattr(config, "activation_quant_key", True) is None)
+        return refusal is None, refusal and refusal.reason
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
@@ -82,24 +82,34 @@ class _Kernel:
 
     @classmethod
     def executed_activation_key(cls, activation_quant_key: Any) -> Any:
-        arch, options = _settings(get_current_vllm_config_or_none())
-        wide = dispatch.default_activations(arch, cls.format, options) == "mxfp8"
-        return quant_utils.kMxfp8Dynamic if wide else quant_utils.kMxfp4Dynamic
+        engine: Any = choice.current()
+        return quant_utils.kMxfp8Dynamic if engine.activations(cls.format) == "mxfp8" else quant_utils.kMxfp4Dynamic
+
+    def _prepared(self, layer: Any) -> Weight:
+        """The first weight chooses the layout. Later ones must keep it, for the graphs that were compiled."""
+        engine, payload, scales = self.engine, layer.weight.data, layer.weight_scale.data.view(torch.uint8)
+        if hasattr(layer, "mx_layout"):
+            return prepare_in_layout(
+                layer.mx_layout, payload, scales, self.format, **dataclasses.asdict(engine.options)
+            )
+        if not engine.has_dummy_weights:
+            return prepare_weight(payload, scales, self.format, **dataclasses.asdict(engine.options))
+        problem = engine.arch, self.format, self.activations, len(payload), scales.shape[1] * BLOCK
+        layout = dispatch.weight_layout(*problem, engine.options, machine.missing)
+        with parameters.ignoring_errors(engine.options) as options:
+            return prepare_in_layout(layout, payload, scales, self.format, **options)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """Replaces this rank's shard with its prepared form. The original is freed."""
+        """Replaces this rank's shard with its prepared form."""
         # While vLLM loads, large cached blocks are not split, so a weight would keep all of one that was left over.
         torch.cuda.empty_cache()
-        scales = layer.weight_scale.data.view(torch.uint8)
-        weight = mx.prepare_weight(layer.weight.data, scales, self.format, **dataclasses.asdict(self.options))
-        if getattr(layer, "weight_packed", None) is layer.weight:  # vLLM 0.35 keeps the checkpoint's name for it too
-            del layer.weight_packed
-        layer.weight = nn.Parameter(weight.data, requires_grad=False)
-        layer.weight_scale = nn.Parameter(weight.scales, requires_grad=False)
+        weight = self._prepared(layer)
+        parameters.store(layer.weight, weight.data)
+        parameters.store(layer.weight_scale, weight.scales)
         layer.mx_layout = weight.layout
         dtype = getattr(layer, "params_dtype", torch.bfloat16)
-        problem = Problem(self.arch, self.format, self.activations, weight.n, weight.k, weight.layout, dtype)
-        dispatch.buckets(problem, self.options)  # reports a fallback now, at load
+        problem = Problem(self.engine.arch, self.format, self.activations, weight.n, weight.k, weight.layout, dtype)
+        dispatch.buckets(problem, self.engine.options)  # reports a fallback now, at load
 
     def apply_weights(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
         """``x`` is already quantized where it comes from vLLM's manual fusion table."""
@@ -121,23 +131,25 @@ class MxFusionMxfp4LinearKernel(_Kernel, MxFp4LinearKernel):
 
 
 def register() -> None:
-    """vLLM's public ``register_linear_kernel`` would put ours last, behind kernels that accept everything."""
     for kernel in (MxFusionMxfp8LinearKernel, MxFusionMxfp4LinearKernel):
-        table = hooks.find(f"vllm.model_executor.kernels.linear:_POSSIBLE_{kernel.format.upper()}_KERNELS")
-        table.setdefault(current_platform._enum, []).insert(0, kernel)
+        compat.kernel_table(kernel.format).insert(0, kernel)
+    hooks.wrap(compat.CREATE_LINEAR, _create_linear)
+
+
+def register_for(model_config: Any) -> None:
+    if model_config.hf_text_config.model_type.startswith("deepseek_v41"):
+        hooks.wrap(compat.V41_PREFERS_BF16, _v41_prefers_bf16)
 
 
 def mx_layers(model: nn.Module) -> dict[str, tuple[Any, Any]]:
-    """Each dense MX layer, with what runs it: a kernel, or vLLM 0.26's Quark scheme, which has none."""
-    found = {}
-    for name, layer in model.named_modules():
-        holder = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
-        kernel = getattr(holder, "kernel", None) or getattr(holder, "ocp_mx_linear", None)
-        if isinstance(kernel, Mxfp8LinearKernel | MxFp4LinearKernel):
-            found[name] = layer, kernel
-        elif kernel is None and getattr(holder, "weight_dtype", None) == "mxfp4" and hasattr(layer, "weight"):
-            found[name] = layer, holder
-    return found
+    """Each dense MX layer, with what runs it."""
+    found = ((name, layer, compat.kernel_of(layer)) for name, layer in model.named_modules())
+    return {
+        name: (layer, kernel)
+        for name, layer, kernel in found
+        if isinstance(kernel, Mxfp8LinearKernel | MxFp4LinearKernel)
+        or (getattr(kernel, "weight_dtype", None) == "mxfp4" and hasattr(layer, "weight"))
+    }
 
 
 def is_ours(kernel: Any) -> bool:
@@ -148,16 +160,32 @@ def layouts(model: nn.Module) -> dict[str, str]:
     return {name: layer.mx_layout for name, (layer, kernel) in mx_layers(model).items() if is_ours(kernel)}
 
 
-def obstacle(model: nn.Module, config: Any) -> str | None:
-    """What stands in the way if nothing fuses. Also logs an activation format that is not the checkpoint's."""
-    kernels = [kernel for _, kernel in mx_layers(model).values()]
-    if not kernels:
+def _quantizes(kernel: Any) -> bool:
+    return type(kernel).__name__.startswith(_QUANTIZING) or not getattr(kernel, "emulate", True)
+
+
+def _why_not_ours(engine: choice.Engine, layer: Any, kernel: Any) -> Refusal:
+    """With a pinned backend, and for 0.26's Quark, vLLM never asks our kernel."""
+    format = "mxfp8" if isinstance(kernel, Mxfp8LinearKernel) else "mxfp4"
+    refusal = getattr(layer, "mx_refusal", None) or engine.dense_refusal(layer, format)
+    return refusal or Refusal(f"vLLM chose {type(kernel).__name__} without asking ours", is_fallback=False)
+
+
+def report(model: nn.Module, engine: choice.Engine) -> str | None:
+    """Logs the layers that are not ours, and any change to the activations' format.
+
+    Returns what stands in the way if nothing fuses.
+    """
+    if not (layers := list(mx_layers(model).values())):
         return "the model has no dense MXFP8 or MXFP4 layers"
-    if any(is_ours(kernel) and kernel.format != kernel.activations == "mxfp8" for kernel in kernels):
+    if any(is_ours(kernel) and kernel.format != kernel.activations == "mxfp8" for _, kernel in layers):
         logger.info("mx-fusion: MXFP4 weights take MXFP8 activations; MX_FUSION_ACTIVATIONS=mxfp4 gives W4A4")
-    names = sorted({type(kernel).__name__ for kernel in kernels})
-    quantizing = ("MxFusion", "FlashInfer", "Aiter", "Rocm")
-    if any(name.startswith(quantizing) for name in names) or not getattr(kernels[0], "emulate", True):
+    refused = [(kernel, _why_not_ours(engine, layer, kernel)) for layer, kernel in layers if not is_ours(kernel)]
+    narrowed = {type(kernel).__name__ for kernel, why in refused if _quantizes(kernel) and why.reason == WEIGHT_ONLY}
+    for name in narrowed:
+        logger.warning("mx-fusion: the checkpoint is weight-only, but vLLM's %s quantizes its activations", name)
+    choice.report("dense MX", (refusal for kernel, refusal in refused if not _quantizes(kernel)))
+    if any(_quantizes(kernel) for _, kernel in layers):
         return None
-    refusal = _refusal(config, "mxfp8" if isinstance(kernels[0], Mxfp8LinearKernel) else "mxfp4")
-    return f"the MX layers run on vLLM's {' and '.join(names)}" + (f", since {refusal}" if refusal else "")
+    names = sorted({type(kernel).__name__ for kernel, _ in refused})
+    return f"the MX layers run on vLLM's {' and '.join(names)}, since {refused[0][1]}"

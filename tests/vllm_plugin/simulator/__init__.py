@@ -17,11 +17,15 @@ def _call(function, *args):
 
 
 class Machine:
-    """The process of one simulated GPU, or those of several tensor-parallel ranks. Caches are kept in ``folder``."""
+    """The process of one simulated GPU, or those of several ranks. Caches are kept in ``folder``.
 
-    def __init__(self, arch, folder, ranks=1):
-        self.folder = folder
-        context, rendezvous = multiprocessing.get_context("spawn"), folder / uuid.uuid4().hex
+    Importing vLLM takes most of a start, so an sm_90 is a fork of one process that has done so, unless it is ``fresh``.
+    """
+
+    def __init__(self, arch, folder, ranks=1, fresh=False):
+        self.folder, rendezvous = folder, folder / uuid.uuid4().hex
+        multiprocessing.set_forkserver_preload([f"{__name__}.template"])
+        context = multiprocessing.get_context("forkserver" if arch == "sm_90" and not fresh else "spawn")
         self.pools = [
             ProcessPoolExecutor(1, context, _call, ("boot:start", arch, folder, rendezvous, rank, ranks))
             for rank in range(ranks)

@@ -5,6 +5,7 @@ import gc
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -12,7 +13,7 @@ from unittest import mock
 import torch
 import torch._inductor.config
 
-DRIVER_SYMBOLS = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
+DRIVER_SYMBOLS = ("cuDriverGetVersion", "cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
 
 
 def _link_driver(library):
@@ -53,7 +54,7 @@ def _platform(arch):
     )()
 
 
-def start(arch, folder, rendezvous, rank, ranks):
+def simulate(arch):
     gc.set_threshold(200_000)
     for name in [name for name in os.environ if name.startswith(("MX_FUSION_", "VLLM_"))]:
         del os.environ[name]
@@ -65,14 +66,14 @@ def start(arch, folder, rendezvous, rank, ranks):
         HF_HUB_OFFLINE="1",
         HUMMING_DISABLE_PARALLEL_BUILD="1",
         CUDA_VISIBLE_DEVICES="",
-        VLLM_CACHE_ROOT=str(folder / "cache"),
         TORCHINDUCTOR_COMPILE_THREADS="1",
         PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     )
     torch.set_num_threads(1)
     torch._inductor.config.cpp.vec_isa_ok = False
     torch.cuda.is_available()
-    _link_driver(folder / f"libcuda-{os.getpid()}.so")
+    with tempfile.TemporaryDirectory() as folder:
+        _link_driver(Path(folder, "libcuda.so"))
     if arch.startswith("gfx"):
         from tests.vendors import install_aiter
 
@@ -82,6 +83,12 @@ def start(arch, folder, rendezvous, rank, ranks):
     import vllm.platforms
 
     vllm.platforms.current_platform = vllm.platforms._current_platform = _platform(arch)
+
+
+def start(arch, folder, rendezvous, rank, ranks):
+    if "vllm" not in sys.modules:  # It is there in a fork of ``template``.
+        simulate(arch)
+    os.environ["VLLM_CACHE_ROOT"] = str(folder / "cache")
 
     from tests.vllm_plugin.simulator import kernels
 

@@ -28,15 +28,19 @@ class CausalAttention:
 
     supports_quant_query_input = False
 
-    def __init__(self, *args, **kwargs):
-        pass
+    def __init__(self, *args, sinks=None, **kwargs):
+        self.sinks = sinks
 
-    def process_weights_after_loading(self, dtype):
+    def process_weights_after_loading(self, dtype=None):
         pass
 
     def forward(self, layer, query, key, value, kv_cache, metadata, output, **scales):
-        heads = (x.transpose(0, 1).float() for x in (query, key, value))
-        output.copy_(F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True).transpose(0, 1))
+        query, key, value = (x.transpose(0, 1).float() for x in (query, key, value))
+        mask = torch.full((len(output), len(output)), -torch.inf).triu(1).expand(len(query), -1, -1)
+        if self.sinks is not None:  # One more token, whose score is the sink and whose value is zero.
+            mask = torch.cat([mask, self.sinks.float()[:, None, None].expand(-1, len(output), 1)], -1)
+            key, value = (F.pad(x, (0, 0, 0, 1)) for x in (key, value))
+        output.copy_(F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True).transpose(0, 1))
 
 
 class Attention(TritonAttentionBackend):

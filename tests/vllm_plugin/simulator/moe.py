@@ -1,4 +1,4 @@
-"""Runs a mixture-of-experts case, with a CPU body for vLLM's router."""
+"""Runs a mixture-of-experts case, with CPU bodies for vLLM's routers."""
 
 import contextlib
 import os
@@ -7,11 +7,11 @@ from unittest import mock
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from fusion_passes.integrations.vllm import experts
 from mx_kernels.ops import moe as ops
 from mx_kernels.spec import experts as reference
 from tests import vendors
 from tests.vllm_plugin import cases, moe_cases
+from tests.vllm_plugin.results import Routed
 from tests.vllm_plugin.simulator import engine
 
 
@@ -21,21 +21,31 @@ def _topk_softmax(weights, ids, token_expert_indices, logits, renormalize=False,
     ids.copy_(chosen)
 
 
-def run(case, folder):
-    """The result's ``weight_bytes`` are those of the experts, and its calls include ``fused_experts``."""
-    layers, create, fused_experts = [], RoutedExperts.__init__, reference.fused_experts
+def is_ours(layer):
+    return getattr(getattr(layer.quant_method, "experts_cls", None), "__name__", None) == "MxFusionExperts"
+
+
+@contextlib.contextmanager
+def watching():
+    """Gives the expert layers that are built, their calls, and what ``fused_experts`` would build kernels for."""
+    layers, routed, described = [], [], set()
+    create, forward = RoutedExperts.__init__, RoutedExperts.forward_modular
+    fused_experts, layer_of = reference.fused_experts, ops.layer_of
 
     def watch(layer, *args, **kwargs):
         create(layer, *args, **kwargs)
         layers.append(layer)
-        if not isinstance(layer.quant_method, experts._Method):  # vLLM's repacking needs a GPU.
+        if not is_ours(layer):  # vLLM's repacking needs a GPU.
             layer.quant_method.process_weights_after_loading = lambda layer: None
+
+    def route(layer, x, topk_weights, topk_ids, **shared):
+        output = forward(layer, x, topk_weights, topk_ids, **shared)
+        routed.append(Routed(layers.index(layer), *(each.clone() for each in (x, topk_ids, topk_weights, output))))
+        return output
 
     def record(x, *rest):
         vendors.calls.append(("fused_experts", len(x)))
         return fused_experts(x, *rest)
-
-    described, layer_of = set(), ops.layer_of
 
     def describe(*arguments):
         described.add(layer := layer_of(*arguments))
@@ -46,12 +56,20 @@ def run(case, folder):
             (cases, "write", moe_cases.write),
             (_custom_ops, "topk_softmax", _topk_softmax),
             (RoutedExperts, "__init__", watch),
+            (RoutedExperts, "forward_modular", route),
             (reference, "fused_experts", record),
             (ops, "layer_of", describe),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
         stack.enter_context(mock.patch.dict(os.environ, VLLM_DISABLE_SHARED_EXPERTS_STREAM="1"))
+        yield layers, routed, described
+
+
+def run(case, folder):
+    """The result's ``weight_bytes`` are those of the experts, and its calls include ``fused_experts``."""
+    with watching() as (layers, routed, described):
         result = engine.run(case, folder)
     result.weight_bytes = sum(each.untyped_storage().nbytes() for layer in layers for each in layer.parameters())
-    result.expert_layers = described
+    result.expert_layers, result.routed = described, routed
+    result.expert_layouts = [layer.quant_method.mx_experts.experts().layout for layer in layers if is_ours(layer)]
     return result

@@ -1,0 +1,191 @@
+"""Everything that we use of vLLM's that is private, or that differs between its versions.
+
+Names are ``module:attribute``, for ``hooks`` to find when they are first needed. Nothing here imports vLLM at once, so
+a dense model does not depend on the names of the experts.
+"""
+
+import dataclasses
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusion_passes.integrations.vllm import hooks
+
+_LOADERS, _KERNELS = "vllm.model_executor.model_loader", "vllm.model_executor.kernels.linear"
+_MOE = "vllm.model_executor.layers.fused_moe"
+
+REQUIRED = (
+    "vllm.compilation.passes.inductor_pass:InductorPass",
+    "vllm.compilation.passes.inductor_pass:get_pass_context",
+    f"{_KERNELS}:Mxfp8LinearKernel",
+    f"{_KERNELS}:MxFp4LinearKernel",
+)
+COMPILE_PIECE = "vllm.compilation.backends:CompilerManager.compile"
+WATCH_COMPILATION = "vllm.compilation.decorators:monitor_torch_compile"
+
+LOAD_MODEL = f"{_LOADERS}.base_loader:BaseModelLoader.load_model"
+ON_DEVICE = f"{_LOADERS}.utils:device_loading_context"
+SAVERS = {
+    "a sharded state": f"{_LOADERS}.sharded_state_loader:ShardedStateLoader.save_model",
+    "a tensorized model": f"{_LOADERS}.tensorizer_loader:TensorizerLoader.save_model",
+}
+REPLACE_PARAMETER = "vllm.model_executor.utils:replace_parameter"
+OFFLOADED = "_vllm_is_uva_offloaded"
+"""Marks a parameter that lies in host memory. vLLM moves it there again if processing takes the mark away."""
+
+CREATE_LINEAR = "vllm.model_executor.layers.linear:LinearBase.__init__"
+V41_PREFERS_BF16 = "vllm.models.deepseek_v41.nvidia.quantization:mxfp8_linear_as_bf16"
+MANUAL_TABLE = "vllm.model_executor.layers.fusion.fused_act_quant"
+"""A module that 0.26 lacks."""
+
+EXPERTS_LAYER = f"{_MOE}.routed_experts:RoutedExperts"
+CHOOSE_METHOD = f"{EXPERTS_LAYER}._get_quant_method"
+METHOD_BASE = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
+MODULAR_KERNEL = f"{_MOE}.modular_kernel:"
+QUANT_CONFIG = f"{_MOE}.config:FusedMoEQuantConfig"
+ALREADY_SUMMED = f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceNoOP"
+NO_EXCHANGE = f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular"
+
+EXPERT_METHODS = {
+    "CompressedTensorsW8A8Mxfp8MoEMethod": "mxfp8",
+    "INCMxfp8MoEMethod": "mxfp8",
+    "ModelOptMxFp8FusedMoE": "mxfp8",
+    "Mxfp8OnlineMoEMethod": "mxfp8",
+    "QuarkW8A8Mxfp8MoEMethod": "mxfp8",
+    "CompressedTensorsW4A4Mxfp4MoEMethod": "mxfp4",
+    "CompressedTensorsW4A8Mxfp4MoEMethod": "mxfp4",
+    "GptOssMxfp4MoEMethod": "mxfp4",
+    "INCMxfp4MoEMethod": "mxfp4",
+    "MarlinMxfp4MoEMethod": "mxfp4",
+    "Mxfp4MoEMethod": "mxfp4",
+    "Mxfp4OnlineMoEMethod": "mxfp4",
+    "QuarkOCP_MX_MoEMethod": "mxfp4",
+}
+"""The methods that load row-major MX weights. A subclass may not, so names must match."""
+EXPERT_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts", "DbrxExperts")
+"""The classes of layer that add nothing to the experts' arithmetic."""
+DISPATCHERS = (
+    "allgather_reducescatter",
+    "deepep_high_throughput",
+    "deepep_v2",
+    "flashinfer_all2allv",
+    "flashinfer_nvlink_one_sided",
+    "flashinfer_nvlink_two_sided",
+)
+"""The all-to-all backends that deliver 16-bit tokens in rows, with global ids."""
+_EXPERT_SETTINGS = """
+    layer_name params_dtype moe_config quant_config expert_map_manager ckpt_gate_proj_name ckpt_down_proj_name
+    ckpt_up_proj_name is_fused_checkpoint_transposed renormalize use_grouped_topk num_expert_group topk_group
+    custom_routing_function scoring_func routed_scaling_factor e_score_correction_bias hash_indices_table
+    apply_router_weight_on_input
+
+    num_experts experts_per_token hidden_dim intermediate_size num_local_experts num_logical_experts activation device
+    routing_method moe_parallel_config in_dtype router_logits_dtype hidden_dim_unpadded intermediate_size_per_partition
+    intermediate_size_per_partition_unpadded moe_backend max_num_tokens max_capture_size has_bias is_lora_enabled
+    has_hash_routing require_decomposed_backend shared_expert_prefix skip_final_all_reduce qat_activation_key
+    swiglu_limit swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta elastic_ep_max_dp_size
+
+    tp_size pcp_size dp_size ep_size sp_size tp_rank pcp_rank dp_rank ep_rank use_ep all2all_backend enable_eplb
+    mori_ep_v2
+""".split()  # noqa: SIM905
+"""The settings of a layer, its configuration and its parallelism that we honour, check, or can leave to vLLM."""
+
+
+def kernel_table(format: str) -> list[type]:
+    """The linear kernels among which vLLM chooses, in order. Its public ``register_linear_kernel`` adds at the end."""
+    table = hooks.find(f"{_KERNELS}:_POSSIBLE_{format.upper()}_KERNELS")
+    return table.setdefault(hooks.find("vllm.platforms:current_platform")._enum, [])
+
+
+def kernel_of(layer: nn.Module) -> Any:
+    """What runs a linear layer: a kernel, or a scheme that has none, such as 0.26's Quark."""
+    holder = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+    while inner := getattr(holder, "quant_method", None):  # A rotation wraps the method that multiplies.
+        holder = inner
+    return getattr(holder, "kernel", None) or getattr(holder, "ocp_mx_linear", None) or holder
+
+
+def reads_16_bit_input(layer: nn.Module) -> bool:
+    """Whether something, such as a rotation or LoRA, comes between a layer's input and its kernel."""
+    return getattr(layer, "requires_unquantized_input", False) or hasattr(layer.quant_method, "quant_method")
+
+
+def linear_backend(config: Any, format: str) -> str:
+    """The backend that the user pinned for a format, or "auto"."""
+    kernels = config.kernel_config
+    return (getattr(kernels, "linear_backend_per_quant", None) or {}).get(format) or kernels.linear_backend
+
+
+def requested_activations(config: Any, layer: Any, name: str | None, kind: str) -> str | None:
+    """What ``--quantization-config`` asks for: an MX format, "16-bit", or the name of another. ``kind`` is its key.
+
+    0.26 cannot tell a request for 16 bits from none.
+    """
+    request = getattr(config.model_config, "quantization_config", None)
+    spec = getattr(request, kind, None)
+    if name and getattr(request, "targets", None):
+        online = getattr(layer.quant_config, "online_quantization_config", None) or layer.quant_config
+        target = online._resolve_targets_quant_method_metadata(name, type(layer))
+        spec = target and target[3]
+    if spec is None or spec.activation is None:
+        return "16-bit" if "activation" in getattr(spec, "fields_set", ()) else None
+    names = hooks.find("vllm.config.quantization:QUANT_KEY_NAMES")
+    return next((name for name, key in names.items() if key == spec.activation), str(spec.activation))
+
+
+def is_reloaded_in_place(parameter: nn.Parameter) -> bool:
+    """Whether 0.35's direct reload will view this parameter's storage in the checkpoint's layout again."""
+    return hasattr(parameter, "_ckpt")
+
+
+def make_plain(parameter: nn.Parameter) -> None:
+    """0.26's parameter classes run Python on every use of a tensor, and are needed only until it is loaded."""
+    if type(parameter).__torch_function__ is not nn.Parameter.__torch_function__:
+        parameter.__class__ = nn.Parameter
+
+
+def mark_input(layer: Any, key: Any) -> None:
+    """Tells the manual table in which form a layer takes its input."""
+    layer._input_quant_key = key
+
+
+def manual_table() -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The producers by activation class and key, and their conditions."""
+    return hooks.find(f"{MANUAL_TABLE}:_FUSED_ACT_QUANT"), hooks.find(f"{MANUAL_TABLE}:_FUSED_ACT_QUANT_SUPPORT")
+
+
+def _changed(owner: Any, defaults: dict[str, Any]) -> list[str]:
+    """None and False both mean that something is off."""
+    values = {name: getattr(owner, name, defaults[name]) for name in defaults if name not in _EXPERT_SETTINGS}
+    return [
+        name for name, value in values.items() if isinstance(value, Tensor) or (value or 0) != (defaults[name] or 0)
+    ]
+
+
+def unknown_expert_settings(layer: Any) -> list[str]:
+    """The settings that a layer of experts has changed from their defaults, and that we know nothing of."""
+    arguments = inspect.signature(hooks.find(EXPERTS_LAYER).__init__).parameters
+    found = _changed(layer, {name: each.default for name, each in arguments.items()})
+    for config in (layer.moe_config, layer.moe_config.moe_parallel_config):
+        found += _changed(config, {each.name: each.default for each in dataclasses.fields(config)})
+    return found
+
+
+def dispatcher(moe: Any) -> str | None:
+    """The all-to-all backend through which a layer's ranks exchange tokens, if they do."""
+    parallel = moe.moe_parallel_config
+    is_used = parallel.use_all2all_kernels or getattr(parallel, "use_passthrough_all2all", False)
+    return parallel.all2all_backend if is_used else None
+
+
+def token_format() -> Any:
+    """Tokens in rows. 0.35 has a second name for that, where rows with no expert may hold anything."""
+    formats = hooks.find(MODULAR_KERNEL).FusedMoEActivationFormat
+    return getattr(formats, "PaddedStandard", formats.Standard)
+
+
+def make_exchange(layer: Any, quant_config: Any) -> Any:
+    """vLLM's steps before and after the experts, which send tokens between ranks."""
+    make = hooks.find(f"{_MOE}.all2all_utils:maybe_make_prepare_finalize")
+    return make(layer.moe_config, quant_config, layer._expert_routing_tables(), allow_new_interface=True)

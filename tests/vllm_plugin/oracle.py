@@ -1,0 +1,75 @@
+"""MX weights from random bytes, and what experts make of them in float64. Nothing here comes from the package."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
+
+
+class Matrix(NamedTuple):
+    payload: torch.Tensor
+    scales: torch.Tensor
+    values: torch.Tensor
+
+
+def matrix(generator, format, shape, gain=1.0, rows_per_scale=1):
+    """Multiplies a vector's size by about ``gain``. Block scales differ by up to four times."""
+    *leading, n, k = shape
+    if format == "mxfp4":
+        codes = torch.randint(16, shape, generator=generator)
+        payload, elements = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8), E2M1[codes]
+    else:
+        payload = (3 * torch.randn(shape, generator=generator)).to(torch.float8_e4m3fn)
+        elements = payload.double()
+    middle = torch.tensor(gain / (4 * k**0.5)).log2().round().long()
+    exponents = middle + torch.randint(-1, 2, (*leading, n // rows_per_scale, k // 32), generator=generator)
+    sizes = (2.0**exponents).repeat_interleave(32, -1).repeat_interleave(rows_per_scale, -2)
+    return Matrix(payload, (exponents + 127).to(torch.uint8), elements * sizes)
+
+
+def mxfp8(x):
+    """Each block of 32 in e4m3, under the least power of two that brings it within 448."""
+    blocks = x.double().unflatten(-1, (-1, 32))
+    scale = 2 ** (blocks.abs().amax(-1, keepdim=True) / 448).clamp(min=2.0**-127).log2().ceil()
+    return ((blocks / scale).float().to(torch.float8_e4m3fn).double() * scale).flatten(-2)
+
+
+def openai(gate, up):
+    gate, up = gate.clamp(max=7), up.clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+GATES = {
+    "plain": lambda gate, up: F.silu(gate) * up,
+    "clamped": lambda gate, up: F.silu(gate.clamp(max=10)) * up.clamp(-10, 10),
+    "openai": openai,
+    "situ": lambda gate, up: 4 * torch.tanh(gate / 4) * torch.sigmoid(gate) * 25 * torch.tanh(up / 25),
+    "gelu": lambda gate, up: F.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "relu2": lambda gate, up: up.relu() ** 2,
+}
+
+
+class Experts(NamedTuple):
+    """The values of ``[E, I, H]``, ``[E, I, H]`` and ``[E, H, I]`` weights, and their biases."""
+
+    activation: str
+    gate: torch.Tensor
+    up: torch.Tensor
+    down: torch.Tensor
+    biases: tuple = (0, 0, 0)
+
+    def each(self, x):
+        """``[tokens, E, H]``: every expert's result for every token."""
+        gate, up = (
+            (torch.einsum("th,eih->tei", mxfp8(x), weight) + bias).bfloat16().double()
+            for weight, bias in zip((self.gate, self.up), self.biases, strict=False)
+        )
+        inner = mxfp8(GATES[self.activation](gate, up).bfloat16())
+        return torch.einsum("tei,ehi->teh", inner, self.down) + self.biases[2]
+
+    def __call__(self, x, ids, shares):
+        chosen = self.each(x)[torch.arange(len(x))[:, None], ids.long()]
+        return (chosen * shares.double()[..., None]).sum(1)
