@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from fusion_passes.graph import Editor, arguments, look_through, readers, results, same, value
 from fusion_passes.report import Gemm
@@ -38,10 +39,14 @@ def traced_range(m: Any) -> tuple[int, float]:
     """The least and greatest value of a row count."""
     if is_concrete_int(m):
         return int(m), int(m)
-    bounds = m.node.shape_env.bound_sympy(m.node.expr)
     # Tracing assumes that a symbol is 2 or more, but a caller that drops the guards passes 1 too.
-    least = m.node.expr.subs(dict.fromkeys(m.node.expr.free_symbols, 2))
-    return int(bounds.lower) if bounds.lower > least else 1, float(bounds.upper)
+    traced = {symbol: m.node.shape_env.bound_sympy(symbol) for symbol in m.node.expr.free_symbols}
+    ranges = {
+        symbol: ValueRanges(1, each.upper) if each.is_int and each.lower == 2 else each
+        for symbol, each in traced.items()
+    }
+    bounds = bound_sympy(m.node.expr, ranges)
+    return int(max(1, bounds.lower)), float(bounds.upper)
 
 
 def _buckets(gemm: Node, target: Target) -> tuple[Problem, dispatch.Buckets] | None:

@@ -22,6 +22,8 @@ _FORMATS = {torch.float8_e4m3fn: "mxfp8", torch.float4_e2m1fn_x2: "mxfp4"}
 
 
 def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:  # as F.linear does before torchao sees x
+        x = x.to(torch.get_autocast_dtype(x.device.type))
     config, rows = weight.act_quant_kwargs, x.reshape(-1, x.shape[-1])
     layout = "swizzle_128x4" if config.is_swizzled_scales else "row_major"
     payload, scales = ops.quantize(rows, _FORMATS[config.elem_dtype], config.scaling_mode.value, layout)

@@ -64,6 +64,38 @@ def test_the_backend_is_fixed_only_if_all_of_m_lies_in_one_bucket(shape, bounds,
     assert lowered(captured) == {backend}
 
 
+@pytest.mark.parametrize(
+    ("rows", "backend"),
+    [
+        (lambda m, n: m // (n - 2), "auto"),
+        (lambda m, n: m % (n - 2) + m // 2, "auto"),
+        (lambda m, n: int(m / (n - 2)), "auto"),
+        (lambda m, n: m - n, "auto"),
+        (lambda m, n: m // (n * n - 4), "auto"),
+        (lambda m, n: torch.sym_min(m, 20), "cutedsl"),
+        (lambda m, n: n + 40, "cutlass"),
+        (lambda m, n: 60 // n, "auto"),  # A caller may pass an n of 1.
+    ],
+)
+def test_a_row_count_that_is_derived_from_other_sizes(rows, backend, simulate):
+    simulate("sm_90")
+    layer = linear(K, 32)
+
+    def model(x, other):
+        return layer(x.new_ones(rows(len(x), len(other)), K) * x[0])
+
+    captured, inputs = Captured(model, dynamic=True, low_m_max=32), (randn(70, K), randn(5))
+    assert torch.equal(captured(*inputs), model(*inputs)) and lowered(captured) == {backend}
+
+
+def test_a_row_count_that_depends_on_values(simulate):
+    simulate("sm_90")
+    model, x = MLP(), randn(9, K)
+    captured = Captured(lambda x: model(x[x[:, 0] > 0][None]))
+    assert torch.equal(captured(x), model.oracle(x[x[:, 0] > 0][None]))
+    assert len(captured.report.fused) == 1 and lowered(captured) == {"cutedsl"}  # There are 9 rows at most.
+
+
 def test_an_integration_can_supply_the_range(simulate):
     class Decode(FusionPass):
         def m_range(self, m):

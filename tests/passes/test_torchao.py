@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,6 +47,20 @@ def test_a_torchao_model_fuses_with_its_own_scale_rule(format, rounding, bias, d
     (call,) = captured.calls(ops.act_mul_and_quant)
     assert (call["format"], call["rounding"], call["layout"]) == (format, rounding, "swizzle_128x4")
     assert len(captured.calls(ops.quantize)) == 1
+
+
+@matrix(given=[torch.float32, torch.float16, torch.bfloat16], bias=[False, True], inside=[False, True])
+def test_autocast_narrows_the_input_before_it_is_quantized(given, bias, inside):
+    model, x = MLP("mxfp8", bias=bias), randn(2, 9, K, dtype=given)
+
+    def run(x):
+        with torch.autocast("cpu", torch.bfloat16) if inside else contextlib.nullcontext():
+            return model(x)
+
+    captured = Captured(run)
+    with torch.autocast("cpu", torch.bfloat16, enabled=not inside):
+        got = captured(x)
+    assert torch.equal(got, model.oracle(x.bfloat16())) and len(captured.report.fused) == 1
 
 
 @pytest.mark.skipif(torch.float8_e8m0fnu not in DTYPE_TO_CPP, reason="Inductor cannot compile torchao's GEMM for a CPU")
