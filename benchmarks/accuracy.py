@@ -1,18 +1,22 @@
 """Perplexity and KL divergence under `vllm serve`, stock against ours: python -m benchmarks.accuracy --help"""
 
 import argparse
+import contextlib
 import json
 import math
 import shlex
 import statistics
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 from benchmarks.servers import Server
 from mx_kernels.models.stream import quantize_checkpoint
 
 TOP = 20
+SIDES = ("stock", "ours")
 Scores = list[tuple[int, dict[int, float]]]
 """For each position, the true token, and the log-probabilities of it and of the likeliest tokens."""
 
@@ -52,33 +56,65 @@ def kl_divergence(reference: Scores, other: Scores) -> float:
     return statistics.fmean(at(left, right) for (_, left), (_, right) in zip(reference, other, strict=True))
 
 
+def ask(server: Server, question: str, tokens: int = 48) -> str:
+    messages = [{"role": "user", "content": question}]
+    return server.post("chat/completions", messages=messages, max_tokens=tokens)[0]["message"]["content"]
+
+
+def compare(
+    model: Path | str,
+    prompts: list[list[int]],
+    logs: Path,
+    groups: Sequence[Sequence[str]] = (SIDES,),
+    questions: Sequence[str] = (),
+    flags: Sequence[str] = (),
+    environment: Mapping[str, str] | None = None,
+    timeout: float = 900,
+) -> dict[str, Any]:
+    """The servers of each group of sides start at once."""
+    scores = {}
+    result: dict[str, Any] = {}
+    for group in groups:
+        with contextlib.ExitStack() as stack:
+            servers = {
+                side: stack.enter_context(Server(model, logs / f"{side}.log", side == "ours", flags, environment))
+                for side in group
+            }
+            for side, server in servers.items():
+                server.wait(timeout)
+                scores[side] = score(server, prompts)
+                result[f"perplexity, {side}"] = perplexity(scores[side])
+                result |= {f"{question} ({side})": ask(server, question) for question in questions}
+    if len(scores) == len(SIDES):
+        result["KL of ours from stock"] = kl_divergence(scores["stock"], scores["ours"])
+    return result
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="an MX checkpoint, or with --quantize the folder of an unquantized one")
     parser.add_argument("--quantize", choices=["mxfp8", "mxfp4"], help="measure a copy of the model in this format")
     parser.add_argument("--text", type=Path, help="a text file to score, in place of Python's language reference")
     parser.add_argument("--passages", type=int, default=16, help="how many passages of 512 tokens to score")
+    parser.add_argument("--ask", nargs="+", default=[], metavar="QUESTION", help="also print a chat model's answers")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--together", action="store_true", help="start both servers at once, if the GPU holds two")
     parser.add_argument("--flags", default="", help="more flags for `vllm serve`")
     parser.add_argument("--timeout", type=float, default=900, help="seconds for a server to start")
     parser.add_argument("--output", type=Path, default=Path("accuracy-results"), help="a folder for JSON and logs")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
     prompts = passages(arguments.model, arguments.passages, text=arguments.text and arguments.text.read_text())
-    scores = {}
+    groups = [arguments.sides] if arguments.together else [[side] for side in arguments.sides]
     with tempfile.TemporaryDirectory() as scratch:
         model = arguments.model
         if arguments.quantize:
             quantize_checkpoint(model, model := Path(scratch, "model"), arguments.quantize)
-        for side in ("stock", "ours"):
-            with Server(
-                model, arguments.output / f"{side}.log", side == "ours", shlex.split(arguments.flags)
-            ) as server:
-                server.wait(arguments.timeout)
-                scores[side] = score(server, prompts)
-    result = {f"perplexity, {side}": perplexity(each) for side, each in scores.items()}
-    result["KL of ours from stock"] = kl_divergence(scores["stock"], scores["ours"])
+        flags = shlex.split(arguments.flags)
+        result = compare(model, prompts, arguments.output, groups, arguments.ask, flags, timeout=arguments.timeout)
     (arguments.output / "accuracy.json").write_text(json.dumps(result, indent=1))
-    print("\n".join(f"{name}: {figure:.4f}" for name, figure in result.items()))
+    for name, each in result.items():
+        print(f"{name}: {each:.4f}" if isinstance(each, float) else f"{name}: {each!r}")
 
 
 if __name__ == "__main__":

@@ -1,175 +1,51 @@
 """Serving speed in vLLM, stock against ours: python -m benchmarks.serving --help
 
-Every run is a fresh engine in its own process, and only one is ever measured at a time.
+Every run is a fresh engine in its own process. Several may start at once, but the others are idle while one is timed.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import math
 import multiprocessing
-import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import mx_kernels as mx
-from benchmarks.servers import QUIET, TOGGLE, tail
-from mx_kernels.models.stored import compressed_tensors
+from benchmarks import engines
+from benchmarks.engines import MEASURES, SIDES, Job
+from benchmarks.random_models import MODELS
+from benchmarks.servers import tail
 
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5,
-    "dtype": "bfloat16",
-}
-LLAMA_8B_KV_GIB = 17
-SIDES = {"A": "stock", "B": "ours"}
-BATCHES = (1, 32, 64)
-
-
-def use_random_weights(format: str) -> None:
-    """vLLM's own dummy weights are zeros or uninitialised bytes, which give NaN or flattering times."""
-    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-
-    load_dummy = DummyModelLoader.load_weights
-
-    def load(loader: Any, model: torch.nn.Module, config: Any) -> None:
-        load_dummy(loader, model, config)
-        torch.manual_seed(0)
-        for name, module in model.named_modules():
-            own = {key: each.data for key, each in module.named_parameters(recurse=False)}
-            if (scales := own.get("weight_scale")) is not None:
-                values = torch.randn(len(scales), scales.shape[1] * 32, dtype=torch.bfloat16, device=scales.device)
-                targets = own.get("weight_packed", own.get("weight")), scales
-                for target, quantized in zip(targets, mx.quantize(values * 0.02, format), strict=True):
-                    target.copy_(quantized)
-            elif "weight" in own:
-                own["weight"].normal_(*((1, 0.1) if "norm" in name else (0, 0.02)))
-
-    DummyModelLoader.load_weights = load
-
-
-def wait_before_kv_cache(pipe: Connection) -> None:
-    """Engines may load and compile side by side, but only the one being measured holds a KV cache."""
-    from vllm.v1.executor.abstract import Executor
-
-    initialize = Executor.initialize_from_config
-
-    def gated(*args: Any, **kwargs: Any) -> Any:
-        torch.cuda.empty_cache()
-        pipe.send({"compiled": True})
-        pipe.recv()
-        return initialize(*args, **kwargs)
-
-    Executor.initialize_from_config = gated
-
-
-def generate(llm: Any, batch: int, prompt: int, output: int, **sampling: Any) -> tuple[float, list[Any]]:
-    """Times one batch, and checks that every request was served in full."""
-    from vllm import SamplingParams
-
-    vocabulary = llm.llm_engine.model_config.get_vocab_size()
-    prompts = [{"prompt_token_ids": [(i * 7919 + j * 31) % vocabulary for j in range(prompt)]} for i in range(batch)]
-    settings = SamplingParams(temperature=0, max_tokens=output, ignore_eos=True, detokenize=False, **sampling)
-    began = time.perf_counter()
-    replies = llm.generate(prompts, settings, use_tqdm=False)
-    elapsed = time.perf_counter() - began
-    if (counts := [len(reply.outputs[0].token_ids) for reply in replies]) != [output] * batch:
-        raise RuntimeError(f"asked for {batch} replies of {output} tokens, and got replies of {counts}")
-    return elapsed, replies
-
-
-def busiest_kernels(run: Callable[[], Any]) -> list[str]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
-    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)[:14]
-    return [f"{each.device_time_total / 1e3:8.2f} ms {each.count:6} calls  {each.key[:110]}" for each in events]
-
-
-def measure(llm: Any, arguments: argparse.Namespace, report: Callable[[dict[str, Any]], None]) -> None:
-    def seconds(*shape: int) -> float:
-        return min(generate(llm, *shape)[0] for _ in range(arguments.repeats))
-
-    length, steps = arguments.length, max(1, arguments.length // 8)
-    report({"weights GiB": llm.collective_rpc(lambda worker: worker.model_runner.model_memory_usage)[0] / 2**30})
-    for reply in generate(llm, 8, length, 4, logprobs=1)[1]:
-        if not all(math.isfinite(each.logprob) for step in reply.outputs[0].logprobs for each in step.values()):
-            raise RuntimeError("the logits are not finite")
-    for batch in BATCHES:
-        generate(llm, batch, 16, 4)
-        decode = seconds(batch, 16, 16 + steps) - seconds(batch, 16, 16)
-        report({f"decode ms/token, batch {batch}": decode / steps * 1e3})
-    report({"prefill tok/s": 32 * length / seconds(32, length, 1)})
-    report({"output tok/s": 64 * length / generate(llm, 64, length, length)[0]})
-    if arguments.profile:
-        shapes = {"decode, batch 1": (1, 1, 16), "decode, batch 64": (64, 1, 16), "prefill": (8, length, 1)}
-        for name, shape in shapes.items():
-            report({f"kernels in {name}": busiest_kernels(lambda shape=shape: generate(llm, *shape))})
-
-
-def serve(
-    model: str, format: str | None, side: str, arguments: argparse.Namespace, pipe: Connection, log: Path
-) -> None:
-    """The body of one engine's process. Strict mode stops ours if any layer is on a fallback or nothing fuses."""
-    with log.open("w") as file:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(file.fileno(), stream.fileno())
-    os.environ.update(QUIET, VLLM_ENABLE_V1_MULTIPROCESSING="0", MX_FUSION_STRICT="1")
-    from vllm import LLM
-
-    settings = {
-        "skip_tokenizer_init": True,
-        "max_model_len": 2 * arguments.length + 32,
-        "max_num_seqs": max(BATCHES),
-        "enable_prefix_caching": False,
-        **json.loads(arguments.engine),
-    }
-    compilation = {"cudagraph_capture_sizes": list(BATCHES), **settings.pop("compilation_config", {})}
-    if side == "ours":
-        compilation["custom_ops"] = [*compilation.get("custom_ops", []), TOGGLE]
-    if format:
-        use_random_weights(format)
-        settings["load_format"] = "dummy"
-    if arguments.kv_cache_gib:
-        settings |= {"kv_cache_memory_bytes": int(arguments.kv_cache_gib * 2**30), "gpu_memory_utilization": 0.05}
-    wait_before_kv_cache(pipe)
-    llm = LLM(model, compilation_config=compilation, **settings)
-    if side == "ours":
-        lines = [line.partition("mx-fusion: ")[2] for line in log.read_text().splitlines() if "mx-fusion: " in line]
-        if not lines:
-            raise RuntimeError("the plugin did not run: install the package, so that vLLM finds its entry point")
-        pipe.send({"fusion": lines[-1]})
-    measure(llm, arguments, pipe.send)
-    pipe.send({"done": True})
+LETTERS = {"A": "stock", "B": "ours"}
+STEP_GIB = 2.5
+"""What an engine's graphs and activations take, beside its KV cache."""
 
 
 class Run:
     """One engine, as the parent process sees it."""
 
-    def __init__(self, number: int, name: str, model: str, side: str, arguments: argparse.Namespace) -> None:
-        self.label, self.began = f"{number}-{name}-{side}", time.monotonic()
-        self.result: dict[str, Any] = {"model": name, "side": side}
+    def __init__(self, number: int, job: Job, arguments: argparse.Namespace) -> None:
+        self.job, self.began = job, time.monotonic()
+        self.label = f"{number}-{job.name}-{job.side}{'-eager' * job.eager}"
+        self.result: dict[str, Any] = {"model": job.name, "side": job.side, "eager": job.eager}
         self.log = arguments.output / f"{self.label}.log"
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        format = None if arguments.model else name
-        self.process = context.Process(target=serve, args=(model, format, side, arguments, theirs, self.log))
+        self.process = context.Process(target=engines.serve, args=(job, arguments, theirs, self.log))
         self.process.start()
         theirs.close()
+
+    def tell(self, word: str) -> None:
+        with contextlib.suppress(OSError):  # `until` finds that it has gone
+            self.pipe.send(word)
 
     def until(self, key: str, deadline: float) -> None:
         """Collects figures until the engine reports ``key``. A failure is recorded, and ends only this run."""
@@ -196,69 +72,130 @@ class Run:
         self.process.join()
 
 
+def plan(arguments: argparse.Namespace, scratch: Path) -> list[Job]:
+    """A side is run on each model that it applies to. Plain FP8 is run once, for both of Llama's formats."""
+    sides = [(word.removesuffix("-eager"), word.endswith("-eager")) for word in arguments.sides]
+    if model := arguments.model:
+        return [Job(Path(model).name, model, *each, None, arguments.kv_cache_gib) for each in sides if each[0] != "fp8"]
+    jobs = []
+    for shapes, (side, eager) in itertools.product(arguments.shapes, sides):
+        llama = [] if "humming" in side else ["bf16"] if side == "fp8" else arguments.formats
+        for name in llama if shapes == "llama-8b" else [] if side == "fp8" else [shapes]:
+            share = 0.1 if eager else 1 if "output" in arguments.measures else 0.4
+            kv_gib = arguments.kv_cache_gib or MODELS[name].kv_gib * share * max(1, arguments.length / 1024)
+            jobs.append(Job(name, str(scratch / name), side, eager, MODELS[name], kv_gib))
+    return sorted(jobs, key=lambda job: list(MODELS).index(job.name))
+
+
+def waves(jobs: list[Job], together: int, gpu_gib: float) -> Iterator[list[Job]]:
+    """Engines that can all be loaded while any one of them has its KV cache."""
+    wave: list[Job] = []
+    for job in jobs:
+        resident = sum(each.random.resident_gib for each in (*wave, job) if each.random)
+        needed = resident + max(each.kv_gib or 0 for each in (*wave, job)) + STEP_GIB
+        if wave and (len(wave) == together or needed > gpu_gib):
+            yield wave
+            wave = []
+        wave.append(job)
+    yield wave
+
+
+def time_in_turn(runs: list[Run], timeout: float) -> Iterator[Run]:
+    """Yields each run as it ends. As many as have room for their KV caches warm up at once."""
+    for run in runs:
+        run.until("compiled", run.began + timeout)
+    yield from [run for run in runs if "error" in run.result]
+    waiting = [run for run in runs if "error" not in run.result]
+    while waiting:
+        group = [waiting.pop(0)]
+        group[0].tell("free")
+        group[0].until("free", time.monotonic() + timeout)
+        free = group[0].result.pop("free", 0) / 2**30
+        while waiting and sum((run.job.kv_gib or math.inf) + STEP_GIB for run in (*group, waiting[0])) < free:
+            group.append(waiting.pop(0))
+        for run in group:
+            run.tell("warm")
+        for run in group:
+            run.until("warm", time.monotonic() + timeout)
+        for run in group:
+            run.tell("measure")
+            run.until("done", time.monotonic() + timeout)
+            run.stop()
+            yield run
+
+
 def table(results: list[dict[str, Any]]) -> str:
-    """Means over each side's runs. The ratio is above 1 where ours is better."""
-    lines = ["| Model | Measure | Stock | Ours | Ratio |", "|---|---|---|---|---|"]
+    """Means over each side's runs. A ratio is above 1 where ours is better than the best on the same checkpoint."""
     cells: dict[tuple[str, str], dict[str, list[float]]] = {}
     for result in results:
         for name, figure in result.items():
             if isinstance(figure, float):
                 cells.setdefault((result["model"], name), {}).setdefault(result["side"], []).append(figure)
-    for (model, name), sides in cells.items():
-        stock, ours = (statistics.mean(sides.get(side, [math.nan])) for side in SIDES.values())
-        ratio, digits = (ours / stock, 0) if "tok/s" in name else (stock / ours, 2)
-        lines.append(f"| {model} | {name} | {stock:,.{digits}f} | {ours:,.{digits}f} | {ratio:.2f}x |")
-    return "\n".join(lines)
+    sides = [side for side in SIDES if any(result["side"] == side for result in results)]
+    header = ["Model", "Measure", *(side.capitalize() for side in sides), "Ratio", *["To FP8"] * ("fp8" in sides)]
+    rows = [header, ["---"] * len(header)]
+    for (model, name), found in cells.items():
+        if model == "bf16" and cells.keys() & {("mxfp8", name), ("mxfp4", name)}:
+            continue
+        found = found | (cells.get(("bf16", name), {}) if model in ("mxfp8", "mxfp4") else {})
+        means, power = {side: statistics.mean(each) for side, each in found.items()}, 1 if "tok/s" in name else -1
+        ratios = {side: (means["ours"] / mean) ** power for side, mean in means.items() if "ours" in means}
+        least = min((each for side, each in ratios.items() if side not in ("ours", "fp8")), default=None)
+        shown = [f"{means[side]:,.{0 if power > 0 else 2}f}" if side in means else "" for side in sides]
+        shown += [f"{each:.2f}x" if each else "" for each in (least, *[ratios.get("fp8")] * ("fp8" in sides))]
+        rows.append([model, name, *shown])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", help="an MX checkpoint, in place of Llama-3.1-8B's shapes with random weights")
-    parser.add_argument("--formats", nargs="+", choices=["mxfp8", "mxfp4"], default=["mxfp8", "mxfp4"])
-    parser.add_argument("--order", default="ABBA", help="the runs of each format: A is stock and B is ours")
-    parser.add_argument("--together", type=int, default=1, help="how many engines load and compile at once")
-    parser.add_argument(
-        "--kv-cache-gib", type=float, help=f"{LLAMA_8B_KV_GIB} for the random model, else vLLM's choice"
+    add = parser.add_argument
+    add("--model", help="an MX checkpoint, in place of --shapes")
+    add("--shapes", nargs="+", choices=["llama-8b", "gpt-oss-20b"], default=["llama-8b"], help="with random weights")
+    add("--formats", nargs="+", choices=["mxfp8", "mxfp4"], default=["mxfp8", "mxfp4"], help="of llama-8b")
+    add("--order", default="ABBA", help="the runs of each model: A is stock and B is ours")
+    add(
+        "--sides",
+        nargs="+",
+        choices=[*SIDES, *(f"{side}-eager" for side in SIDES)],
+        help="the runs of each model, in place of --order. Humming's are for experts, fp8 is for llama-8b, and an "
+        "eager one times only decode",
     )
-    parser.add_argument("--length", type=int, default=1024, help="tokens in each prompt, and in each long reply")
-    parser.add_argument("--repeats", type=int, default=2, help="prefill and decode take the best of this many")
-    parser.add_argument("--engine", default="{}", help="more arguments for vllm.LLM, as JSON")
-    parser.add_argument("--profile", action="store_true", help="also list the busiest GPU kernels")
-    parser.add_argument("--timeout", type=float, default=900, help="seconds for engines to compile, or one to measure")
-    parser.add_argument("--output", type=Path, default=Path("serving-results"), help="a folder for JSON and logs")
+    add("--measures", nargs="+", choices=MEASURES, default=MEASURES, help="weight memory is always given")
+    add("--together", type=int, default=1, help="how many engines start at once; for --shapes, as memory allows")
+    add("--kv-cache-gib", type=float, help="for --shapes what the measures need, and otherwise vLLM's choice")
+    add("--length", type=int, default=1024, help="tokens in each prompt, and in each long reply")
+    add("--repeats", type=int, default=2, help="prefill and decode take the best of this many")
+    add("--engine", default="{}", help="more arguments for vllm.LLM, as JSON")
+    add("--few-humming-kernels", action="store_true", help="for --shapes, Humming builds only the timed steps' kernels")
+    add("--profile", nargs="*", choices=list(SIDES), help="also list the busiest GPU kernels, of these sides or of all")
+    add("--timeout", type=float, default=900, help="seconds for engines to compile, or one to measure")
+    add("--output", type=Path, default=Path("serving-results"), help="a folder for JSON and logs")
     arguments = parser.parse_args(argv)
-    if not arguments.order or set(arguments.order) - SIDES.keys():
+    if not arguments.order or set(arguments.order) - LETTERS.keys():
         parser.error(f"--order {arguments.order!r} is not a string of A and B")
     if min(arguments.together, arguments.length, arguments.repeats) < 1:
         parser.error("--together, --length and --repeats must be 1 or more")
-    arguments.kv_cache_gib = arguments.kv_cache_gib or (None if arguments.model else LLAMA_8B_KV_GIB)
-    if arguments.together > 1 and not arguments.kv_cache_gib:
+    if arguments.model and arguments.together > 1 and not arguments.kv_cache_gib:
         parser.error("--together needs --kv-cache-gib, since engines that share a GPU cannot size their own caches")
+    arguments.sides = arguments.sides or [LETTERS[letter] for letter in arguments.order]
     return arguments
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = parse(argv)
-    arguments.output.mkdir(parents=True, exist_ok=True)
     results: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as scratch:
-        models = {Path(arguments.model).name: arguments.model} if arguments.model else {}
-        for format in () if arguments.model else arguments.formats:
-            (folder := Path(scratch, format)).mkdir()
-            config = {**LLAMA_8B, "quantization_config": compressed_tensors(format)}
-            (folder / "config.json").write_text(json.dumps(config))
-            models[format] = str(folder)
-        plan = list(enumerate((*model, SIDES[letter]) for model in models.items() for letter in arguments.order))
-        for start in range(0, len(plan), arguments.together):
-            runs = [Run(number, *each, arguments) for number, each in plan[start : start + arguments.together]]
+        jobs = plan(arguments, Path(scratch))
+        if unused := {word.removesuffix("-eager") for word in arguments.sides} - {job.side for job in jobs}:
+            sys.exit(f"--sides {' '.join(sorted(unused))} applies to none of the models")
+        arguments.output.mkdir(parents=True, exist_ok=True)
+        for name in {job.name for job in jobs if job.random}:
+            MODELS[name].write(Path(scratch, name))
+        for wave in waves(jobs, arguments.together, torch.cuda.get_device_properties(0).total_memory / 2**30):
+            runs = [Run(number, job, arguments) for number, job in enumerate(wave, len(results))]
             try:
-                for run in runs:
-                    run.until("compiled", run.began + arguments.timeout)
-                for run in runs:
-                    if "error" not in run.result:
-                        run.pipe.send("measure")
-                    run.until("done", time.monotonic() + arguments.timeout)
-                    run.stop()
+                for run in time_in_turn(runs, arguments.timeout):
                     results.append(run.result)
                     (arguments.output / "serving.json").write_text(json.dumps(results, indent=1))
             finally:

@@ -1,17 +1,31 @@
-"""A small MX mixture-of-experts model in real vLLM engines, with the toggle and without."""
+"""Mixture-of-experts models in real vLLM engines, with the toggle and without.
+
+The engines that the selected tests need all start at once, so run this file without xdist. Logs go to the folder
+MX_TEST_OUTPUT. MX_TEST_MOE_MODEL names a trained chat model with MX experts, such as the result of
+`mx-fusion quantize ibm-granite/granite-3.1-1b-a400m-instruct OUTPUT --weights mxfp4 --only experts`.
+"""
 
 import importlib.util
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+import shutil
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks.servers import QUIET, TOGGLE
+from benchmarks import accuracy
+from benchmarks.servers import QUIET, TOGGLE, tail
+from tests.gpu.gpt_oss import GptOss
 from tests.vllm_plugin import cases, moe_cases
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")]
+
+PROMPT = cases.tokens(400).tolist()
+TRAINED = os.environ.get("MX_TEST_MOE_MODEL")
+TIMEOUT = float(os.environ.get("MX_TEST_TIMEOUT", 600))
+ANSWERS = {"What is the capital of France?": "Paris", "Which planet is the largest in the solar system?": "Jupiter"}
 
 
 def engine_scores(folder, prompt, ours):
@@ -19,6 +33,9 @@ def engine_scores(folder, prompt, ours):
 
     Padding the router's GEMM, which Inductor decides by a timing, misroutes tokens. The plugin must prevent it.
     """
+    with (folder / f"{'ours' if ours else 'stock'}.log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
     os.environ.update(QUIET, VLLM_ENABLE_V1_MULTIPROCESSING="0", MX_FUSION_STRICT="1")
     import vllm
 
@@ -26,8 +43,10 @@ def engine_scores(folder, prompt, ours):
         str(folder),
         skip_tokenizer_init=True,
         max_num_seqs=8,
-        gpu_memory_utilization=0.02,
-        kv_cache_memory_bytes=1 << 26,
+        max_model_len=512,
+        max_num_batched_tokens=512,
+        gpu_memory_utilization=0.01,
+        kv_cache_memory_bytes=1 << 27,
         compilation_config={
             "cudagraph_capture_sizes": [1],
             "custom_ops": [TOGGLE] if ours else [],
@@ -43,24 +62,81 @@ def engine_scores(folder, prompt, ours):
     return tokens, [position[token].logprob for token, position in zip(tokens[1:], positions, strict=True)]
 
 
-def plain_scores(case, tokens, quantized):
-    tokens = torch.tensor(tokens)
-    logits = moe_cases.transformers_model(case, quantized)(tokens[None]).logits[0, :-1]
-    return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+def trained_figures(folder):
+    prompts, strict = accuracy.passages(TRAINED, 16), {"MX_FUSION_STRICT": "1"}
+    return accuracy.compare(TRAINED, prompts, folder, questions=list(ANSWERS), environment=strict, timeout=TIMEOUT)
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
-def test_log_probabilities_agree_with_stock_within_the_formats_own_error(tmp_path, capfd, format):
+@pytest.fixture(scope="module")
+def started(request, tmp_path_factory):
+    """For each selected name, its folder and its jobs."""
+    names = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
+    engines = ProcessPoolExecutor(2 * len(names), multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+    servers, found = ThreadPoolExecutor(1), {}
+    for name in sorted(names - {"trained"}):
+        folder = tmp_path_factory.mktemp(name)
+        GptOss().write(folder) if name == "gpt-oss" else moe_cases.write(moe_cases.MoeCase(format=name), folder)
+        found[name] = folder, [engines.submit(engine_scores, folder, PROMPT, ours) for ours in (True, False)]
+    if TRAINED and "trained" in names:
+        found["trained"] = (folder := tmp_path_factory.mktemp("trained")), [servers.submit(trained_figures, folder)]
+    yield found
+    engines.shutdown(), servers.shutdown()
+
+
+def finished(started, name):
+    """Our log, and the jobs' results."""
+    folder, jobs = started[name]
+    failures = [failure for job in jobs if (failure := job.exception(TIMEOUT))]
+    logs = sorted(folder.glob("*.log"))
+    for log in logs if "MX_TEST_OUTPUT" in os.environ else ():
+        (output := Path(os.environ["MX_TEST_OUTPUT"])).mkdir(parents=True, exist_ok=True)
+        shutil.copy(log, output / f"{name}-{log.name}")
+    if failures:
+        raise RuntimeError("\n".join(f"{log.name} ends:\n{tail(log, 15)}" for log in logs)) from failures[0]
+    return (folder / "ours.log").read_text(), *(job.result() for job in jobs)
+
+
+def scores_of(model, tokens):
+    tokens = torch.tensor(tokens, device=model.device)
+    logits = model(tokens[None]).logits[0, :-1]
+    return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].cpu()
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4"])
+def test_log_probabilities_agree_with_stock_within_the_formats_own_error(started, name):
     """Medians, since a token near a tie may reach another expert."""
-    moe_cases.write(case := moe_cases.MoeCase(format=format), tmp_path)
-    prompt = cases.tokens(400).tolist()
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        (tokens, ours), (_, stock) = pool.map(engine_scores, [tmp_path] * 2, [prompt] * 2, [True, False])
-    assert "".join(capfd.readouterr()).count(f"{cases.LAYERS} MoE layers run fused_experts") == 1
-    rounded, exact = (plain_scores(case, tokens, quantized) for quantized in (True, False))
+    log, (tokens, ours), (_, stock) = finished(started, name)
+    assert log.count(f"{cases.LAYERS} MoE layers run fused_experts") == 1
+    case = moe_cases.MoeCase(format=name)
+    rounded, exact = (scores_of(moe_cases.transformers_model(case, quantized), tokens) for quantized in (True, False))
     ours, own_error = torch.tensor(ours), (rounded - exact).abs().median()
     from_stock = (ours - torch.tensor(stock))[:-8].abs().median()
-    print(f"\n{format}: {from_stock:.3f} from stock; the format's own error is {own_error:.3f}")
+    print(f"\n{name}: {from_stock:.3f} from stock; the format's own error is {own_error:.3f}")
     assert (ours - rounded)[:-8].abs().median() < own_error
     assert (ours - rounded)[-8:].abs().median() < 2 * own_error
     assert from_stock < own_error
+
+
+@pytest.mark.parametrize("name", ["gpt-oss"])
+def test_gpt_oss_is_as_near_to_stock_as_mxfp8_activations_allow(started, name):
+    """Stock has the same weights and 16-bit activations, so the gap is that cost plus both engines' bf16 roundings."""
+    log, (tokens, ours), (_, stock) = finished(started, name)
+    assert "2 MoE layers run fused_experts on cutlass" in log
+    model = GptOss()
+    rounded, exact = (scores_of(model.reference(quantized), tokens) for quantized in (True, False))
+    ours, stock, cost = torch.tensor(ours), torch.tensor(stock), (rounded - exact).abs().median()
+    gaps = {"ours from stock": ours - stock, "ours from exact": ours - exact, "stock from exact": stock - exact}
+    gaps = {each: gap[:-8].abs().median().item() for each, gap in gaps.items()}
+    decoded = (ours - exact)[-8:].abs().median()
+    print(f"\nMXFP8 activations cost {cost:.3f}; {gaps}; ours from exact in decode: {decoded:.3f}")
+    assert max(gaps.values()) < 1.5 * cost and decoded < 4 * cost
+
+
+@pytest.mark.skipif(not TRAINED, reason="set MX_TEST_MOE_MODEL to a chat model with MX experts")
+@pytest.mark.parametrize("name", ["trained"])
+def test_a_trained_model_answers_and_keeps_stocks_perplexity(started, name):
+    log, figures = finished(started, name)
+    print("", *(f"{each}: {figure!r}" for each, figure in figures.items()), sep="\n")
+    assert "MoE layers run fused_experts" in log
+    assert all(word in figures[f"{question} (ours)"] for question, word in ANSWERS.items())
+    assert 1 / 1.02 < figures["perplexity, ours"] / figures["perplexity, stock"] < 1.02

@@ -120,8 +120,7 @@ def fleet(request, tmp_path_factory):
 
 
 def ask(server):
-    messages = [{"role": "user", "content": "What is the capital of France?"}]
-    return server.post("chat/completions", messages=messages, max_tokens=24)[0]["message"]["content"]
+    return accuracy.ask(server, "What is the capital of France?", 24)
 
 
 def fusion_line(server):
