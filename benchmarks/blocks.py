@@ -1,7 +1,7 @@
 """An MLP block, or a part of one, as each contender runs it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -58,7 +58,7 @@ def silu_mul(x: Tensor) -> Tensor:
 
 
 def forward(
-    layers: dict[str, Linear],
+    layers: Mapping[str, Linear],
     gain: Tensor,
     x: Tensor,
     residual: Tensor,

@@ -168,7 +168,8 @@ class Bench:
     def measure(self, batches: list[Batch]) -> dict[str, Any]:
         """A cell of the results. Contenders take turns with as many others as fit in memory."""
         layer, skipped, check = self.layer, dict(self.skipped), self.checker(batches[0])
-        names, times = [name for name in self.contenders if name not in skipped], {}
+        names = [name for name in self.contenders if name not in skipped]
+        times: dict[str, float] = {}
         for start in range(0, len(names), self.at_once):
             times |= self._time_together(names[start : start + self.at_once], batches, check, skipped)
             if layer.bytes > 2 << 30:  # a capture cannot take memory back from the allocator's cache

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -52,6 +53,7 @@ def _build(layer: Layer, name: str, token_counts: Sequence[int], room: _Room, de
 def _work(tasks: Any, token_counts: Sequence[int], room: _Room) -> None:
     device = torch.device("cuda", torch.cuda.current_device())
     torch.set_num_threads(1)
+    os.environ.setdefault("HUMMING_MAX_PARALLEL_BUILD_WORKERS", "4")  # or each job starts a compiler on every core
     for layer, name in iter(tasks.get, None):
         began, outcome = time.monotonic(), "built"
         try:

@@ -146,11 +146,13 @@ class Checkpoint:
         tensors: dict[str, Any] = {name: pad(name) for name in _TENSORS if getattr(self, name) is not None}
         return replace(self, shape=new, **tensors)
 
-    def prepare_distinct(self, backend: str | None = None, **options: object) -> Experts:
+    def prepare_distinct(self, backend: str | None = None, **options: Any) -> Experts:
         """``backend`` is forced afterwards, so that Triton reads the same folded weights as CUTLASS."""
         options = {"activations": self.recipe.activations, **options}
+        tensors = self.gate_up, self.gate_up_scales, self.down, self.down_scales
         experts = mx.prepare_experts(
-            *(self.gate_up, self.gate_up_scales, self.down, self.down_scales, self.recipe.format),
+            *tensors,
+            self.recipe.format,
             activation_scales=self.activation_scales,
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,

@@ -189,6 +189,8 @@ def main(argv: list[str] | None = None) -> int:
         jobs = plan(arguments, Path(scratch))
         if unused := {word.removesuffix("-eager") for word in arguments.sides} - {job.side for job in jobs}:
             sys.exit(f"--sides {' '.join(sorted(unused))} applies to none of the models")
+        if not torch.cuda.is_available():
+            sys.exit("this benchmark needs a GPU")
         arguments.output.mkdir(parents=True, exist_ok=True)
         for name in {job.name for job in jobs if job.random}:
             MODELS[name].write(Path(scratch, name))
