@@ -23,7 +23,7 @@ Choice = tuple[str, Any]
 class Sweep:
     def __init__(self, checkpoint: Checkpoint, copies: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         self.copies = [checkpoint.prepare(strict=True) for _ in range(copies)]
-        self.layer = ops.layer_of(x, self.copies[0], ids, weights)
+        self.layer = ops.layer_of(x, self.copies[0], ids, weights, gating=checkpoint.shape.gating)
         backends = {"cutlass": cutlass.Gemm, "triton": triton.Gemm}
         self.gemms = {name: each(self.layer, options.resolve(), x.device) for name, each in backends.items()}
         self.losses: dict[int, dict[Choice, float]] = defaultdict(lambda: defaultdict(float))

@@ -8,8 +8,10 @@ import torch
 
 import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Shape, random_tokens
+from mx_kernels.backends.hopper.cutlass import grouped
 from mx_kernels.backends.triton import launch
 from mx_kernels.build import jit
+from mx_kernels.ops import moe
 from mx_kernels.plan import options
 from tests.moe.cases import (  # noqa: F401
     RECIPES,
@@ -20,6 +22,7 @@ from tests.moe.cases import (  # noqa: F401
     check_each_gemm,
     recipes,
 )
+from tests.moe.test_families import Family
 
 pytestmark = pytest.mark.gpu
 
@@ -91,11 +94,25 @@ def test_many_experts_in_graphs_that_replay_with_new_routing(monkeypatch, device
 @recipes("w8a8", "w4a8")
 def test_small_experts_at_both_ends_of_every_width(device, tiles_of, recipe):
     """Down has the shortest K and many tiles a block, so the thread that draws them runs far ahead."""
-    counts = torch.tensor([edge + more for edge in range(0, 289, 32) for more in (0, 1)], device=device)
+    counts = torch.tensor([edge + more for edge in (8, 16, *range(0, 289, 32)) for more in (0, 1)], device=device)
     checkpoint = Checkpoint.random(shape := Shape(len(counts), 1, 8192, 64), recipe, device)
     x, _, weights = random_tokens(int(counts.sum()), shape, device)
     ids = torch.repeat_interleave(counts)[torch.randperm(len(x)), None].int()
     check_each_gemm(checkpoint, checkpoint.prepare("cutlass"), "cutlass", x, ids, weights, tiles_of)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_small_layer_has_the_same_bits_with_the_activation_in_the_epilogue(device, dtype):
+    family = Family("oai", interleaved=True, device=device, sizes=(3, 160, 2048 + 32))
+    x, ids, weights = family.tokens(700)
+    x, ids[300:] = x.to(dtype), 2
+    x[5, 0] = torch.nan
+    experts, apart = family.prepare(), family.prepare(disable="epilogue")
+    layer = moe.layer_of(x, experts, ids, weights)
+    assert grouped.activates(layer) and grouped.default(layer.tokens_per_expert(len(x)), "mxfp4").tokens == 256
+    fused, unfused = (family.run(each, x, ids, weights) for each in (experts, apart))
+    torch.testing.assert_close(fused, unfused, rtol=0, atol=0, equal_nan=True)
+    assert_matches(fused[6:], family.formula(x, ids, weights)[6:], RECIPES["w4a8"])
 
 
 def test_same_sign_operands_do_not_drift_in_tritons_accumulator(device, long_shape, tiles_of):

@@ -1,17 +1,22 @@
 """Both GEMMs compile for sm_90a with no GPU, and the result loads."""
 
 import ctypes
+import re
+import subprocess
 
 import pytest
 import torch
+import triton
 
 from mx_kernels.backends import Problem
 from mx_kernels.backends.hopper import cutedsl as cutedsl_sm90
 from mx_kernels.backends.hopper import cutlass as cutlass_sm90
+from mx_kernels.backends.hopper.cutlass import grouped
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options
 from mx_kernels.spec.formats import FOLDED
 from tests.matrix import matrix
+from tests.moe.test_compiles import layer_of
 
 pytestmark = pytest.mark.skipif(machine.cutlass_headers() is None, reason="the Hopper compilers install on Linux only")
 
@@ -27,10 +32,15 @@ def built(backend, weights, which, dtype=torch.bfloat16):
     return list(jit.ensure(builds[which] if isinstance(which, slice) else [builds[which]], options.resolve().cache_dir))
 
 
-@pytest.mark.parametrize(("weights", "which"), VARIANTS)
-def test_cutlass(weights, which):
-    for path in built(cutlass_sm90, weights, which):
-        assert b"sm_90a" in path.read_bytes() and b"HighMGemm" in path.read_bytes()
+@pytest.mark.parametrize("weights", ["mxfp8", "mxfp4"])
+def test_every_cutlass_variant_loads_and_spills_no_registers(weights):
+    """A spill needs a stack frame."""
+    wide = layer_of("sm_90", weights, FOLDED, intermediate=4096)
+    builds = [*cutlass_sm90.builds(Problem("sm_90", weights, "mxfp8", 4096, 4096, FOLDED)), *grouped.builds(wide)]
+    assert len(builds) == 8 + (weights == "mxfp4")
+    for path in jit.ensure(builds, options.resolve().cache_dir):
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+        assert "arch = sm_90a" in usage and re.findall(r"Gemm.*\n.* STACK:(\d+)", usage) == ["0"], (path.name, usage)
         assert ctypes.CDLL(str(path)).mx_gemm
 
 

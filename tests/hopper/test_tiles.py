@@ -49,12 +49,14 @@ def test_high_m_tiles(problem, m, capacities):
 @given(st.integers(1, 180))
 def test_one_tile_holds_an_expert_with_a_little_more_than_the_mean(m):
     """A second one would read its weights again."""
-    assert m < grouped.default(m).tokens <= 2 * m + 64
+    assert m < grouped.default(m, "mxfp4").tokens <= 2 * m + 64
 
 
 def test_each_grouped_tile_has_its_range_of_means():
     widths = {1: 64, 32: 64, 33: 128, 74: 128, 75: 192, 1023: 192, 1024: 256, 1 << 24: 256}
-    assert {m: grouped.default(m).tokens for m in widths} == widths
+    assert {m: grouped.default(m, "mxfp8").tokens for m in widths} == widths
+    widths |= {223: 192, 224: 256, 1023: 256}
+    assert {m: grouped.default(m, "mxfp4").tokens for m in widths} == widths
 
 
 def test_the_shipped_tiles_are_still_candidates():

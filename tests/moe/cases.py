@@ -59,8 +59,9 @@ def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):
         ops.layer_of(x, experts, ids, weights),
         ops.call_of(torch.empty_like(x), x, experts, ids, weights, None),
     )
-    gemm = importlib.import_module(f"mx_kernels.backends.{MODULES[backend]}").Gemm(layer, options.resolve(), device)
-    gemm.activating = ()
+    gemm = importlib.import_module(f"mx_kernels.backends.{MODULES[backend]}").Gemm(
+        layer, options.resolve(disable="epilogue"), device
+    )
     order = torch.arange(ids.numel(), device=device)
     order = (ids.flatten() * moe._SORT_LANES + order % moe._SORT_LANES).argsort(stable=True)
     owners = ids.flatten()[order]

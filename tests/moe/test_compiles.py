@@ -1,16 +1,11 @@
-"""The expert kernels compile for each kind of GPU, with none present."""
-
-import ctypes
+"""The Triton expert kernels compile for each kind of GPU, with none present."""
 
 import pytest
 import torch
 
 from mx_kernels.backends.experts import Layer
-from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
 from mx_kernels.backends.triton import grouped, launch
-from mx_kernels.build import jit, machine
 from mx_kernels.ops.experts import problem_of
-from mx_kernels.plan import options
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.experts import SILU
 from mx_kernels.spec.formats import FOLDED
@@ -19,10 +14,10 @@ from tests.runtime.test_triton_compiles import compiled  # noqa: F401
 CPU = torch.device("cpu")
 
 
-def layer_of(arch, format, layout, mapped=0, top_k=1, activation="silu"):
-    problem = problem_of(arch, format, layout, 4096 + 160, 96, torch.bfloat16, Options())
+def layer_of(arch, format, layout, mapped=0, top_k=1, activation="silu", intermediate=96):
+    problem = problem_of(arch, format, layout, 4096 + 160, intermediate, torch.bfloat16, Options())
     dtypes = (torch.int64 if mapped else torch.int32, torch.float32, torch.int32)
-    sizes = {"experts": 128, "mapped": mapped, "top_k": top_k, "scale_counts": (192, 4096 + 160)}
+    sizes = {"experts": 128, "mapped": mapped, "top_k": top_k, "scale_counts": (2 * intermediate, 4096 + 160)}
     flags = {"per_tensor_activations": False, "weight_on_input": bool(mapped)}
     return Layer(**vars(problem), **sizes, **flags, gating=SILU._replace(activation=activation), routing_dtypes=dtypes)
 
@@ -49,17 +44,3 @@ def test_triton(arch, compiled, format, layout):  # noqa: F811
         assert ("griddepcontrol.wait" in ptx) == (launch.capability(arch) >= 90)
         if (each.name, arch, layout) == ("mx_grouped_gemm", "sm_90", FOLDED):
             assert "f32.e4m3.e4m3" in ptx
-
-
-@pytest.mark.skipif(machine.cutlass_headers() is None, reason="the Hopper compilers install on Linux only")
-@pytest.mark.parametrize(
-    ("format", "which"),
-    [
-        ("mxfp4", slice(-1, None)),
-        *(pytest.param(each, slice(None), marks=pytest.mark.full) for each in ("fp8", "mxfp4")),
-    ],
-)
-def test_cutlass(format, which):
-    for path in jit.ensure(cutlass_grouped.builds(format)[which], options.resolve().cache_dir):
-        assert b"sm_90a" in path.read_bytes() and b"GroupedGemm" in path.read_bytes()
-        assert ctypes.CDLL(str(path)).mx_grouped_gemm

@@ -10,6 +10,7 @@ from mx_kernels.backends.experts import most_tiles
 from mx_kernels.backends.triton import moe
 from mx_kernels.build import machine
 from mx_kernels.ops import moe as ops
+from mx_kernels.spec.experts import Gating
 from tests.moe.cases import SMALL, TestExactPath, TestKernels, assert_matches, recipes  # noqa: F401
 from tests.runtime import interpreter
 
@@ -66,7 +67,7 @@ def test_a_gpu_with_no_e4m3_type(monkeypatch, recipe):
     checkpoint = Checkpoint.random(SMALL, recipe, device := interpret(monkeypatch, "gfx942", 0))
     x, ids, weights = random_tokens(2, SMALL, device)
     out = mx.fused_experts(x, checkpoint.prepare(), ids, weights, activation="gelu_tanh", limit=1.5)
-    assert_matches(out, checkpoint.expected(x, ids, weights, gating=("gelu_tanh", 1.5, 1.0, 0.0)), recipe)
+    assert_matches(out, checkpoint.expected(x, ids, weights, gating=Gating("gelu_tanh", 1.5)), recipe)
 
 
 def test_no_routing_needs_more_tiles_than_the_table_holds():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -165,8 +166,8 @@ def test_a_table_chooses_backend_and_tile_by_tokens_per_expert(simulate, monkeyp
     simulate("sm_90")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
     monkeypatch.setattr(ops, "runs_kernels", lambda x: True)
-    for name, module in MODULES.items():
-        monkeypatch.setattr(f"mx_kernels.backends.{module}.Gemm", functools.partial(Gemm, name))
+    modules = {module: SimpleNamespace(Gemm=functools.partial(Gemm, name)) for name, module in MODULES.items()}
+    monkeypatch.setattr(dispatch, "load_backend", modules.get)
     path, ran = tmp_path / "table.json", []
     entry = tuning.Entry(8, {"triton": {8: {"tokens": 2}}, "cutlass": {32: {"tokens": 2}}})
     tuning.write(path, tuning.Table("sm_90", "H100", {("mxfp8-experts", 192, 160): entry}))

@@ -19,6 +19,8 @@ class Settings(Protocol):
     @property
     def batch_invariant(self) -> bool: ...
     @property
+    def disable(self) -> tuple[str, ...]: ...
+    @property
     def low_m_max(self) -> int | None:
         """A plan sets it to the end of its low bucket, or to 0 where one backend takes every M."""
 

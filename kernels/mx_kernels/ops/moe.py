@@ -220,7 +220,7 @@ def _run(
     out = x.new_empty(x.shape) if out is None else out
     held = out, experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales
     held += experts.activation_scales, experts.gate_up_bias, experts.down_bias  # type: ignore[assignment]
-    usable = all([each is None or (each.is_contiguous() and each.data_ptr() % 16 == 0) for each in held])
+    usable = all(each is None or (each.is_contiguous() and each.data_ptr() % 16 == 0) for each in held)
     likes = [
         None if each is None else (each.shape, each.dtype, each.device) for each in (x, ids, weights, expert_map, *held)
     ]

@@ -77,12 +77,12 @@ class Kernels:
         self.needed |= dict.fromkeys(variants)
 
     def add_experts(self, layer: Layer) -> None:
-        self.needed |= dict.fromkeys(moe.variants(layer).values())
+        self.needed |= dict.fromkeys(moe.variants(layer, cutlass_grouped.activates(layer)).values())
         for backend in dispatch.choose(layer, self.options).reached:
             _require(backend.module)
             is_triton = backend.module == "triton"
             self.needed |= dict.fromkeys(
-                grouped.variants(layer).values() if is_triton else cutlass_grouped.builds(layer.format)
+                grouped.variants(layer).values() if is_triton else cutlass_grouped.builds(layer)
             )
 
     def _add_gemm(self, problem: Problem) -> None:

@@ -11,8 +11,8 @@ RUN = 2 * TILE_K
 """Columns between restarts of the tensor cores' accumulator."""
 PAIRED_ROWS = 8
 """An expert's gate and up rows alternate in groups of this many, so that one thread has a column's gate and its up."""
-CHUNK = 32
-"""The step in which the CUTLASS kernel counts tokens."""
+BLOCK_ROWS, CHUNK = 2 * TILE_N, 32
+"""The weight rows of a block of the CUTLASS kernel, and the step in which it counts tokens."""
 
 _FIELDS = {
     "x": "const void*",
@@ -25,13 +25,12 @@ _FIELDS = {
     "pairs": "const int*",  # null, or where each row is stored
     "factors": "const float*",  # null, or what each row is multiplied by
     "bias_dtype": "int",
+    "scale_stride": "int",  # from one expert's weight scales to the next
     "m": "int",
     "out_stride": "int",
     "clusters": "int",  # in the grid
     "band": "int",  # token tiles that share a sweep of the weight's rows
     "streaming": "int",  # weights that are read just once leave L2 first
-    "scale_stride": "int",  # from one expert's weight scales to the next
-    # The rest is the same at every call of a layer with one tile.
     "out_dtype": "int",
     "n": "int",
     "k": "int",
@@ -39,8 +38,8 @@ _FIELDS = {
     "paired": "int",  # whether its rows are gate and up
     "pair": "int",  # blocks of a cluster that share their tokens by multicast: 1 or 2
     "split": "int",  # blocks of a cluster that share a tile's K; above 1, a cluster has one tile
-    "limit": "float",  # of a gate, as are the next two
-    "alpha": "float",
+    "limit": "float",  # of SwiGLU, as are the next two
+    "slope": "float",  # -alpha log2(e)
     "beta": "float",
 }
 ARGUMENTS = struct.Struct("".join({"int": "i", "float": "f"}.get(kind, "P") for kind in _FIELDS.values()) + "0P")
@@ -54,6 +53,7 @@ def tiled_shape(format: Format, n: int, k: int) -> tuple[int, int, int]:
 def declarations() -> str:
     """All of this as C++, with no comma, at which nvcc would split it."""
     constants = {"TileN": TILE_N, "TileK": TILE_K, "Run": RUN // TILE_K, "Segment": SEGMENT, "Chunk": CHUNK}
+    constants |= {"Rows": BLOCK_ROWS}
     constants |= {"PairedRows": PAIRED_ROWS, "Fp8TileBytes": TILE_BYTES[MXFP8], "Fp4TileBytes": TILE_BYTES[MXFP4]}
     constants |= {str(dtype).removeprefix("torch.").title(): code for dtype, code in DTYPE_CODES.items()}
     fields = " ".join(f"{kind} {name};" for name, kind in _FIELDS.items())

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mx_kernels.backends import Problem
-from mx_kernels.backends.hopper.layout import RUN, TILE_K
+from mx_kernels.backends.hopper.layout import BLOCK_ROWS, RUN, TILE_K
 from mx_kernels.spec.formats import ceil_div
 
 TOKENS = (64, 128, 192, 256)
-ROWS = 128
+BAND = 2048
+"""The most tokens that share a sweep of the weight's rows, and stay in L2 meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Tile:
     """Blocks that share a tile's K."""
 
     def count(self, problem: Problem, m: int) -> int:
-        return ceil_div(m, self.tokens) * ceil_div(problem.n, ROWS * self.pair)
+        return ceil_div(m, self.tokens) * ceil_div(problem.n, BLOCK_ROWS * self.pair)
 
     def clusters(self, problem: Problem, m: int, capacities: Sequence[int]) -> int:
         count = self.count(problem, m)
@@ -45,7 +46,7 @@ def _cost(tile: Tile, problem: Problem, m: int, capacities: Sequence[int]) -> fl
     weight_bytes, k_tiles = 8448 if fp4 else 16384, ceil_div(problem.k, TILE_K)
     multiply = max(0.16 + 0.0016 * tile.tokens, 0.0023 * tile.tokens) if fp4 else 0.046 + 0.0023 * tile.tokens
     from_l2 = (weight_bytes + TILE_K * tile.tokens / tile.pair) * min(count, capacity) * size / 12e6
-    from_memory = problem.n / ROWS * k_tiles * weight_bytes / 3e6
+    from_memory = problem.n / BLOCK_ROWS * k_tiles * weight_bytes / 3e6
     rounds = ceil_div(count, capacity)
     loop = rounds * ceil_div(k_tiles, tile.split) * _slower(multiply, from_l2)
     clusters = (tile.split > 1) + 0.21 * tile.split + 0.59 * tile.pair

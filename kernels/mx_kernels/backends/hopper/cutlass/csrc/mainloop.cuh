@@ -1,0 +1,110 @@
+// A consumer warpgroup's products. The weight is wgmma's A operand, so that a Format can decode it in registers.
+#pragma once
+
+#include "common.cuh"
+
+namespace mx {
+
+// A consumer thread's place in the ring of stages.
+template <class T>
+struct Stages {
+  using State = typename T::State;
+
+  typename T::Storage& s;
+  const int group, thread;
+  const int partner;  // the block whose `empty` barriers this lane signals, or -1
+  State state = {};
+
+  CUTLASS_DEVICE State take() {
+    const State taken = state;
+    ++state;
+    return taken;
+  }
+
+  CUTLASS_DEVICE void await(const State& at) const { s.full[at.index()].wait(at.phase()); }
+
+  CUTLASS_DEVICE const uint8_t* weight(const State& at) const { return s.weight[at.index()][group]; }
+
+  CUTLASS_DEVICE void release(const State& at) const {
+    if constexpr (T::Format::kInRegisters) __syncwarp();  // one lane releases what all have read
+    if (partner >= 0) s.empty[at.index()].arrive(partner, true);
+  }
+};
+
+template <class T>
+struct Mainloop {
+  static_assert(kRun == 2 && kGroups == 2);
+  template <int Width>
+  using Mma = decltype(cute::make_tiled_mma(typename T::Format::template Atom<Width>{}));
+  using State = typename T::State;
+
+  Stages<T> stages;
+  typename T::Format::template Operand<T> weight;
+
+  CUTLASS_DEVICE explicit Mainloop(const Stages<T>& stages) : stages(stages) {
+    if (stages.group == 1) pass_turn();
+  }
+
+  // The warpgroups make equally many runs, and issue them in turn: one has the tensor cores while the other adds.
+  CUTLASS_DEVICE void await_turn() const { cutlass::arch::NamedBarrier::sync(128 * kGroups, kGroups + stages.group); }
+  CUTLASS_DEVICE void pass_turn() const {
+    cutlass::arch::NamedBarrier::arrive(128 * kGroups, kGroups + 1 - stages.group);
+  }
+
+  // Begins on the next run. `multiply` does this itself if `more` follow.
+  CUTLASS_DEVICE void prepare() { weight.prepare(stages); }
+
+  // Issues one block's product for `Width` tokens from `First`.
+  template <int Index, int First, int Width, class Accumulator>
+  CUTLASS_DEVICE void issue_part(Accumulator& acc, const State& at, int block) {
+    using namespace cute;
+    Mma<Width> mma;
+    static_assert(get<1>(typename Mma<Width>::AtomShape_MNK{}) == Width, "CuTe has no instruction of this width");
+    mma.accumulate_ = Index + block > 0 ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
+    const auto whole = mma.get_slice(0);
+    const auto all = swizzled<T::kTokens, T::kStages>(stages.s.x[0] + First * kTileK);
+    const auto x = whole.make_fragment_B(whole.partition_B(all.compose(Layout<Int<Width>>{}, _, _)));
+    auto part = make_tensor(acc.data() + First / 2, partition_fragment_C(mma, take<0, 2>(MmaShape<Width>{})).layout());
+    cute::gemm(mma, weight.template tile<Index>(stages, at, whole)(_, _, block), x(_, _, block, at.index()), part);
+  }
+
+  // Widths of 160 and 224 take two instructions. CuTe has one only in headers that treble the time of a build.
+  template <int Index, int Width, class Accumulator>
+  CUTLASS_DEVICE void issue(Accumulator& acc, const State& at) {
+    constexpr int kFirst = Width > 128 && Width % 64 ? Width / 2 + 16 : Width;
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      issue_part<Index, 0, kFirst>(acc, at, block);
+      if constexpr (kFirst < Width) issue_part<Index, kFirst, Width - kFirst>(acc, at, block);
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // Sets `acc` to the product over a run: the first `Width` tokens of the next stages, of which only K's last has one.
+  // Element 4 * j + 2 * half + i is weight row 8 * half and token 8 * j + i, from this thread's first.
+  template <int Width, int Tiles, class Accumulator>
+  CUTLASS_DEVICE void multiply(Accumulator& acc, bool more) {
+    using namespace cute;
+    const State first = stages.take(), last = Tiles > 1 ? stages.take() : first;
+    weight.template load<Tiles>(stages, first, last);
+    await_turn();
+    warpgroup_fence_operand(acc);
+    issue<0, Width>(acc, first);
+    if constexpr (Tiles > 1) {
+      if constexpr (!T::Format::kInRegisters) stages.await(last);
+      issue<1, Width>(acc, last);
+    }
+    pass_turn();
+    if constexpr (Tiles > 1) {
+      warpgroup_wait<1>();
+      stages.release(first);
+      if (more) prepare();
+    }
+    warpgroup_wait<0>();
+    warpgroup_fence_operand(acc);
+    stages.release(last);
+  }
+};
+
+}  // namespace mx

@@ -1,0 +1,180 @@
+// The warpgroup that feeds the consumers: one thread copies operands, and three warps prepare scales.
+#pragma once
+
+#include "common.cuh"
+
+namespace mx {
+
+// What the thread that copies operands keeps of a tile. It has few registers.
+template <class T>
+struct Source {
+  static constexpr int kBytes = T::Format::kTileBytes;
+  const uint8_t* weight;  // the first warpgroup's next tile
+  int last_group;         // past N the last rows are read again, and nothing is stored
+  int first, chunks;
+  bool streaming;
+
+  CUTLASS_DEVICE Source(const Sizes& p, const Work& work, int k_tile)
+      : first(work.first),
+        chunks(T::Scheduler::kRagged || work.size == 0 ? unsigned(work.size + kChunk - 1) / kChunk : T::kChunks),
+        streaming(p.streaming && work.sole) {
+    const int row_tile = min(int(unsigned(work.first_row) / kTileN), p.row_tiles - 1);
+    weight = p.weight + (int64_t(work.expert * p.row_tiles + row_tile) * p.k_tiles + k_tile) * kBytes;
+    last_group = p.row_tiles - 1 - row_tile;
+  }
+
+  // Begins to fill a stage, which the caller completes with the activation.
+  CUTLASS_DEVICE void load_weights(const Sizes& p, typename T::Storage& s, int stage) {
+    const int tokens = T::Scheduler::kRagged ? chunks * kChunk : T::kTokens;
+    s.full[stage].arrive_and_expect_tx(kGroups * kBytes + tokens * kTileK);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+          "%4;" ::"r"(cute::cast_smem_ptr_to_uint(s.weight[stage][group])),
+          "l"(weight + unsigned((group ? min(group, last_group) : 0) * p.k_tiles * kBytes)), "n"(kBytes),
+          "r"(cute::cast_smem_ptr_to_uint(&s.full[stage])),
+          "l"(uint64_t(streaming ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL))
+          : "memory");
+    }
+  }
+
+  CUTLASS_DEVICE void advance() { weight += kBytes; }
+};
+
+// Run by one thread. Weights never depend on the preceding kernel, so they fill the pipeline before it has ended.
+template <class T>
+CUTLASS_DEVICE void copy_operands(const typename T::Params& p, typename T::Storage& s) {
+  using Scheduler = typename T::Scheduler;
+  const Place place = Scheduler::place(p);
+  int ticket;
+  s.ring.send(0, Scheduler::template first<T>(p, s.scheduler, ticket));
+  Source<T> source(p, s.ring.works[0], place.begin);
+  const int early = source.chunks > 0 && Scheduler::starts_early(p) ? min(T::kStages, place.end - place.begin) : 0;
+#pragma unroll 1
+  for (int stage = 0; stage < early; ++stage, source.advance()) source.load_weights(p, s, stage);
+  cutlass::arch::wait_on_dependent_grids();
+
+  // A tile is copied in two legs. Between them the next is found: late, so that a slow block takes on little, but in
+  // time for the scale threads.
+  typename T::State state(0, 1, 0);
+  const auto hint = uint64_t(Hint::EVICT_NORMAL);
+  unsigned leg = 0;
+#pragma unroll 1
+  for (;; ++leg) {
+    const int middle = place.end - p.tail, begin = leg % 2 ? middle : place.begin, end = leg % 2 ? place.end : middle;
+    source = Source<T>(p, s.ring.receive(leg / 2), begin);
+    if (source.chunks == 0) break;
+#pragma unroll 1
+    for (int k_tile = begin; k_tile < end; ++k_tile, ++state, source.advance()) {
+      const int stage = state.index();
+      if (leg > 1 || k_tile >= place.begin + T::kStages || !Scheduler::starts_early(p)) {
+        s.empty[stage].wait(state.phase());
+        source.load_weights(p, s, stage);
+      }
+      // The box may run on into other experts' rows. Each token has its own accumulators, and theirs are not stored.
+      const auto* map = &p.x_maps[Scheduler::kRagged ? source.chunks - 1 : 0];
+      if (place.pair == 1) {
+        cute::SM90_TMA_LOAD_2D::copy(map, raw(s.full[stage]), hint, s.x[stage], k_tile * kTileK, source.first);
+      } else {
+        const int offset = place.member * (T::kTokens / 2);
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, raw(s.full[stage]), 3 << 2 * place.part, hint,
+                                               s.x[stage] + offset * kTileK, k_tile * kTileK, source.first + offset);
+      }
+    }
+    if (leg % 2 == 0)
+      Scheduler::template next<T>(p, s.scheduler, ticket, [&](const Work& next) { s.ring.send(leg / 2 + 1, next); });
+  }
+  for (int team = 1; team < T::kSlots; ++team)
+    s.ring.send(leg / 2 + team, {});  // each may look one further for the end
+  // The other block of a pair signals these barriers, so they must outlive its last release.
+#pragma unroll 1
+  for (int stage = 0; place.pair > 1 && stage < T::kStages; ++stage, ++state)
+    s.empty[state.index()].wait(state.phase());
+}
+
+// The scale and the bias of a row of a block's weights.
+CUTLASS_DEVICE float2 load_row(const Sizes& p, const Work& work, int offset) {
+  const int row = unpaired(p, min(work.first_row + offset, p.n - 1)), at = work.expert * p.n + row;
+  const float scale =
+      p.weight_scales[int64_t(work.expert) * p.scale_stride + (p.scales == p.n ? row : row * p.scales >= p.n)];
+  switch (p.bias_dtype) {
+    case kBfloat16:
+      return {scale, __bfloat162float(static_cast<const __nv_bfloat16*>(p.bias)[at])};
+    case kFloat16:
+      return {scale, __half2float(static_cast<const __half*>(p.bias)[at])};
+    case kFloat32:
+      return {scale, static_cast<const float*>(p.bias)[at]};
+    default:
+      return {scale, 0.f};
+  }
+}
+
+// Teams of threads take turns to fill their own slot for a segment. So that the consumers never wait for global memory,
+// a lone team reads its share before the slot is free, and several teams work ahead.
+template <class T>
+CUTLASS_DEVICE void prepare_scales(const Sizes& p, typename T::Storage& s, int thread) {
+  constexpr bool kLone = T::kSlots == 1;
+  constexpr int kTeam = T::kTeam, kRowShare = cute::ceil_div(kRows, kTeam);
+  constexpr int kShare = kLone ? cute::ceil_div(T::kTokens, kTeam) : T::kTokens < 256 ? 2 : 1;
+  const int team = kLone ? 0 : __shfl_sync(~0u, thread / kTeam, 0);
+  if (team >= T::kSlots) return;
+  auto& slot = s.slots[team];
+  cutlass::arch::wait_on_dependent_grids();
+#pragma unroll 1
+  for (int count = 0, passed = team, phase = 1;; passed += T::kSlots, phase ^= 1) {
+    const Place place = T::Scheduler::place(p);
+    const int first_segment = place.begin / kSegmentTiles,
+              segments = (place.end - 1) / kSegmentTiles + 1 - first_segment;
+#pragma unroll 1
+    for (; passed >= segments; ++count) passed -= segments;
+    const int segment = first_segment + passed;
+    const Work& work = s.ring.receive(count);
+    if (work.size == 0) break;
+    const int member = afresh(thread) % (kLone ? 128 : kTeam);
+    float2 rows[kRowShare];
+    const auto store_rows = [&] {
+      s.scales_empty[team].wait(phase);
+#pragma unroll
+      for (int share = 0, row = member; share < kRowShare; ++share, row += kTeam) {
+        if (row < kRows) slot.row[row] = rows[share];
+      }
+      if (member == 0) slot.first_token = work.first, slot.first_row = work.first_row;
+    };
+#pragma unroll
+    for (int share = 0; share < kRowShare; ++share) rows[share] = load_row(p, work, member + share * kTeam);
+    if constexpr (!kLone) store_rows();
+
+#pragma unroll 1
+    for (int first = member; first - member < (kLone ? 1 : work.size); first += kShare * kTeam) {
+      const auto row = [&](int share) { return work.first + min(first + share * kTeam, work.size - 1); };
+      const auto scale = [&](int share, int at) { return __ldca(p.x_scales + int64_t(row(share)) * p.segments + at); };
+      float own[kShare], largest[kShare];
+      typename T::Output::Token tokens[kShare];
+#pragma unroll
+      for (int share = 0; share < kShare; ++share) {
+        largest[share] = own[share] = scale(share, segment);
+        tokens[share] = T::Output::token(p, row(share));
+      }
+#pragma unroll
+      for (int share = 0; share < kShare; ++share) {
+#pragma unroll 1
+        for (int step = 1; step < p.segments; ++step) {
+          largest[share] = fmaxf(largest[share], scale(share, step - (step <= segment)));
+        }
+      }
+      if constexpr (kLone) store_rows();
+#pragma unroll
+      for (int share = 0, token = first; share < kShare; ++share, token += kTeam) {
+        if (token >= T::kTokens) break;
+        // Plain FP8 has one scale a row. It is no power of two, so a division might not give 1.
+        const float ratio = own[share] == largest[share] ? 1.f : __fdividef(own[share], largest[share]);
+        slot.ratio[token_slot(token)] = __float2half_rn(ratio * (T::kRatiosShrink ? p.shrink : 1.f));
+        slot.largest[token_slot(token)] = tokens[share].store(slot, token, token < work.size, largest[share]);
+      }
+    }
+    s.scales_full[team].arrive();
+  }
+}
+
+}  // namespace mx

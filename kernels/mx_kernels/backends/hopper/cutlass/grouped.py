@@ -1,0 +1,98 @@
+"""The high-M Hopper GEMM of ``csrc``, as the backend of experts."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from mx_kernels.backends import DTYPE_CODES, Problem, Settings
+from mx_kernels.backends.experts import ELEMENTS, Layer, Matrix, Scratch, most_tiles
+from mx_kernels.backends.hopper.cutlass import library
+from mx_kernels.backends.hopper.cutlass.library import Variant
+from mx_kernels.backends.hopper.cutlass.tiles import BAND
+from mx_kernels.backends.hopper.layout import BLOCK_ROWS
+from mx_kernels.backends.pipeline import Pipeline
+from mx_kernels.build import jit
+from mx_kernels.spec.formats import ceil_div
+
+_FLOAT32 = DTYPE_CODES[torch.float32]
+
+
+@dataclass(frozen=True)
+class Tile:
+    tokens: int
+
+
+TILES = tuple(map(Tile, (64, 128, 192, 256)))
+
+
+def default(m: int, format: str) -> Tile:
+    """Room to spare is nearly free. But in FP8 the widest tile has few stages, so it needs many tokens to pay."""
+    wanted = 256 if m >= (224 if format == "mxfp4" else 1024) else min(192, 1.5 * m + 16)
+    return next(tile for tile in TILES if tile.tokens >= wanted)
+
+
+def activates(problem: Problem) -> bool:
+    """Whether gate_up's widest tile applies the activation. That wins only where it spares memory long rows."""
+    swiglu = isinstance(problem, Layer) and problem.gating.activation == "silu"
+    return swiglu and problem.weights == "mxfp4-experts" and problem.n >= 4096
+
+
+def _variants(problem: Problem, activate: bool) -> dict[tuple[Tile, bool], Variant]:
+    """For each tile, gate_up's and down's. FP8 and MXFP8 experts have the same."""
+    format = ELEMENTS[problem.weights.removesuffix("-experts")].name.title()
+    found = {
+        (tile, down): Variant(format, "ExpertTable", "Rows", tile.tokens) for tile in TILES for down in (False, True)
+    }
+    if activate:
+        found[TILES[-1], False] = found[TILES[-1], False]._replace(output="GatedRows")
+    return found
+
+
+def builds(problem: Problem) -> list[jit.Build]:
+    return [each.build() for each in dict.fromkeys(_variants(problem, activates(problem)).values())]
+
+
+class Gemm(Pipeline):
+    """One layer on one device."""
+
+    def __init__(self, layer: Layer, options: Settings, device: torch.device) -> None:
+        activate = activates(layer) and "epilogue" not in options.disable
+        super().__init__(layer, device, TILES[-1:] if activate else ())
+        self.variants = _variants(layer, activate)
+        distinct = list(dict.fromkeys(self.variants.values()))
+        self.kernels = dict(zip(distinct, library.load(distinct, options, device), strict=True))
+        self.l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        self.bound = functools.lru_cache(maxsize=1024)(self._bound)
+
+    def default(self, m: int) -> Tile:
+        return default(m, self.problem.format)
+
+    def invariant(self) -> Tile:
+        return Tile(128)
+
+    def candidates(self, m: int) -> list[Tile]:
+        return list(TILES)
+
+    def _bound(self, tile: Tile, down: bool, rows: int) -> tuple[library.Kernel, tuple[float, ...]]:
+        """A kernel, and its arguments from ``m`` on."""
+        layer, variant = self.problem, self.variants[tile, down]
+        (n, k), kernel, gating = layer.shape(down), self.kernels[variant], layer.gating
+        count = most_tiles(rows, layer.experts, tile.tokens) * ceil_div(n, BLOCK_ROWS)
+        band = min(ceil_div(rows, tile.tokens * (layer.mapped or layer.experts)), BAND // tile.tokens)
+        # Evicting weights first keeps the other operands in L2, but slows the writing of an output that cannot stay.
+        streaming = not down or rows * n * layer.out_dtype.itemsize <= self.l2_bytes
+        grid = rows, n if variant.output == "Rows" else n // 2, min(kernel.capacities[0], count), band, streaming
+        weight = n, k, layer.scale_counts[down], gating.gated and not down
+        swiglu = gating.limit or math.inf, -gating.alpha * math.log2(math.e), gating.beta
+        return kernel, (*grid, DTYPE_CODES[layer.out_dtype], *weight, 1, 1, *swiglu)
+
+    def multiply(self, tile: Tile, down: bool, matrix: Matrix, scratch: Scratch, rows: int, out: int) -> None:
+        (kernel, sizes), (weight, scales, bias) = self.bound(tile, down, rows), matrix
+        kernel.launch(
+            *(scratch.payload, scratch.scales, weight.data_ptr(), scales.data_ptr()),
+            *(0 if bias is None else bias.data_ptr(), out, scratch.table),
+            *(scratch.pairs if down else 0, scratch.factors if down and bias is None else 0),
+            *(0 if bias is None else _FLOAT32, scales.stride(0), *sizes),
+        )
