@@ -15,7 +15,9 @@ from fusion_passes import cli
 from fusion_passes.cli import projections
 from mx_kernels.backends import Problem
 from mx_kernels.backends.hopper.cutedsl import tiles as cutedsl_tiles
+from mx_kernels.backends.hopper.cutlass import grouped
 from mx_kernels.backends.hopper.cutlass import tiles as cutlass_tiles
+from mx_kernels.backends.triton import grouped as triton_grouped
 from mx_kernels.plan import dispatch, options, tuning
 from mx_kernels.spec.formats import FOLDED
 from mx_kernels.tools import tuner
@@ -70,6 +72,9 @@ def test_a_table_that_the_first_release_wrote_opens_and_its_tiles_are_used(monke
             problem=dense, device=None, candidates=lambda m, t=tiles, r=room: t.candidates(dense, m, r)
         )
         assert tuning.tile_chooser(gemm, settings, name)(m) == tiles.Tile(*expected)
+    for name, tiles, m, tokens in (("triton", triton_grouped._HOPPER, 8, 32), ("cutlass", grouped.TILES, 64, 192)):
+        gemm = SimpleNamespace(problem=experts, device=None, candidates=lambda m, tiles=tiles: tiles)
+        assert tuning.tile_chooser(gemm, settings, name)(m).tokens == tokens
     assert not caplog.text
 
 

@@ -5,12 +5,14 @@ import shutil
 import sys
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from mx_kernels.backends import Problem
 from mx_kernels.backends.hopper import cutlass
+from mx_kernels.backends.hopper.cutlass import grouped
 from mx_kernels.backends.triton import launch, producers
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import dispatch, options, tuning
@@ -99,6 +101,19 @@ def test_with_no_nvcc_compiled_graphs_are_keyed_by_the_libraries_at_hand(tmp_pat
     full = tuning.fingerprint(options.resolve())
     next(tmp_path.glob("cache/*.so")).unlink()
     assert tuning.fingerprint(options.resolve()) != full
+
+
+def test_experts_need_no_nvcc_once_their_own_libraries_are_built(tmp_path, monkeypatch):
+    def high_without_nvcc():
+        with mock.patch.object(machine, "nvcc", lambda: None):
+            return dispatch.choose(experts, options.resolve(), missing).high.name
+
+    experts = Problem("sm_90", "mxfp4-experts", "mxfp8", 128, 64, FOLDED)
+    install_nvcc(tmp_path, "13.2", monkeypatch)
+    libraries()
+    assert high_without_nvcc() == "triton"
+    list(jit.ensure(grouped.builds(experts), options.resolve().cache_dir))
+    assert high_without_nvcc() == "cutlass"
 
 
 @pytest.mark.parametrize("fault", ["a file is damaged", "the driver is older"])
