@@ -75,7 +75,7 @@ def started(request, tmp_path_factory):
     servers, found = ThreadPoolExecutor(1), {}
     for name in sorted(names - {"trained"}):
         folder = tmp_path_factory.mktemp(name)
-        GptOss().write(folder) if name == "gpt-oss" else moe_cases.write(moe_cases.MoeCase(format=name), folder)
+        GptOss().write(folder) if name == "gpt-oss" else cases.write(moe_cases.MoeCase(format=name), folder)
         found[name] = folder, [engines.submit(engine_scores, folder, PROMPT, ours) for ours in (True, False)]
     if TRAINED and "trained" in names:
         found["trained"] = (folder := tmp_path_factory.mktemp("trained")), [servers.submit(trained_figures, folder)]

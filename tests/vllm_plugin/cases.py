@@ -22,6 +22,7 @@ class Case:
     custom_ops: tuple = OPS_ON
     intermediate: int = 512
     unfoldable: bool = False
+    seed: int = 0
     generate_code: bool = False
     """Whether Inductor writes C++ for what is left of PyTorch's operators. Calling them instead is much quicker."""
     assembly: bool = False
@@ -31,13 +32,16 @@ class Case:
     engine: dict = field(default_factory=dict)
     environment: dict = field(default_factory=dict)
 
+    def checkpoint(self):
+        """The contents of ``config.json``, and the tensors."""
+        return quantized(self, float_config(self), float_weights(self), ["lm_head"])
+
 
 def _quark(format):
-    assert format == "mxfp4"
-    spec = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0", "is_dynamic": False}
+    spec = {"qscheme": "per_group", "group_size": 32, "scale_format": "e8m0", "is_dynamic": False}
+    spec["dtype"] = "fp4" if format == "mxfp4" else "fp8_e4m3"
     return {
         "quant_method": "quark",
-        "exclude": ["lm_head"],
         "export": {"kv_cache_group": [], "pack_method": "reorder"},
         "global_quant_config": {"weight": spec, "input_tensors": {**spec, "is_dynamic": True}},
         "layer_quant_config": {},
@@ -45,17 +49,31 @@ def _quark(format):
     }
 
 
+def _inc(format):
+    sizes = {"bits": int(format[-1]), "group_size": 32, "data_type": "mx_fp", "sym": True}
+    activations = {f"act_{name}": each for name, each in sizes.items()} | {"act_dynamic": True}
+    return {"quant_method": "auto-round", "packing_format": "auto_round:llm_compressor", **sizes, **activations}
+
+
+def _w4a8(format):
+    config = compressed_tensors_config(format)
+    config["config_groups"]["group_0"]["input_activations"]["num_bits"] = 8
+    return config
+
+
 QUANTIZATION = {
     "compressed-tensors": compressed_tensors_config,
     "weight-only": lambda format: compressed_tensors_config(format, weight_only=True),
-    "modelopt": lambda format: {"quant_method": "modelopt", "quant_algo": "MXFP8", "ignore": ["lm_head"]},
+    "w4a8": _w4a8,
+    "modelopt": lambda format: {"quant_method": "modelopt", "quant_algo": "MXFP8"},
     "quark": _quark,
+    "inc": _inc,
 }
 
 
 def float_weights(case):
     """The residual stream outweighs each layer's output, as in a trained model. Norm weights multiply exactly."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(case.seed)
 
     def matrix(n, k, size=1.0):
         return torch.randn(n, k, generator=generator) * size / k**0.5
@@ -101,11 +119,21 @@ def float_config(case):
     }
 
 
+def quantized(case, config, tensors, spared):
+    """A checkpoint in the form of the case's source. ``spared`` names the linear layers that stay in 16 bits."""
+    if case.format is None or case.source == "online":
+        return config, tensors
+    quantization = QUANTIZATION[case.source](case.format)
+    if case.source == "inc":
+        quantization["extra_config"] = {name.removeprefix("re:"): {"bits": 16} for name in spared}
+    else:
+        quantization["exclude" if case.source == "quark" else "ignore"] = spared
+    packed = case.format == "mxfp4" and case.source != "quark"
+    return config | {"quantization_config": quantization}, quantize_projections(tensors, case.format, packed)
+
+
 def write(case, folder):
-    config, tensors = float_config(case), float_weights(case)
-    if case.format and case.source != "online":
-        config["quantization_config"] = QUANTIZATION[case.source](case.format)
-        tensors = quantize_projections(tensors, case.format, packed=case.format == "mxfp4" and case.source != "quark")
+    config, tensors = case.checkpoint()
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     safetensors.torch.save_file(tensors, folder / "model.safetensors")

@@ -15,7 +15,6 @@ class GptOss(MoeCase):
     format: str = "mxfp4"
     intermediate: int = 160
     """Five blocks, of which two ranks get three and two."""
-    seed: int = 0
 
     def config(self):
         rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256, "truncate": False}
@@ -36,8 +35,7 @@ class GptOss(MoeCase):
         gate_up = oracle.matrix(generator, "mxfp4", (EXPERTS, 2 * self.intermediate, HIDDEN), gain=6)
         down = oracle.matrix(generator, "mxfp4", (EXPERTS, HIDDEN, self.intermediate), gain=0.03)
         if self.unfoldable and layer == 1:
-            down.scales[-1, :, 0] -= 30
-            down.values[-1, :, :32] *= 2.0**-30
+            oracle.spoil_last(down)
         biases = (
             (size * torch.randn(each.values.shape[:2], generator=generator)).bfloat16()
             for size, each in ((2, gate_up), (0.3, down))

@@ -1,9 +1,7 @@
 """A two-layer Qwen mixture-of-experts checkpoint with a shared expert, and its output with no vLLM involved."""
 
-import json
 from dataclasses import dataclass
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 
@@ -59,18 +57,8 @@ def checkpoint(case):
         tensors |= quantize_projections(
             {name: tensors[name] for name in tensors if ".experts." in name}, case.format, False
         )
-    elif case.format and case.source != "online":
-        quantization = config["quantization_config"] = cases.QUANTIZATION[case.source](case.format)
-        quantization["exclude" if case.source == "quark" else "ignore"] = NOT_QUANTIZED
-        tensors = quantize_projections(tensors, case.format, packed=case.format == "mxfp4" and case.source != "quark")
-    return config, tensors
-
-
-def write(case, folder):
-    config, tensors = case.checkpoint()
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+        return config, tensors
+    return cases.quantized(case, config, tensors, NOT_QUANTIZED)
 
 
 def transformers_model(case, quantized=True):

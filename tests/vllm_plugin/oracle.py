@@ -29,6 +29,12 @@ def matrix(generator, format, shape, gain=1.0, rows_per_scale=1):
     return Matrix(payload, (exponents + 127).to(torch.uint8), elements * sizes)
 
 
+def spoil_last(experts):
+    """Shrinks the last expert's first 32 columns until one scale for each row would lose them."""
+    experts.scales[-1, :, 0] -= 30
+    experts.values[-1, :, :32] *= 2.0**-30
+
+
 def mxfp8(x):
     """Each block of 32 in e4m3, under the least power of two that brings it within 448."""
     blocks = x.double().unflatten(-1, (-1, 32))

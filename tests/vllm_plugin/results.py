@@ -3,8 +3,10 @@
 import functools
 from collections import Counter
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import mx_kernels as mx
@@ -14,6 +16,8 @@ BOUNDS = {"mxfp8": 3e-2, "mxfp4": 6e-2}
 """The relative error against a model that rounds after each operator, by the format of the activations."""
 EVERY_SITE = f"fused {cases.LAYERS} activation and {2 * cases.LAYERS} norm sites, skipped 0"
 GEMMS = 4 * cases.LAYERS
+OLD = version("vllm").startswith("0.26.")
+needs_new = pytest.mark.skipif(OLD, reason="vLLM 0.26 lacks this")
 
 
 class Routed(NamedTuple):
@@ -38,6 +42,8 @@ class Result:
     expert_layers: set = field(default_factory=set)
     """What ``fused_experts`` would build its kernels for."""
     expert_layouts: list = field(default_factory=list)
+    methods: set = field(default_factory=set)
+    """The names of the experts' quantization methods."""
     routed: list = field(default_factory=list)
     cache_key: str | None = None
     operators: list = field(default_factory=list)
@@ -75,15 +81,23 @@ def error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
-def transformers_output(case, m, activations):
-    """The same model with no vLLM in it: dequantized weights, and each projection's input rounded."""
+def median_error(actual, expected):
+    """A token near a tie may reach another expert, so the median token is judged."""
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
+
+
+def transformers_output(case, m, activations, rotate=None):
+    """The same model with no vLLM in it: dequantized weights, and each projection's input rounded.
+
+    ``rotate`` first turns the weight and the input of each down projection.
+    """
     import transformers
 
     def rounded(x, format):
         return mx.dequantize(*mx.quantize(x, format), format, dtype=x.dtype)
 
-    def project(weight, factors, x):
-        y = rounded(x, activations) @ weight.T
+    def project(weight, factors, turn, x):
+        y = rounded(turn(x), activations) @ weight.T
         return y + x @ factors[0].T @ factors[1].T if factors else y
 
     config = transformers.AutoConfig.for_model(**cases.float_config(case))
@@ -93,5 +107,7 @@ def transformers_output(case, m, activations):
     with torch.no_grad():
         for name, layer in model.named_modules():
             if name.endswith("_proj"):
-                layer.forward = functools.partial(project, rounded(layer.weight, case.format), adapter.get(name))
+                turn = rotate if rotate and name.endswith("down_proj") else torch.clone
+                weight = rounded(turn(layer.weight), case.format)
+                layer.forward = functools.partial(project, weight, adapter.get(name), turn)
         return model.model(cases.tokens(m)[None]).last_hidden_state[0].float()

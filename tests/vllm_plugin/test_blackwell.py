@@ -1,14 +1,13 @@
 """Simulated Blackwell, where the plugin rewrites vLLM's FlashInfer graphs. The eager model is stock vLLM's."""
 
 from dataclasses import replace
-from importlib.metadata import version
 
 import pytest
 import torch
 
 from tests.matrix import matrix
 from tests.vllm_plugin.cases import LAYERS, OPS_OFF, OPS_ON, Case
-from tests.vllm_plugin.results import BOUNDS, GEMMS, error
+from tests.vllm_plugin.results import BOUNDS, GEMMS, error, needs_new
 from tests.vllm_plugin.simulator import Machine
 
 pytest.importorskip("flashinfer")
@@ -54,12 +53,27 @@ def test_an_explicit_linear_backend_is_kept(gpu):
     assert result.count(1) == {"quantize": LAYERS, "cutlass": GEMMS}
 
 
+@needs_new
+def test_a_backend_pinned_for_one_format_is_kept(gpu):
+    pinned = {"kernel_config": {"linear_backend_per_quant": {"mxfp8": "flashinfer_cutlass"}}}
+    result = gpu.run(Case("Qwen3", rows=(1,), engine=pinned))
+    assert result.count(1) == {"quantize": LAYERS, "cutlass": GEMMS}
+
+
+def test_a_weight_only_checkpoint_gets_no_quantized_activations_unsaid(gpu):
+    result = gpu.run(Case("Qwen3", "mxfp4", source="weight-only", rows=()))
+    (kernel,) = result.kernels
+    warning = f"mx-fusion: the checkpoint is weight-only, but vLLM's {kernel} quantizes its activations"
+    assert (warning in result.lines("WARNING")) == kernel.startswith("FlashInfer")
+    assert any("weight-only" in line for line in result.lines("WARNING"))
+
+
 def test_nvfp4_is_left_alone(gpu):
     before, after = gpu.call("snippets:nvfp4_graph")
     assert before == after and "vllm.flashinfer_mm_fp4.default" in after
 
 
-@pytest.mark.skipif(version("vllm").startswith("0.26."), reason="0.26 has no manual fusion table")
+@needs_new
 def test_an_uncompiled_model_fuses_through_the_manual_table(gpu):
     result = gpu.run(case := Case(source="modelopt", rows=(33,), engine={"enforce_eager": True}))
     stock = gpu.run(replace(case, custom_ops=()))

@@ -1,8 +1,8 @@
 """Simulated sm_90, where the plugin supplies the linear kernels too."""
 
+import functools
 import shutil
 from dataclasses import replace
-from importlib.metadata import version
 
 import pytest
 import torch
@@ -10,14 +10,12 @@ import torch
 from tests.matrix import matrix
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.cases import OPS_OFF, OPS_ON, TOGGLE, Case
-from tests.vllm_plugin.moe_checks import TestExperts  # noqa: F401
-from tests.vllm_plugin.results import BOUNDS, EVERY_SITE, GEMMS, error, transformers_output
+from tests.vllm_plugin.results import BOUNDS, EVERY_SITE, GEMMS, OLD, error, needs_new, transformers_output
 from tests.vllm_plugin.simulator import Machine
 
 ARCH = "sm_90"
 BACKENDS = {1: "cutedsl", 32: "cutedsl", 33: "cutlass", 256: "cutlass"}
 EAGER = {"enforce_eager": True}
-OLD = version("vllm").startswith("0.26.")
 QWEN = Case("Qwen3")
 LORA = replace(QWEN, rows=(33,), engine={"enable_lora": True, "max_lora_rank": 8})
 
@@ -74,6 +72,8 @@ def test_w4a4_with_compile_ranges_split_at_a_moved_cut_off(gpu):
         ("compressed-tensors", "mxfp4"),
         ("modelopt", "mxfp8"),
         ("online", "mxfp8"),
+        pytest.param("online", "mxfp4", marks=needs_new),
+        pytest.param("inc", "mxfp8", marks=needs_new),
         pytest.param("quark", "mxfp4", marks=pytest.mark.skipif(OLD, reason="0.26's Quark never asks for a kernel")),
     ],
 )
@@ -86,6 +86,63 @@ def test_each_source_runs_eagerly_on_one_copy_of_its_weights(gpu, source, format
     row_scales = 4 * cases.LAYERS * (4 * cases.HIDDEN + 2 * case.intermediate)
     assert result.weight_bytes <= elements * (int(format[-1]) / 8 + 1 / 32) + row_scales
     assert result.originals_kept == 0
+
+
+@pytest.mark.parametrize(("source", "format"), [("online", "mxfp8"), ("compressed-tensors", "mxfp4")])
+def test_a_float16_model(gpu, source, format):
+    case = replace(QWEN, format=format, source=source, rows=(33,), engine=EAGER | {"dtype": "float16"})
+    assert_right(gpu.run(case), case)
+
+
+SIGNS = functools.reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]])] * 5)
+
+
+def rotate(x):
+    return (x.float().unflatten(-1, (-1, 32)) @ (SIGNS / 32**0.5)).flatten(-2).to(x.dtype)
+
+
+class Rotated(Case):
+    """Quark's, with a Hadamard rotation before each down projection."""
+
+    def checkpoint(self):
+        tensors = cases.float_weights(self)
+        for name in [name for name in tensors if "down_proj" in name]:
+            tensors |= {name: rotate(tensors[name]), name.replace("weight", "input_rotation"): SIGNS.to(torch.int8)}
+        config, tensors = cases.quantized(self, cases.float_config(self), tensors, ["lm_head"])
+        config["quantization_config"]["algo_config"] = [{"name": "rotation"}]
+        return config, tensors
+
+
+@needs_new
+def test_nothing_quantizes_an_input_that_is_still_to_be_rotated(gpu):
+    result = gpu.run(case := Rotated(format="mxfp4", source="quark", rows=(33,), engine=EAGER))
+    assert result.count(33) == {"cutlass": GEMMS}
+    assert error(result.outputs[33], transformers_output(case, 33, "mxfp8", rotate)) < BOUNDS["mxfp8"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ({"linear_backend": "marlin"}, "--linear-backend is marlin"),
+        pytest.param(
+            {"kernel_config": {"linear_backend_per_quant": {"mxfp4": "marlin"}}},
+            "--linear-backend is marlin",
+            marks=needs_new,
+        ),
+        pytest.param(
+            {"quantization_config": {"linear": {"activation": None}}},
+            "16-bit activations were asked for",
+            marks=needs_new,
+        ),
+    ],
+    ids=["pinned", "pinned for a format", "16 bits"],
+)
+def test_a_users_choice_wins_over_our_settings(gpu, flags, reason):
+    asked = {"MX_FUSION_ACTIVATIONS": "mxfp8"}
+    result = gpu.run(replace(QWEN, format="mxfp4", rows=(), engine=EAGER | flags, environment=asked))
+    (kernel,) = result.kernels
+    assert kernel.startswith(("Marlin", "Humming"))
+    assert f"mx-fusion: {GEMMS} dense MX layers keep vLLM's kernel, since {reason}" in result.lines("INFO")
 
 
 def test_eager_mode_fuses_through_the_manual_table_or_says_why_not(gpu):
@@ -161,8 +218,9 @@ def test_a_new_worker_starts_from_a_warm_cache(gpu):
     cold = gpu.run(QWEN)
     config = gpu.call("engine:configure", QWEN, gpu.folder)
     with Machine(ARCH, gpu.folder, fresh=True) as worker:
-        assert worker.call("snippets:loaded_while_off", "all") == (["fusion_passes.integrations.vllm.hooks"], False)
+        assert worker.call("snippets:loaded_while_off", "all") == (["hooks"], False)
         warm = worker.run(QWEN, config)
+        assert not {"moe", "experts"} & set(worker.call("snippets:plugin_modules")), "a dense model needs no MoE hook"
     assert not warm.graphs
     assert_right(warm, QWEN)
     assert (warm.summary, warm.calls) == (cold.summary, cold.calls)
@@ -187,9 +245,8 @@ def test_pieces_that_another_rank_compiled_are_counted(gpu, case):
 
 
 @pytest.mark.parametrize("format", ["mxfp8", pytest.param("mxfp4", marks=pytest.mark.full)])
-def test_two_tensor_parallel_ranks_match_one(gpu, tmp_path, format):
-    with Machine(ARCH, tmp_path, ranks=2) as pair:
-        two = pair.run(case := replace(QWEN, format=format))
+def test_two_tensor_parallel_ranks_match_one(gpu, pair, format):
+    two = pair.run(case := replace(QWEN, format=format))
     two.assert_every_site_fused("mxfp8")
     assert_buckets(two)
     assert_right(two, case)
@@ -226,6 +283,21 @@ def test_near_misses_are_left_alone_with_their_reasons(gpu):
     assert all(set(map(error, compiled, eager)) == {0} for eager, compiled, _ in runs)
 
 
+def test_norms_that_vllm_has_moved_into_collectives_are_counted_as_skipped(gpu):
+    first, second = gpu.call("snippets:norms_in_collectives")
+    assert "fuse_allreduce_rms" in first and "enable_sp" in second
+
+
+def test_the_log_says_where_a_range_of_token_counts_has_fewer_sites(gpu, tmp_path):
+    every = {"fused": ["act", "norm"], "skipped": [], "plain": [], "gemms": []}
+    tallies = {(1, 64): every | {"fused": ["act"], "skipped": ["an all-reduce has it"]}, (65, 256): every}
+    assert gpu.call("snippets:log_of_ranges", tmp_path, tallies) == 2 * [
+        "mx-fusion: fused 1 activation and 1 norm sites, skipped 0",
+        "mx-fusion: for 1 to 64 tokens, only fused 1 activation and 0 norm sites, skipped 1; skipped because an "
+        "all-reduce has it",
+    ]
+
+
 def test_a_users_pass_still_runs_once_and_is_in_the_cache_key(gpu):
     calls, fused, keys = gpu.call("snippets:beside_a_users_pass")
     assert (calls, fused, len(set(keys))) == (1, 1, 2)
@@ -240,6 +312,8 @@ def test_settings_are_in_the_cache_key_and_checked_in_the_front_end(gpu):
 
 
 def test_another_vllm_matters_only_with_the_toggle_on(gpu):
+    (warning,) = gpu.call("snippets:while_off_in_a_broken_vllm")
+    assert warning == "mx-fusion cannot be switched on in this vLLM: a library is missing"
     hook = "_POSSIBLE_MXFP4_KERNELS"
     assert not gpu.call("snippets:in_another_vllm", "0.99.1", hook, "all").lines("WARNING")
     (warning,) = gpu.call("snippets:in_another_vllm", "0.99.1", None, TOGGLE).lines("WARNING")

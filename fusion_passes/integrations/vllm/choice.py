@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,17 +42,27 @@ class Engine:
             return None
         return Refusal(f"--quantization-config asks for {requested} activations", is_fallback=False)
 
+    def against_loader(self) -> Refusal | None:
+        if (name := self.config.load_config.load_format) not in compat.PREPARED_LOAD_FORMATS:
+            return None
+        return Refusal(f"--load-format {name} delivers weights that are already prepared for it", is_fallback=True)
+
+    def scheme_as_asked(self, scheme: schemes.Scheme, requested: str | None) -> schemes.Scheme:
+        """A request for the activations that we compute overrides a weight-only checkpoint."""
+        return replace(scheme, activations="quantized") if requested == self.activations(scheme.weights) else scheme
+
     def dense_refusal(self, layer: Any, format: str) -> Refusal | None:
         """``layer`` is None for a GEMM that is not one of vLLM's linear layers."""
         name = getattr(layer, "prefix", None)
         requested = compat.requested_activations(self.config, layer, name, "linear")
-        return self.against(requested, format) or schemes.dense_refusal(
-            self.quantization.dense(name, format),
+        by_rule = schemes.dense_refusal(
+            self.scheme_as_asked(self.quantization.dense(name, format), requested),
             self.arch,
             self.options,
             backend=compat.linear_backend(self.config, format),
             wants_16_bit=requested == "16-bit",
         )
+        return self.against(requested, format) or by_rule or self.against_loader()
 
     def accept(self, refusal: Refusal, name: str) -> None:
         """Strict mode stops here, before any weight is loaded."""

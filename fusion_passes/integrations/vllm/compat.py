@@ -30,6 +30,8 @@ SAVERS = {
     "a sharded state": f"{_LOADERS}.sharded_state_loader:ShardedStateLoader.save_model",
     "a tensorized model": f"{_LOADERS}.tensorizer_loader:TensorizerLoader.save_model",
 }
+PREPARED_LOAD_FORMATS = ("sharded_state", "runai_streamer_sharded", "ipc_cache")
+"""Those that deliver weights as one of vLLM's kernels has left them, not as a checkpoint has them."""
 REPLACE_PARAMETER = "vllm.model_executor.utils:replace_parameter"
 OFFLOADED = "_vllm_is_uva_offloaded"
 """Marks a parameter that lies in host memory. vLLM moves it there again if processing takes the mark away."""
@@ -38,6 +40,7 @@ CREATE_LINEAR = "vllm.model_executor.layers.linear:LinearBase.__init__"
 V41_PREFERS_BF16 = "vllm.models.deepseek_v41.nvidia.quantization:mxfp8_linear_as_bf16"
 MANUAL_TABLE = "vllm.model_executor.layers.fusion.fused_act_quant"
 """A module that 0.26 lacks."""
+QUANTIZED_ACTIVATION = "vllm.model_executor.layers.fusion.quant_activation:QuantizedActivation"
 
 EXPERTS_LAYER = f"{_MOE}.routed_experts:RoutedExperts"
 CHOOSE_METHOD = f"{EXPERTS_LAYER}._get_quant_method"
@@ -101,7 +104,7 @@ def kernel_table(format: str) -> list[type]:
 def kernel_of(layer: nn.Module) -> Any:
     """What runs a linear layer: a kernel, or a scheme that has none, such as 0.26's Quark."""
     holder = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
-    while inner := getattr(holder, "quant_method", None):  # A rotation wraps the method that multiplies.
+    while inner := getattr(holder, "quant_method", None) or getattr(holder, "scheme", None):  # a rotation's, or INC's
         holder = inner
     return getattr(holder, "kernel", None) or getattr(holder, "ocp_mx_linear", None) or holder
 
@@ -143,6 +146,16 @@ def make_plain(parameter: nn.Parameter) -> None:
     """0.26's parameter classes run Python on every use of a tensor, and are needed only until it is loaded."""
     if type(parameter).__torch_function__ is not nn.Parameter.__torch_function__:
         parameter.__class__ = nn.Parameter
+
+
+def feeds_down_directly(mlp: nn.Module) -> bool:
+    """Whether an MLP that does not consult the manual table hands its activation to ``down_proj`` and nothing else."""
+    return type(mlp).__name__ in ("DeepseekV4MLP", "MiniMaxM3MLP") and not getattr(mlp, "use_sequence_parallel", False)
+
+
+def shared_experts(model: nn.Module) -> list[nn.Module]:
+    """The modules that run inside the opaque operator of a layer of experts."""
+    return [each for each in model.modules() if type(each).__module__ == f"{_MOE}.runner.shared_experts"]
 
 
 def mark_input(layer: Any, key: Any) -> None:

@@ -41,6 +41,8 @@ def _activate() -> None:
     hooks.wrap(compat.LOAD_MODEL, _load_model)
     hooks.wrap(compat.COMPILE_PIECE, summary.count_piece)
     hooks.wrap(compat.WATCH_COMPILATION, summary.watch_compilation)
+    for what, saver in compat.SAVERS.items():
+        hooks.wrap(saver, functools.partial(_save_model, what))
     linear.register()
 
 
@@ -106,8 +108,23 @@ def _load_model(
     fusion.obstacle = linear.report(model, choice.engine_of(vllm_config))
     if not linear.mx_layers(model):
         summary.nothing_fused(fusion)
-    elif reason := _why_not_compiled(vllm_config, model):
+        return model
+    if reason := _why_not_compiled(vllm_config, model):
         fusion.obstacle = fusion.obstacle or reason
-        if _is_traced(vllm_config, model) or not manual.offer(model, fusion):
-            summary.nothing_fused(fusion)
+    if _is_traced(vllm_config, model):
+        within, because = compat.shared_experts(model), "shared experts run outside the graph"
+    else:
+        within, because = [model], fusion.obstacle
+    if not manual.offer(model, fusion, vllm_config, within, because) and reason:
+        summary.nothing_fused(fusion)
     return model
+
+
+def _save_model(what: str, original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """vLLM would load the saved tensors into parameters of the checkpoint's shapes, and prepare them again."""
+    if any(hasattr(layer, "mx_layout") for layer in model.modules()):
+        raise RuntimeError(
+            f"mx-fusion has rearranged this model's weights, so {what} of it could not be loaded again. "
+            "Serve the original checkpoint, or save from an engine without +act_mul_and_quant in custom_ops."
+        )
+    original(model, *args, **kwargs)

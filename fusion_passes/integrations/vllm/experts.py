@@ -37,18 +37,15 @@ class MxFusionExperts(_Base):
 
     def __init__(self, layer: Any, quant_config: Any, prepared: Experts) -> None:
         super().__init__(layer.moe_config, quant_config)
-        self.layer, self.gate = layer, gate_of(layer)
-        self.describe(prepared)
-
-    def describe(self, prepared: Experts) -> None:
-        """Keeps all but the tensors, which reloads and offloading swap on the layer."""
-        self.form = prepared.format, prepared.layout, prepared.hidden, prepared.intermediate, prepared.options
-        self.gated = prepared.gated
+        self.layer, self.gate, self.gated = layer, gate_of(layer), prepared.gated
+        self.format, self.form = prepared.format, (prepared.hidden, prepared.intermediate, prepared.options)
 
     def experts(self) -> Experts:
+        """Reloads and offloading swap the layer's tensors, so they are read at each call."""
         held = self.layer._parameters  # A module takes a microsecond to find each by attribute.
-        tensors = held["w13_weight"], held["w13_weight_scale"], held["w2_weight"], held["w2_weight_scale"]
-        return Experts(*tensors, None, *self.form, held.get("w13_bias"), held.get("w2_bias"), self.gated)
+        tensors = held["w13_weight"], held["w13_weight_scale"], held["w2_weight"], held["w2_weight_scale"], None
+        biases = held.get("w13_bias"), held.get("w2_bias")
+        return Experts(*tensors, self.format, self.layer.mx_layout, *self.form, *biases, self.gated)
 
     def run(
         self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, on_input: bool
@@ -79,7 +76,13 @@ class MxFusionExperts(_Base):
         self.run(output, hidden_states, topk_ids, topk_weights, expert_map, False)
 
     def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> tuple[int, ...]:
-        return len(w1), len(a1), (1 + self.gated) * self.form[3], a1.shape[1], topk_ids.shape[1]
+        return (
+            len(w1),
+            len(a1),
+            (1 + self.gated) * self.moe_config.intermediate_size_per_partition,
+            a1.shape[1],
+            topk_ids.shape[1],
+        )
 
     def workspace_shapes(
         self,

@@ -35,7 +35,8 @@ class VllmFusionPass(FusionPass, InductorPass):
         self.announced = False
 
     def producers(self) -> Sequence[Producer]:
-        return (producers.custom_activation, producers.ir_norm, producers.in_place_norm, *super().producers())
+        norms = producers.ir_norm, producers.in_place_norm, producers.norm_in_collective
+        return (producers.custom_activation, *norms, *super().producers())
 
     def consumers(self) -> Sequence[Consumer]:
         return (*super().consumers(), blackwell.quantize, rocm.quantizing_gemm)

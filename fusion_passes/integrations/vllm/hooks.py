@@ -1,7 +1,7 @@
 """Reaches the places in vLLM that the plugin relies on, each named as ``module:attribute``."""
 
 import functools
-import importlib.metadata
+import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ class MissingHook(RuntimeError):
 
 
 def version() -> str:
-    return importlib.metadata.version("vllm")
+    return pkgutil.resolve_name("vllm").__version__
 
 
 def name_of(function: Any) -> str:
@@ -45,5 +45,7 @@ def wrap(name: str, wrapper: Callable[..., Any]) -> None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(find(f"{module}:{owner}"), attribute, wrapped)
+    holder = find(f"{module}:{owner}")
+    is_static = isinstance(inspect.getattr_static(holder, attribute), staticmethod)
+    setattr(holder, attribute, staticmethod(wrapped) if is_static else wrapped)
     _wrapped.add(name)

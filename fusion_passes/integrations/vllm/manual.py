@@ -1,8 +1,9 @@
-"""Fuses the activation in models that vLLM does not compile, through the table that vLLM 0.35 has for that."""
+"""Fuses the activation of MLPs that vLLM does not compile, through the table that vLLM 0.35 has for that."""
 
 import dataclasses
 import functools
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,21 +11,36 @@ from torch import Tensor, nn
 from vllm.model_executor.layers import activation as layers
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
-from fusion_passes.integrations.vllm import hooks, linear, summary
+from fusion_passes.integrations.vllm import compat, hooks, linear, summary
 from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass
 from mx_kernels import ops
 
-TABLE_MODULE = "vllm.model_executor.layers.fusion.fused_act_quant"
+_GATES: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    layers.SiluAndMul: lambda act: (),
+    layers.SiluAndMulWithClamp: lambda act: ("silu", act.swiglu_limit, act.alpha, act.beta),
+    layers.GeluAndMul: lambda act: ("gelu_tanh" if act.approximate == "tanh" else "gelu",),
+}
+"""vLLM's activation layers, with the last arguments of ``act_mul_and_quant``."""
 
 
-def _silu_and_mul(x: Tensor, layer: Any) -> Any:
-    from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+@dataclasses.dataclass(frozen=True)
+class _Producer:
+    """Computes the activation ``act`` in the form that one layer's kernel reads."""
 
-    gate, up = x.chunk(2, -1)
-    format, layout = layer.mx_producer
-    flat = [each.reshape(-1, each.shape[-1]) for each in (gate, up)] if layer.mx_flatten else (gate, up)
-    payload, scales = ops.act_mul_and_quant(*flat, format, "rceil", layout)
-    return QuantizedActivation(payload, scales, x.dtype, gate.shape, layer._input_quant_key)
+    act: nn.Module
+    arguments: tuple[Any, ...]
+    flatten: bool
+    result: Callable[..., Any]
+    key: Any
+
+    def __call__(self, x: Tensor) -> Any:
+        gate, up = x.chunk(2, -1)
+        flat = [each.reshape(-1, each.shape[-1]) for each in (gate, up)] if self.flatten else (gate, up)
+        return self.result(*ops.act_mul_and_quant(*flat, *self.arguments), x.dtype, gate.shape, self.key)
+
+
+def _is_marked(act: nn.Module, x: Tensor, layer: Any) -> bool:
+    return hasattr(layer, "mx_producer") and layer.mx_producer.act is act
 
 
 @functools.cache
@@ -34,35 +50,49 @@ def _register() -> Any:
     """
     theirs = quant_utils.kMxfp8Dynamic
     ours = dataclasses.replace(theirs, scale2=quant_utils.kDynamicTokenScale)
-    table, conditions = (hooks.find(f"{TABLE_MODULE}:_FUSED_ACT_QUANT{suffix}") for suffix in ("", "_SUPPORT"))
-    for key in ((layers.SiluAndMul, each) for each in (theirs, ours)):
+    table, conditions = compat.manual_table()
+    for key in ((act, each) for act in _GATES for each in (theirs, ours)):
         if key not in table:
-            table[key], conditions[key] = _silu_and_mul, lambda act, x, layer: hasattr(layer, "mx_producer")
+            table[key], conditions[key] = lambda x, layer: layer.mx_producer(x), _is_marked
     return ours
 
 
-def _mark(layer: Any, kernel: Any) -> bool:
+def _mark(mlp: nn.Module, layer: Any, kernel: Any) -> bool:
     """Tells the table what a layer's kernel reads, if it takes a quantized input."""
-    own_key = _register()
-    if linear.is_ours(kernel):
-        layer._input_quant_key, layer.mx_producer = own_key, (kernel.activations, layer.mx_layout)
-    elif kernel.input_quant_key() == quant_utils.kMxfp8Dynamic:
+    own_key, is_ours = _register(), linear.is_ours(kernel)
+    act = next((each for each in mlp.modules() if type(each) in _GATES), None)
+    if act is None or compat.reads_16_bit_input(layer):
+        return False
+    if is_ours:
+        key, format, layout = own_key, kernel.activations, layer.mx_layout
+    elif (key := kernel.input_quant_key()) == quant_utils.kMxfp8Dynamic:
         if not getattr(kernel, "supports_quantized_input", bool)(layer):
             return False
-        layout = "swizzle_128x4" if type(kernel).__name__.startswith("FlashInfer") else "row_major"
-        layer._input_quant_key, layer.mx_producer = kernel.input_quant_key(), ("mxfp8", layout)
+        format, layout = "mxfp8", "swizzle_128x4" if type(kernel).__name__.startswith("FlashInfer") else "row_major"
     else:
         return False
-    layer.mx_flatten = not linear.is_ours(kernel)
+    arguments = format, "rceil", layout, *_GATES[type(act)](act)
+    layer.mx_producer = _Producer(act, arguments, not is_ours, hooks.find(compat.QUANTIZED_ACTIVATION), key)
+    compat.mark_input(layer, key)
+    if is_ours and compat.feeds_down_directly(mlp):
+        act.forward = layer.mx_producer
     return True
 
 
-def offer(model: nn.Module, fusion: VllmFusionPass) -> bool:
-    """Returns whether any layer can take it. Not every model consults the table, so the first run gives the count."""
-    if "act" in fusion.options.disable or importlib.util.find_spec(TABLE_MODULE) is None:
+def offer(model: nn.Module, fusion: VllmFusionPass, config: Any, within: list[nn.Module], because: str) -> bool:
+    """Returns whether any MLP ``within`` these modules can take it.
+
+    Not every model consults the table, so the first run gives the count.
+    """
+    if "act" in fusion.options.disable or config.lora_config or importlib.util.find_spec(compat.MANUAL_TABLE) is None:
         return False
-    candidates = [pair for name, pair in linear.mx_layers(model).items() if name.endswith(".down_proj")]
-    marked = [layer for layer, kernel in candidates if _mark(layer, kernel)]
+    reached = {module for each in within for module in each.modules()}
+    candidates = [
+        (model.get_submodule(name.removesuffix(".down_proj")), layer, kernel)
+        for name, (layer, kernel) in linear.mx_layers(model).items()
+        if name.endswith(".down_proj") and layer in reached
+    ]
+    marked = [layer for mlp, layer, kernel in candidates if _mark(mlp, layer, kernel)]
     fused: list[bool] = []
 
     def count(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -71,7 +101,7 @@ def offer(model: nn.Module, fusion: VllmFusionPass) -> bool:
         if layer is marked[-1] and any(fused):
             skipped = len(candidates) - sum(fused)
             line = f"fused {sum(fused)} activation and 0 norm sites, skipped {skipped}"
-            summary.announce(fusion, f"{line}; through vLLM's manual fusion table, since {fusion.obstacle}")
+            summary.announce(fusion, f"{line}; through vLLM's manual fusion table, since {because}")
         elif layer is marked[-1]:
             summary.nothing_fused(fusion)
 

@@ -84,8 +84,9 @@ class _Method(_MethodBase):
         if self.mx_experts is None and engine.has_dummy_weights:
             with parameters.ignoring_errors(engine.options) as options:
                 return prepare_in_layout(mx_layout(engine.arch, engine.options), *given, **form, **options)
-        layout = self.mx_experts and self.mx_experts.experts().layout
-        return prepare_in_layout(layout, *given, **form, **dataclasses.asdict(engine.options))
+        return prepare_in_layout(
+            getattr(layer, "mx_layout", None), *given, **form, **dataclasses.asdict(engine.options)
+        )
 
     def _prepare(self, layer: Any) -> None:
         """Replaces this rank's experts with their prepared form."""
@@ -96,6 +97,7 @@ class _Method(_MethodBase):
         for name, tensor in zip(PARAMETERS + BIASES, (*tensors, experts.gate_up_bias, experts.down_bias), strict=True):
             if tensor is not None:
                 parameters.store(getattr(layer, name), tensor)
+        layer.mx_layout = experts.layout
         if self.mx_experts is not None:
             return
         form = experts.format, experts.layout, experts.hidden, experts.intermediate
@@ -165,10 +167,8 @@ def _refusal(engine: choice.Engine, layer: Any, method: Any) -> Refusal | None:
     scheme, shard = _scheme(engine, layer, format), moe.intermediate_size_per_partition
     if moe.activation.value == INTERLEAVED and "Online" not in name:  # gpt-oss's loader shards in whole blocks.
         shard = _in_whole_blocks(shard)
-    if requested == engine.activations(format):
-        scheme = dataclasses.replace(scheme, activations="quantized")
     by_rule = schemes.experts_refusal(
-        scheme,
+        engine.scheme_as_asked(scheme, requested),
         engine.arch,
         engine.options,
         activation=moe.activation.value,
@@ -176,7 +176,9 @@ def _refusal(engine: choice.Engine, layer: Any, method: Any) -> Refusal | None:
         wants_16_bit=requested == "16-bit",
         sizes=(moe.hidden_dim, shard),
     )
-    return engine.against(requested, format) or by_rule or _unsupported(engine, layer, method)
+    return (
+        engine.against(requested, format) or by_rule or engine.against_loader() or _unsupported(engine, layer, method)
+    )
 
 
 def _choose(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -201,7 +203,7 @@ def _layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if isinstance(layer, hooks.find(compat.EXPERTS_LAYER))]
 
 
-def our_layers(model: nn.Module) -> list[Any]:
+def _our_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in _layers(model) if isinstance(layer.quant_method, _Method)]
 
 
@@ -210,24 +212,23 @@ def agree(model: nn.Module, device: torch.device) -> None:
 
     This comes after loading, since ranks that quantize as they load reach their layers at different times.
     """
-    if not (layers := our_layers(model)) or (group := get_ep_group()).world_size == 1:
+    if not (layers := _our_layers(model)) or (group := get_ep_group()).world_size == 1:
         return
-    kernels = [layer.quant_method.mx_experts for layer in layers]
-    mixed = torch.tensor([each.experts().layout == MIXED for each in kernels], dtype=torch.int32, device="cpu")
+    mixed = torch.tensor([layer.mx_layout == MIXED for layer in layers], dtype=torch.int32, device="cpu")
     torch.distributed.all_reduce(mixed, group=group.cpu_group)
-    for layer, kernel, is_mixed in zip(layers, kernels, mixed.tolist(), strict=True):
-        if is_mixed and (experts := kernel.experts()).layout == FOLDED:
+    for layer, is_mixed in zip(layers, mixed.tolist(), strict=True):
+        if is_mixed and layer.mx_layout == FOLDED:
+            experts, layer.mx_layout = layer.quant_method.mx_experts.experts(), MIXED
             shapes = (experts.width, experts.hidden), (experts.hidden, experts.intermediate)
             with hooks.find(compat.ON_DEVICE)(layer, device):
                 for scales, (n, k) in zip((layer.w13_weight_scale, layer.w2_weight_scale), shapes, strict=True):
                     parameters.store(scales, F.pad(scales.data, (0, mixed_width(n, k) - n)))
-            kernel.describe(dataclasses.replace(experts, layout=MIXED))
 
 
 def _describe(method: _Method) -> str:
     buckets = method.mx_buckets
     low = f"{buckets.low.name} up to {buckets.low_m_max} tokens an expert, then " if buckets.low_m_max else ""
-    exact = ", and on triton for experts that fold badly" if method.mx_experts.experts().layout == MIXED else ""
+    exact = ", and on triton for experts that fold badly" if method.mx_experts.layer.mx_layout == MIXED else ""
     return f"run fused_experts on {low}{buckets.high.name}{exact}"
 
 

@@ -1,11 +1,11 @@
 """The log line that says what was fused, and the warning or error when nothing was.
 
 vLLM compiles each distinct piece of a model once, and on a warm start none at all. So a piece's tally is counted
-once for each use of it, and the result is kept beside vLLM's compile cache.
+once for each use of it, and the result is kept beside vLLM's compile cache. Each range of token counts has its own
+graphs, which vLLM's passes may have left with other sites.
 """
 
 import contextlib
-import functools
 import json
 import logging
 import os
@@ -21,7 +21,8 @@ from fusion_passes.report import Tally
 logger = logging.getLogger("fusion_passes")
 
 _by_artifact: dict[int, Tally] = {}
-_by_piece: dict[int, Tally | None] = {}
+_by_piece: dict[tuple[str, int], Tally | None] = {}
+"""By the range of token counts, and the piece's number."""
 
 
 def nothing_fused(fusion: VllmFusionPass, reason: str | None = None) -> None:
@@ -46,21 +47,30 @@ def count_piece(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     for name in counters["inductor"] - before:
         if name.startswith(COUNTER):
             _by_artifact[id(artifact)] = Tally(**json.loads(name.removeprefix(COUNTER)))
-    _by_piece[kwargs.get("graph_index", 0)] = _by_artifact.get(id(artifact))
+    tokens = kwargs["compile_range"]
+    _by_piece[f"{tokens.start} to {tokens.end}", kwargs.get("graph_index", 0)] = _by_artifact.get(id(artifact))
     return artifact
 
 
-def _total(saved: Path) -> Tally | None:
+def _totals(saved: Path) -> dict[str, Tally]:
+    """By range, from the fewest tokens to the most. It is empty if some piece's tally is unknown."""
     if not _by_piece or None in _by_piece.values():
         try:
-            return Tally(**json.loads(saved.read_text()))
-        except (OSError, ValueError, TypeError):
-            return None
-    total = functools.reduce(Tally.__add__, filter(None, _by_piece.values()))
+            return {tokens: Tally(**each) for tokens, each in json.loads(saved.read_text()).items()}
+        except (OSError, ValueError, TypeError, AttributeError):
+            return {}
+    totals: dict[str, Any] = {}
+    for (tokens, _), tally in sorted(_by_piece.items(), key=lambda item: int(item[0][0].split()[-1])):
+        totals[tokens] = totals[tokens] + tally if tokens in totals else tally
     with contextlib.suppress(OSError):
-        (partial := saved.with_suffix(f".{os.getpid()}")).write_text(json.dumps(vars(total)))
+        partial = saved.with_suffix(f".{os.getpid()}")
+        partial.write_text(json.dumps({tokens: vars(each) for tokens, each in totals.items()}))
         partial.replace(saved)
-    return total
+    return totals
+
+
+def _line(total: Tally) -> str:
+    return "; skipped because ".join([total.summary(), *dict.fromkeys(total.skipped)])
 
 
 @contextlib.contextmanager
@@ -74,10 +84,15 @@ def watch_compilation(original: Callable[..., Any], config: Any, *args: Any, **k
     if (fusion := installed(config)) is None or not fusion.piecewise:
         return
     name = f"mx_fusion_{config.parallel_config.rank}.json"  # Pipeline ranks share the folder, but not their layers.
-    total = _total(Path(folder or config.compilation_config.local_cache_dir, name))
-    if total is None:
+    totals = _totals(Path(folder or config.compilation_config.local_cache_dir, name))
+    if not totals:
         announce(fusion, "the graph came from a compile cache that holds no count of its sites")
-    elif total.fused:
-        announce(fusion, "; skipped because ".join([total.summary(), *dict.fromkeys(total.skipped)]))
+        return
+    best = max(reversed(totals.values()), key=lambda each: len(each.fused))
+    if best.fused:
+        announce(fusion, _line(best))
     elif not kwargs.get("is_encoder"):
-        nothing_fused(fusion, total.why_nothing_fused())
+        nothing_fused(fusion, best.why_nothing_fused())
+    for tokens, total in totals.items():
+        if len(total.fused) < len(best.fused):
+            announce(fusion, f"for {tokens} tokens, only {_line(total)}")

@@ -31,11 +31,13 @@ class Machine:
             for rank in range(ranks)
         ]
 
-    def call(self, function, *args):
-        """The first rank's result of ``module:function`` in this package."""
+    def each(self, function, *args):
+        """Every rank's result of ``module:function`` in this package."""
         futures = [pool.submit(_call, function, *args) for pool in self.pools]
-        first, *_ = (future.result(timeout=900) for future in futures)
-        return first
+        return [future.result(timeout=900) for future in futures]
+
+    def call(self, function, *args):
+        return self.each(function, *args)[0]
 
     def run(self, case, config=None):
         return self.call("engine:run", case, self.folder, config)

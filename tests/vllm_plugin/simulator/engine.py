@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from vllm._aiter_ops import rocm_aiter_ops
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_tp_group, get_world_group
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.logger import _print_warning_once
@@ -63,7 +63,8 @@ def recording(result):
 
 def configure(case, folder):
     """The configuration as the front end sends it to a worker."""
-    group = get_tp_group()
+    group = get_world_group()
+    group.barrier()
     if group.is_first_rank:
         cases.write(case, folder / "model")
     group.barrier()
@@ -75,7 +76,7 @@ def configure(case, folder):
         max_model_len=LARGEST,
         max_num_batched_tokens=LARGEST,
         max_num_seqs=8,
-        tensor_parallel_size=group.world_size,
+        tensor_parallel_size=get_tp_group().world_size,
         quantization=case.format if case.source == "online" else None,
         compilation_config=compilation,
         **case.engine,
@@ -99,6 +100,7 @@ def _load(case, config, result):
         model = get_model(vllm_config=config)
         for layer in model.modules():
             holder = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+            holder = getattr(holder, "scheme", holder)
             if kernel := getattr(holder, "kernel", None) or getattr(holder, "ocp_mx_linear", None):
                 result.kernels.add(type(kernel).__name__)
         if config.lora_config:
@@ -153,7 +155,9 @@ def _is_outermost_operator(event):
     return "::" in event.name and parent is None
 
 
-def run(case, folder, pickled_config=None):
+@contextlib.contextmanager
+def loaded(case, folder, pickled_config=None):
+    """Gives the model, its configuration, and a result that goes on recording."""
     result = Result()
     torch._dynamo.reset()
     _ROPE_DICT.clear()  # A shared layer would keep an earlier case's custom_ops.
@@ -170,6 +174,11 @@ def run(case, folder, pickled_config=None):
         model = _load(case, config, result)
         result.cache_key = config.compilation_config.inductor_compile_config.get("post_grad_custom_post_pass")
         result.cache_key = result.cache_key and result.cache_key.uuid()
+        yield model, config, result
+
+
+def run(case, folder, pickled_config=None):
+    with loaded(case, folder, pickled_config) as (model, config, result):
         if case.rows:
             _forward(model, config, LARGEST)
         for m in case.rows:

@@ -2,13 +2,16 @@
 
 import torch
 import torch.nn.functional as F
+from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers import layernorm
+from vllm.model_executor.layers.quantization.utils import mxfp4_utils
 from vllm.model_executor.models import registry
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
+import mx_kernels as mx
 from mx_kernels.backends import cpu
 from mx_kernels.build import machine
 from mx_kernels.plan import dispatch
@@ -19,8 +22,24 @@ _library = torch.library.Library("_C", "IMPL")
 
 
 class Communicator(DeviceCommunicatorBase):
+    """Exchanges tokens through vLLM's own all-gather and reduce-scatter manager."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        if self.is_ep_communicator:
+            manager = self.all2all_manager = AgRsAll2AllManager(self.cpu_group)
+            self.dispatch, self.combine = manager.dispatch, manager.combine
+
     def all_reduce(self, input_):
         return super().all_reduce(input_.clone())
+
+    def all_gatherv(self, tensors, dim, sizes):
+        gathered = [None] * self.world_size
+        torch.distributed.all_gather_object(gathered, tensors, self.cpu_group)
+        return [torch.cat(parts) for parts in zip(*gathered, strict=True)]
+
+    def reduce_scatterv(self, input_, dim, sizes):
+        return self.all_reduce(input_).split(sizes)[self.rank_in_group]
 
 
 class CausalAttention:
@@ -150,6 +169,8 @@ def install(arch):
     layernorm.rms_norm_batch_invariant = lambda x, weight, eps, residual: (
         F.rms_norm(x, weight.shape, weight, eps) if residual is None else invariant_norm(x, weight, eps, residual)
     )
+    if hasattr(mxfp4_utils, "downcast_to_mxfp"):  # 0.35's online quantizer, in Triton
+        mxfp4_utils.downcast_to_mxfp = lambda x, axis: (*mx.quantize(x, "mxfp4"), None)
     registry._run_in_subprocess = lambda inspect_model: inspect_model()
     load_backend = dispatch.load_backend
     machine.device_arch = lambda device: arch

@@ -1,6 +1,7 @@
 """Runs a mixture-of-experts case, with CPU bodies for vLLM's routers."""
 
 import contextlib
+import functools
 import os
 from unittest import mock
 
@@ -10,7 +11,6 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from mx_kernels.ops import moe as ops
 from mx_kernels.spec import experts as reference
 from tests import vendors
-from tests.vllm_plugin import cases, moe_cases
 from tests.vllm_plugin.results import Routed
 from tests.vllm_plugin.simulator import engine
 
@@ -32,6 +32,7 @@ def watching():
     create, forward = RoutedExperts.__init__, RoutedExperts.forward_modular
     fused_experts, layer_of = reference.fused_experts, ops.layer_of
 
+    @functools.wraps(create)
     def watch(layer, *args, **kwargs):
         create(layer, *args, **kwargs)
         layers.append(layer)
@@ -47,29 +48,34 @@ def watching():
         vendors.calls.append(("fused_experts", len(x)))
         return fused_experts(x, *rest)
 
-    def describe(*arguments):
+    def note(*arguments):
         described.add(layer := layer_of(*arguments))
         return layer
 
     with contextlib.ExitStack() as stack:
         for owner, name, value in (
-            (cases, "write", moe_cases.write),
             (_custom_ops, "topk_softmax", _topk_softmax),
             (RoutedExperts, "__init__", watch),
             (RoutedExperts, "forward_modular", route),
             (reference, "fused_experts", record),
-            (ops, "layer_of", describe),
+            (ops, "layer_of", note),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
         stack.enter_context(mock.patch.dict(os.environ, VLLM_DISABLE_SHARED_EXPERTS_STREAM="1"))
         yield layers, routed, described
 
 
+def describe(result, layers, described):
+    """The result's ``weight_bytes`` become those of the experts."""
+    result.weight_bytes = sum(each.untyped_storage().nbytes() for layer in layers for each in layer.parameters())
+    result.methods = {type(layer.quant_method).__name__ for layer in layers}
+    result.expert_layers, result.expert_layouts = described, [layer.mx_layout for layer in layers if is_ours(layer)]
+
+
 def run(case, folder):
-    """The result's ``weight_bytes`` are those of the experts, and its calls include ``fused_experts``."""
+    """The result's calls include ``fused_experts``."""
     with watching() as (layers, routed, described):
         result = engine.run(case, folder)
-    result.weight_bytes = sum(each.untyped_storage().nbytes() for layer in layers for each in layer.parameters())
-    result.expert_layers, result.routed = described, routed
-    result.expert_layouts = [layer.quant_method.mx_experts.experts().layout for layer in layers if is_ours(layer)]
+    describe(result, layers, described)
+    result.routed = routed
     return result

@@ -1,10 +1,15 @@
 """Single sites built from vLLM's own layers and operators, and faults put into vLLM, for cases that no model covers."""
 
 import contextlib
+import dataclasses
+import functools
+import importlib
+import json
 import sys
 from unittest import mock
 
 import torch
+from torch._dynamo.utils import counters
 from vllm import ir
 from vllm.compilation.passes.inductor_pass import InductorPass, pass_context
 from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
@@ -118,8 +123,7 @@ def beside_a_users_pass():
 def loaded_while_off(*custom_ops):
     """The modules of the plugin that a configuration has imported, and whether it holds a pass."""
     config = _config(*custom_ops)
-    modules = [name for name in sys.modules if name.startswith("fusion_passes.integrations.vllm.")]
-    return modules, SLOT in config.compilation_config.inductor_compile_config
+    return plugin_modules(), SLOT in config.compilation_config.inductor_compile_config
 
 
 def in_another_vllm(version, lacks, *custom_ops):
@@ -157,3 +161,91 @@ def mm_mxfp8_backends(m, widths):
     eager, compiled, _ = _compile(_config(TOGGLE), function, *x, weights)
     assert all(map(torch.equal, eager, compiled))
     return [name for name, rows in vendors.calls if rows == m][: len(widths)]
+
+
+def experts_with(change, case, folder):
+    """Loads a case whose layers of experts have one thing that this vLLM, or this machine, would not give them."""
+    from vllm.model_executor.layers.fused_moe import routed_experts
+    from vllm.model_executor.layers.quantization import mxfp4
+
+    create, theirs = routed_experts.RoutedExperts.__init__, mxfp4.GptOssMxfp4MoEMethod
+
+    @functools.wraps(create)
+    def changed(layer, name, dtype, moe, *args, **kwargs):
+        if change == "lora":
+            moe.is_lora_enabled = True
+        elif change == "dispatcher":
+            exchange = {"use_ep": True, "dp_size": 2, "all2all_backend": "deepep_low_latency"}
+            moe.moe_parallel_config = dataclasses.replace(moe.moe_parallel_config, **exchange)
+        elif change == "setting":
+            moe.__class__ = dataclasses.make_dataclass("Config", [("tomorrows_feature", int, 0)], bases=(type(moe),))
+            moe.tomorrows_feature = 1
+        elif change == "class":
+            layer.__class__ = type("TomorrowsExperts", (type(layer),), {})
+        create(layer, name, dtype, moe, *args, **kwargs)
+
+    method = type("TomorrowsMxMethod", (theirs,), {}) if change == "method" else theirs
+    with (
+        mock.patch.object(routed_experts.RoutedExperts, "__init__", changed),
+        mock.patch.object(mxfp4, theirs.__name__, method),
+    ):
+        engine.run(case, folder)
+
+
+def norms_in_collectives():
+    """The reasons for which the norms that vLLM's passes for tensor parallelism have moved are skipped."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    importlib.import_module("vllm.compilation.passes.fusion.allreduce_rms_fusion")
+    fused = torch.ops.vllm.flashinfer_trtllm_fused_allreduce_norm.default
+    required = [each for each in fused._schema.arguments[4:] if not each.has_default_value()]
+    rest = {each.name: {"bool": False}.get(str(each.type), 2) for each in required}
+
+    def function(x, weight):
+        tensors = {"allreduce_in": x, "residual": x.clone(), "norm_out": None, "quant_out": None, "scale_out": None}
+        reduced = torch.ops.higher_order.auto_functionalized(fused, **tensors, rms_gamma=weight, rms_eps=1e-6, **rest)
+        gathered = torch.ops.vllm.all_gather(ir.ops.rms_norm(x, weight, 1e-6), 0, 2, "tp")
+        return [mx.quantize(each, "mxfp8") for each in (reduced[1], gathered)]
+
+    with ir.enable_torch_wrap(True):
+        graph = make_fx(function, tracing_mode="fake")(_input(4, 64), _input(64)).graph
+    with pass_context(Range(1, 64)):
+        report = _config(TOGGLE).compilation_config.inductor_compile_config[SLOT].run(graph)
+    return [site.reason for site in report.skipped]
+
+
+def log_of_ranges(folder, tallies):
+    """The log of a cold and a warm start, if each range of token counts has one piece with the given tally."""
+    from fusion_passes.integrations.vllm import graph_pass, summary
+
+    config, result, artifacts = _config(TOGGLE), Result(), []
+    config.compilation_config.local_cache_dir = str(folder)
+
+    def compile_piece(compile_range):
+        counters["inductor"][graph_pass.COUNTER + json.dumps(tallies[compile_range.start, compile_range.end])] += 1
+        artifacts.append(object())
+        return artifacts[-1]
+
+    with engine.recording(result):
+        for ranges in (tallies, ()):
+            with summary.watch_compilation(contextlib.nullcontext, config):
+                for tokens in ranges:
+                    summary.count_piece(compile_piece, compile_range=Range(*tokens))
+    return result.lines("INFO")
+
+
+def while_off_in_a_broken_vllm():
+    """The log of the entry point if vLLM cannot be imported, after a start with a configuration that has nothing."""
+    from fusion_passes.integrations import vllm as plugin
+
+    result, hooks = Result(), plugin.hooks
+    with engine.recording(result), mock.patch.object(hooks, "_wrapped", set()):
+        with mock.patch("pkgutil.resolve_name", side_effect=OSError("a library is missing")):
+            plugin.register()
+        plugin._finish_config(lambda config, extra: None, object(), extra=1)
+        plugin.start_worker(lambda worker: None, object())
+    return result.lines("WARNING")
+
+
+def plugin_modules():
+    return [name.rpartition(".")[2] for name in sys.modules if name.startswith("fusion_passes.integrations.vllm.")]

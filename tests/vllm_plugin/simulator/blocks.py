@@ -1,0 +1,81 @@
+"""Loads a family's real model with its attention left out, and runs the expert blocks on given tokens and routes."""
+
+import contextlib
+import importlib
+import inspect
+from unittest import mock
+
+import torch
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
+
+from tests import vendors
+from tests.vllm_plugin import moe_cases
+from tests.vllm_plugin.results import Routed
+from tests.vllm_plugin.simulator import engine, moe
+
+
+class NoAttention(torch.nn.Module):
+    def __init__(self, *args, **kwargs):
+        super().__init__()
+
+
+_V41_KERNELS = (
+    "is_hopper",
+    "supports_ampere_mhc_overlap",
+    "supports_mhc_all_reduce",
+    "supports_mhc_overlap",
+    "use_ampere_mhc",
+)
+_V4 = {"_select_dsv4_attn_cls": lambda config: NoAttention}
+STAND_INS = {
+    "DeepSeekV4": ("deepseek_v4", _V4),
+    "DeepSeekV41": ("deepseek_v41", _V4 | dict.fromkeys(_V41_KERNELS, lambda *config: False)),
+    "KimiK3": ("kimi_k3", {"MultiHeadLatentAttention": NoAttention}),
+    "MiniMaxM3": ("minimax_m3", {"MiniMaxM3Attention": NoAttention}),
+}
+"""Each family's package, with what in its model needs a GPU."""
+
+
+def inputs(case, tokens=33):
+    """Tokens, router weights that are far from 1 and do not add up to it, and ids."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(tokens, case.width, generator=generator).bfloat16()
+    ids = torch.rand(tokens, moe_cases.EXPERTS, generator=generator).topk(moe_cases.TOP_K).indices
+    return x, 0.1 + 0.3 * torch.rand(ids.shape, generator=generator), ids.int()
+
+
+@contextlib.contextmanager
+def loaded(case, folder):
+    """Gives the layers of experts, and then what ``engine.loaded`` does."""
+    package, stand_ins = STAND_INS[type(case).__name__]
+    with (
+        mock.patch.multiple(importlib.import_module(f"vllm.models.{package}.nvidia.model"), **stand_ins),
+        mock.patch.multiple(torch.cuda, Stream=mock.Mock, Event=mock.Mock),
+        mock.patch.object(Fp8LinearMethod, "process_weights_after_loading"),
+        moe.watching() as (layers, _, described),
+        engine.loaded(case, folder) as (model, config, result),
+    ):
+        moe.describe(result, layers, described)
+        yield layers, model, config, result
+
+
+def run(case, folder):
+    """The result's ``routed`` calls are whole blocks if the family has an MX shared expert, and else the experts."""
+    x, shares, ids = inputs(case)
+    with (
+        mock.patch.object(FusedMoERouter, "select_experts", lambda *_, **__: (shares, ids)),
+        mock.patch.object(GateLinear, "forward", lambda gate, x: (x, None)),
+        loaded(case, folder) as (layers, model, config, result),
+    ):
+        vendors.calls.clear()
+        for index, layer in enumerate(layers):
+            block = model.get_submodule(layer.layer_name.removesuffix(".experts"))
+            given = [x, ids[:, 0]] if "input_ids" in inspect.signature(block.forward).parameters else [x]
+            with set_forward_context(None, config, num_tokens=len(x)), torch.inference_mode():
+                output = block(*given) if case.shared_parts else layer.forward_modular(x, shares, ids)
+            result.routed.append(Routed(index, x, ids, shares, output))
+    result.calls[len(x)] = list(vendors.calls)
+    return result

@@ -1,0 +1,115 @@
+"""What vLLM does with a model's weights after it has loaded them: reloads, offloading, saving and reading back."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.model_loader import DummyModelLoader, ShardedStateLoader, TensorizerLoader, reload, utils
+
+from tests.vllm_plugin.results import OLD
+from tests.vllm_plugin.simulator import engine, moe
+
+OFFLOADED = "_vllm_is_uva_offloaded"
+
+
+def _as_captured(model):
+    """What a captured graph has kept of each parameter, and which object it is."""
+    return {name: (id(each), each.data_ptr(), each.shape, each.dtype) for name, each in model.named_parameters()}
+
+
+def _dummy_weights_in_used_memory(loader, model, *rest, load=DummyModelLoader.load_weights):
+    """vLLM 0.26 leaves bytes as it finds them."""
+    for each in model.parameters():
+        if each.dtype == torch.uint8:
+            each.data.random_(generator=torch.Generator().manual_seed(0))
+    load(loader, model, *rest)
+
+
+def _reload(model, config, tensors, directly):
+    with set_current_vllm_config(config):
+        if directly:
+            from vllm.model_executor.model_loader.reload import direct, inplace
+
+            assert direct.reloads_directly(model)
+            inplace.reload_weights(config, model, tensors.items(), None, True)
+        else:
+            reload.initialize_layerwise_reload(model)
+            model.load_weights(tensors.items())
+            reload.finalize_layerwise_reload(model, config.model_config)
+    for name, each in model.named_parameters():
+        if OLD and name.endswith(".sinks"):  # vLLM 0.26 does not reload these of gpt-oss's.
+            each.data.copy_(tensors[name.replace(".attn.", ".self_attn.")])
+
+
+def run(first, steps, folder, m=33):
+    """Loads ``first``, and then each ``(case, directly)`` of ``steps`` after a sleep that has lost every weight.
+
+    The result's outputs and calls are by step. It comes with the names of the parameters that have moved.
+    """
+    with (
+        mock.patch.object(DummyModelLoader, "load_weights", _dummy_weights_in_used_memory),
+        moe.watching(),
+        engine.loaded(first, folder) as (model, config, result),
+    ):
+        engine._forward(model, config, engine.LARGEST if not config.model_config.enforce_eager else 1)
+        captured, moved = _as_captured(model), set()
+        kept = [each.untyped_storage() for each in model.parameters()]  # So that no address is given out again.
+        for step, (case, directly) in enumerate(steps):
+            plain = [each for layer in model.modules() for each in vars(layer).values() if torch.is_tensor(each)]
+            for each in [*kept, *(each.untyped_storage() for each in plain if each.dim())]:
+                each.fill_(0x7F)
+            _reload(model, config, case.checkpoint()[1], directly)
+            result.outputs[step], result.calls[step] = engine._forward(model, config, m)
+            moved |= {name for name, now in _as_captured(model).items() if captured.get(name) != now}
+    return result, moved
+
+
+class _Gpu(str):
+    """Lets vLLM's own code for offloaded layers run: it skips a target whose type is "cpu"."""
+
+    type = "cuda"
+
+
+def offload(case, folder):
+    """Marks every layer as vLLM's offloader does. It offloads again only the parameters that have lost the mark.
+
+    Says of each parameter of our layers whether it has ended on the host.
+    """
+    wrongly_marked = set()
+
+    @contextlib.contextmanager
+    def offloaded(layer, device, context=utils.device_loading_context):
+        for each in layer.parameters(recurse=False):
+            setattr(each, OFFLOADED, True)
+        with context(layer, device and _Gpu("cpu")):
+            host = [each.untyped_storage() for each in layer.parameters()]
+            yield layer
+            marked = (each for each in layer.parameters() if hasattr(each, OFFLOADED))
+            wrongly_marked.update(each for each in marked if each.untyped_storage() not in host)
+
+    with (
+        mock.patch.multiple(utils, device_loading_context=offloaded, get_accelerator_view_from_cpu_tensor=lambda x: x),
+        mock.patch.object(utils, "is_pin_memory_available", lambda: False),
+        moe.watching(),
+        engine.loaded(case, folder) as (model, config, result),
+    ):
+        result.outputs[33], _ = engine._forward(model, config, 33)
+    ours = {name: layer for name, layer in model.named_modules() if hasattr(layer, "mx_layout")}
+    found = [pair for name, layer in ours.items() for pair in layer.named_parameters(name, recurse=False)]
+    return result, {name: hasattr(each, OFFLOADED) and each not in wrongly_marked for name, each in found}
+
+
+def save(case, folder, target, tensorized=False):
+    with moe.watching(), engine.loaded(case, folder) as (model, config, _):
+        if tensorized:
+            TensorizerLoader.save_model(model, {"tensorizer_uri": str(target / "model.tensors")}, config.model_config)
+        else:
+            ShardedStateLoader.save_model(model, str(target))
+
+
+def read_back(case, folder, name):
+    """The call by which MLA gets the weight of ``kv_b_proj``."""
+    with engine.loaded(case, folder) as (model, _, _):
+        return get_and_maybe_dequant_weights(model.get_submodule(name), out_dtype=torch.bfloat16).detach()

@@ -1,0 +1,115 @@
+"""Prepared weights under vLLM's reloads, offloading and saving, on a simulated sm_90."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import mx_kernels as mx
+from tests.vllm_plugin import cases
+from tests.vllm_plugin.cases import Case
+from tests.vllm_plugin.gpt_oss import GptOss
+from tests.vllm_plugin.moe_cases import MoeCase
+from tests.vllm_plugin.results import OLD, error, needs_new
+
+ARCH = "sm_90"
+EAGER = {"enforce_eager": True}
+DIRECT = {"weight_transfer_config": {"backend": "ipc"}}
+MODELS = {
+    "mxfp8": MoeCase(),
+    "mxfp4 in padded tiles": MoeCase(format="mxfp4", intermediate=160),
+    "biases": GptOss(),
+}
+"""The first two have dense MX layers as well as experts."""
+
+
+def fresh(machine, case):
+    result = machine.call("moe:run", replace(case, rows=(33,), engine=EAGER), machine.folder)
+    return result.outputs[33], result.calls[33]
+
+
+def assert_reloads(machine, first, steps):
+    """Every parameter stays where a captured graph would read it, and results are those of a new start."""
+    result, moved = machine.call("reloads:run", first, steps, machine.folder)
+    assert not moved
+    for step, (case, _) in enumerate(steps):
+        output, calls = fresh(machine, case)
+        assert torch.equal(result.outputs[step], output) and result.calls[step] == calls
+    return result
+
+
+@pytest.mark.parametrize("directly", [False, pytest.param(True, marks=needs_new)], ids=["layerwise", "direct"])
+@pytest.mark.parametrize("model", MODELS)
+def test_dummy_weights_and_then_real_ones(gpu, model, directly):
+    case = MODELS[model]
+    flags = EAGER | {"load_format": "dummy"} | (DIRECT if directly else {})
+    steps = [(case, directly), (replace(case, seed=1), False), (case, directly)][: 3 if directly else 1]
+    result = assert_reloads(gpu, replace(case, engine=flags, environment={"MX_FUSION_STRICT": "1"}), steps)
+    assert not result.lines("WARNING") and not [text for _, text in result.log if "folding" in text]
+
+
+def test_weights_that_are_quantized_as_they_load(gpu):
+    case = MoeCase(source="online", engine=EAGER)
+    assert_reloads(gpu, case, [(replace(case, seed=1), False)])
+
+
+def test_a_compiled_model_serves_the_new_weights(gpu):
+    case = Case("Qwen3", engine={} if OLD else DIRECT)
+    result, moved = gpu.call("reloads:run", case, [(new := replace(case, seed=1), not OLD)], gpu.folder)
+    assert not moved and torch.equal(result.outputs[0], gpu.run(replace(new, rows=(33,))).outputs[33])
+
+
+def test_new_weights_that_fold_badly_are_reported_with_their_error(gpu):
+    case = MoeCase(engine=EAGER)
+    steps = [(replace(case, unfoldable=True), False)]
+    result, moved = gpu.call("reloads:run", case, steps, gpu.folder)
+    warnings = [text for level, text in result.log if level == "WARNING" and "group of 32 input columns by" in text]
+    assert not moved and len(warnings) == 2 and all("%" in text for text in warnings)
+    assert error(result.outputs[0], fresh(gpu, steps[0][0])[0]) < 1e-2
+    with pytest.raises(RuntimeError, match="strict mode: folding"):
+        gpu.call("reloads:run", replace(case, environment={"MX_FUSION_STRICT": "1"}), steps, gpu.folder)
+
+
+@pytest.mark.parametrize("directly", [False, pytest.param(True, marks=needs_new)], ids=["layerwise", "direct"])
+def test_a_layer_that_began_exact_takes_any_weights(gpu, directly):
+    first = MoeCase(unfoldable=True, engine=EAGER | (DIRECT if directly else {}))
+    result, moved = gpu.call("reloads:run", first, [(new := MoeCase(seed=1), directly)], gpu.folder)
+    assert not moved and error(result.outputs[0], fresh(gpu, new)[0]) < 1e-2
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_offloaded_weights_stay_on_the_host(gpu, model):
+    case = replace(MODELS[model], engine=EAGER | {"cpu_offload_gb": 1})
+    result, on_host = gpu.call("reloads:offload", case, gpu.folder)
+    if OLD and case.model != "GptOss" and case.format == "mxfp4":  # vLLM 0.26 itself renames a dense layer's payload.
+        on_host = {name: stays for name, stays in on_host.items() if not name.endswith("_proj.weight")}
+    assert len(on_host) >= 6 * cases.LAYERS and not [name for name, stays in on_host.items() if not stays]
+    assert torch.equal(result.outputs[33], fresh(gpu, case)[0])
+
+
+@pytest.mark.parametrize("tensorized", [False, True], ids=["sharded state", "tensorizer"])
+@pytest.mark.parametrize("case", [Case("Qwen3", engine=EAGER), GptOss(engine=EAGER)], ids=["dense", "experts"])
+def test_saving_prepared_weights_is_refused_before_anything_is_written(gpu, tmp_path, case, tensorized):
+    with pytest.raises(RuntimeError, match=r"mx-fusion has rearranged .* without \+act_mul_and_quant"):
+        gpu.call("reloads:save", case, gpu.folder, tmp_path, tensorized)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_engine_without_the_toggle_still_saves_its_state(gpu, tmp_path):
+    gpu.run(case := Case("Qwen3", engine=EAGER, rows=()))
+    gpu.call("reloads:save", replace(case, custom_ops=()), gpu.folder, tmp_path)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".safetensors"]
+
+
+@pytest.mark.parametrize("case", [Case("Qwen3"), GptOss()], ids=["dense", "experts"])
+def test_a_sharded_state_is_never_taken_for_a_checkpoint(gpu, case):
+    case = replace(case, engine=EAGER | {"load_format": "sharded_state"}, environment={"MX_FUSION_STRICT": "1"})
+    with pytest.raises(RuntimeError, match="would keep vLLM's kernel, since --load-format sharded_state delivers"):
+        gpu.run(case)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_mla_can_read_a_weight_back(gpu, format):
+    case, name = Case("Qwen3", format, engine=EAGER), "model.layers.0.mlp.down_proj"
+    stored = mx.dequantize(*mx.quantize(cases.float_weights(case)[f"{name}.weight"], format), format)
+    assert error(gpu.call("reloads:read_back", case, gpu.folder, name).float(), stored.float()) < 1e-3
