@@ -21,7 +21,7 @@ from mx_kernels.plan import dispatch
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats
 
-_NO_CLASS = "transformers has no class for this model"
+_NO_CLASS = "transformers has no class for this model's decoder"
 
 
 class _PassForArch(FusionPass):
@@ -71,13 +71,20 @@ def _describe(layer: Placed, model: Model, fusion: _PassForArch) -> str:
     return f"{any_layer(layer.name)}: {weights} weights, {activations} activations{remarks}\n    {how}"
 
 
-def _print_layers(layers: Sequence[Placed], model: Model, fusion: _PassForArch) -> None:
-    ours = [each for each in layers if each.refusal is None]
-    # Layers of one kind have one description, which reads the tuning tables.
-    kinds = [(any_layer(each.name), each.scheme, each.linear and each.linear.shape) for each in ours]
-    texts = {kind: _describe(each, model, fusion) for kind, each in dict(zip(kinds, ours, strict=True)).items()}
+def _list(layers: Iterable[Placed], model: Model, fusion: _PassForArch) -> list[Placed]:
+    """Prints whose each layer is, and returns them. A config that does not give their shapes can still be traced."""
+    try:
+        listed = list(layers)
+        ours = [each for each in listed if each.refusal is None]
+        # Layers of one kind have one description, which reads the tuning tables.
+        kinds = [(any_layer(each.name), each.scheme, each.linear and each.linear.shape) for each in ours]
+        texts = {kind: _describe(each, model, fusion) for kind, each in dict(zip(kinds, ours, strict=True)).items()}
+    except models.UnknownLayoutError as unknown:
+        print(f"\nIts layers in vLLM are not listed, since {unknown.cause}")
+        return []
     print_section("On our kernels in vLLM", counted(texts[kind] for kind in kinds))
-    print_section("Left to vLLM", placement.left_to_vllm(layers))
+    print_section("Left to vLLM", placement.left_to_vllm(listed))
+    return listed
 
 
 def _grouped(sites: Iterable[Site]) -> list[str]:
@@ -103,14 +110,14 @@ def _trace(module: Any, fusion: _PassForArch, left: dict[str, str]) -> Report:
 def _as_quantized_here(model: Model, weights: str, depth: int | None, fusion: _PassForArch) -> bool:
     """A model that is yet to be quantized. Returns whether anything of ours would run it."""
     activations = dispatch.default_activations(fusion.named, weights, fusion.options)
-    layers, traced = list(model.experts(fusion.named, fusion.options, weights)), models.has_class(model.file)
-    module = models.weightless(model.file, depth) if traced else None
-    name = type(module).__name__ if traced else _architecture(model)
+    module = models.weightless(model.file, depth) if models.has_decoder(model.file) else None
+    name = _architecture(model) if module is None else type(module).__name__
     print(f"{name} with {weights} weights and {activations} activations on {fusion.named}", flush=True)
-    _print_layers(layers if traced else [*model.dense(fusion.named, fusion.options, weights), *layers], model, fusion)
-    if not traced:
+    if module is None:
+        layers = _list(model.layers(fusion.named, fusion.options, weights), model, fusion)
         print(f"\nNo fusion sites are listed, since {_NO_CLASS}")
-        return True
+        return any(each.refusal is None for each in layers)
+    layers = _list(model.experts(fusion.named, fusion.options, weights), model, fusion)
     report = _trace(module, fusion, mx.quantize_model(module, weights, activations))
     return bool(report.fused) or any(each.refusal is None for each in layers)
 
@@ -126,6 +133,7 @@ def _depth(layers: Sequence[Placed]) -> int:
 
 
 def _trace_checkpoint(model: Model, depth: int | None, fusion: _PassForArch) -> Report:
+    """The layers have been listed by now, and that answer stands if transformers' code cannot run without values."""
     module = models.weightless(model.file, depth)
     head = module.get_output_embeddings()
     for name, layer in list(module.named_modules()):
@@ -136,27 +144,26 @@ def _trace_checkpoint(model: Model, depth: int | None, fusion: _PassForArch) -> 
                 module.set_submodule(name, mx.MXLinear.from_linear(layer, scheme.weights, activations))
     count = module.config.num_hidden_layers
     print(f"\nThe pass on transformers' {type(module).__name__}, with {count} of its layers:", flush=True)
-    return _trace(module, fusion, {})
+    try:
+        return _trace(module, fusion, {})
+    except RuntimeError as problem:
+        print(f"It cannot be traced without weights: {str(problem).strip().splitlines()[0]}")
+        return Report()
 
 
 def _as_stored(model: Model, depth: int | None, fusion: _PassForArch) -> bool:
     """A quantized checkpoint. Returns whether anything of ours runs it, with no layer falling back."""
     held = " and ".join(dict.fromkeys(each.weights for each in model.quantization.schemes)) or "no quantized"
     print(f"{_architecture(model)} on {fusion.named}; its {model.quantization.method} config declares {held} weights")
-    try:
-        dense = list(model.dense(fusion.named, fusion.options))
-        layers = [*dense, *model.experts(fusion.named, fusion.options)]
-    except models.UnknownLayoutError as unknown:
-        print(f"\nIts layers are not listed, since {unknown.cause}")
-        dense, layers = [], []
-    _print_layers(layers, model, fusion)
+    layers = _list(model.layers(fusion.named, fusion.options), model, fusion)
+    dense = [each for each in layers if each.linear]
     print("\nEmbeddings, routers, the output head and any vision tower are not listed")
     if model.tp == 1 and models.is_family(model.config, "deepseek_v41"):
         print("On several GPUs vLLM keeps this model's dense layers to itself; give --tp")
     obstacles = {
         "no dense layer is MX": not (any(each.scheme.is_mx for each in dense) if dense else model.formats),
         "vLLM does not compile this model": not families.is_compiled(model.config) and depth is None,
-        _NO_CLASS: not models.has_class(model.file),
+        _NO_CLASS: not models.has_decoder(model.file),
     }
     if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
         print(f"No fusion sites are listed, since {obstacle}")

@@ -26,16 +26,25 @@ class Names(NamedTuple):
     shared: str = "shared_experts"
     matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     """Those of one expert, in the checkpoint."""
+    mixer: str = "mamba"
+    """What stands in attention's place in some layers."""
+
+    @property
+    def experts(self) -> str:
+        return f"{self.moe}.experts".lstrip(".")
 
 
 _NUMBERED = ("w1", "w3", "w2")
 _NAMES = {
     ("deepseek_v4",): Names("attn", "ffn", "ffn", matrices=_NUMBERED),
-    ("mixtral", "minimax", "phimoe", "kimi_linear"): Names(moe="block_sparse_moe", matrices=_NUMBERED),
+    ("mixtral", "minimax", "phimoe", "kimi_linear"): Names(
+        moe="block_sparse_moe", matrices=_NUMBERED, mixer="self_attn"
+    ),
     ("granitemoe",): Names(moe="block_sparse_moe"),
+    ("gemma4",): Names(moe=""),
     ("llama4", "jamba", "lfm2"): Names(mlp="feed_forward", moe="feed_forward", shared="shared_expert"),
     ("qwen",): Names(shared="shared_expert"),
-    ("nemotron_h",): Names("mixer", "mixer", "mixer", matrices=("up_proj", "down_proj")),
+    ("nemotron_h",): Names("mixer", "mixer", "mixer", matrices=("up_proj", "down_proj"), mixer="mixer"),
 }
 
 
@@ -94,6 +103,8 @@ def _mixer(config: Any, index: int) -> str:
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     if index + 1 in (getattr(config, "linear_attn_config", None) or {}).get("kda_layers", ()):
         return "linear_attention"
+    if period := size(config, "attn_layer_period"):
+        return "attention" if index % period == size(config, "attn_layer_offset") else "mamba"
     return kinds[index] if kinds and kinds[index] in ("linear_attention", "mamba", "conv") else "attention"
 
 

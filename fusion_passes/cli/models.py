@@ -53,6 +53,11 @@ def _transformers_config(config: dict[str, Any]) -> Any:
     return transformers().CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).get_text_config()
 
 
+def has_decoder(config: dict[str, Any]) -> bool:
+    """Whether ``weightless`` can build it."""
+    return has_class(config) and type(_transformers_config(config)) in transformers().MODEL_FOR_CAUSAL_LM_MAPPING
+
+
 def load_config(model: str) -> Any:
     """transformers' configuration of the model's text decoder."""
     return _transformers_config(read_config(model))

@@ -58,11 +58,15 @@ class Model:
         names, activation = families.names(self.config), families.activation(self.config)
         sizes = experts.hidden(self.config), experts.shard(self.config, self.ranks, self.expert_parallel)
         for index in (index for index, kind, _ in families.blocks(self.config) if kind == "moe"):
-            name = f"model.layers.{index}.{names.moe}.experts"
+            name = f"model.layers.{index}.{names.experts}"
             scheme = self._assumed(weights) or self.quantization.experts(name, parts=names.matrices)
             yield Placed(
                 name, scheme, schemes.experts_refusal(scheme, arch, options, activation=activation, sizes=sizes)
             )
+
+    def layers(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
+        yield from self.dense(arch, options, weights)
+        yield from self.experts(arch, options, weights)
 
     def chosen_formats(self, asked: Sequence[str] | None, default: Sequence[str]) -> Sequence[str]:
         """``--weights``, or else the checkpoint's formats. Says so where a flag overrides the checkpoint."""

@@ -142,9 +142,7 @@ def _block(config: Any, index: int, kind: str, tp: int) -> Iterator[Linear]:
         yield from _under("linear_attn", _gated_delta_net(config, hidden, tp))
     elif kind != "attention":
         size(config, "num_attention_heads", needed=True)
-        yield Linear(
-            f"{kind if kind != 'linear_attention' and names.attention != 'mixer' else names.attention}.in_proj", None
-        )
+        yield Linear(f"{kind if kind == 'conv' else names.mixer}.in_proj", None)
     elif is_family(config, "deepseek_v4"):
         yield from _under(names.attention, _deepseek_v4_attention(config, index, hidden, tp))
         if index in (getattr(config, "engram_layer_ids", None) or ()):

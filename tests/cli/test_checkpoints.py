@@ -103,6 +103,14 @@ def test_weight_only_experts_stay_until_activations_are_asked_for(run, monkeypat
     assert "fused_experts" in run("explain", config, "--arch", "sm_90", "--activations", "mxfp8")
 
 
+def test_a_family_whose_shapes_are_not_known_says_so(run, added):
+    scheme = {"quantization_config": compressed(group(8))}
+    hybrid = LLAMA | scheme | {"model_type": "unknown", "layer_types": ["mamba", "attention", "mamba"]}
+    assert "add them with --shape: 2 x mamba.in_proj" in run("warmup", hybrid, "--arch", "sm_90") and len(added) == 3
+    text = run("explain", scheme | {"model_type": "unknown", "d_model": 64}, "--arch", "sm_90")
+    assert "declares mxfp8 weights" in text and "not listed, since a unknown model has no hidden_size" in text
+
+
 def test_modelopts_file_beside_the_config(run, added, tmp_path):
     scheme = {"quant_algo": "MXFP8", "exclude_modules": ["*self_attn*"]}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
