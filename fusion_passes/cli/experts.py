@@ -13,6 +13,8 @@ from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats
 from mx_kernels.spec.experts import Gating
 
+_TOP_K = ("top_k_experts", "moe_k", "moe_top_k", "moe_topk", "num_experts_per_token", "num_experts_per_tok")
+
 
 def hidden(config: Any) -> int:
     return size(config, "routed_expert_hidden_size", "moe_latent_size", "hidden_size", needed=True)
@@ -68,16 +70,7 @@ def layers(
             **vars(problem),
             experts=local,
             mapped=total * whole,
-            top_k=size(
-                config,
-                "top_k_experts",
-                "moe_k",
-                "moe_top_k",
-                "moe_topk",
-                "num_experts_per_token",
-                "num_experts_per_tok",
-                needed=True,
-            ),
+            top_k=size(config, *_TOP_K, needed=True),
             scale_counts=(problem.n, problem.k),
             per_tensor_activations=False,
             weight_on_input=is_family(config, "llama4"),

@@ -62,10 +62,9 @@ def run(args: argparse.Namespace) -> None:
     from mx_kernels.tools import warmup  # It imports Triton, which the other commands can do without.
 
     kernels = warmup.Kernels(arch, _DTYPES[dtype := args.dtype or _dtype(config)], settings)
-    for weights, shape, after in dict.fromkeys(
-        (each, layer.shape, (*_after(layer, config),)) for each, layer in work.dense
-    ):
-        kernels.add(weights, *shape, after)
+    kinds = ((weights, each.shape, tuple(_after(each, config))) for weights, each in work.dense if each.shape)
+    for weights, (n, k), after in dict.fromkeys(kinds):
+        kernels.add(weights, n, k, after)
     # The dispatchers that exchange tokens between data-parallel ranks may ask the router for int64 ids.
     for weights, ids in itertools.product(work.experts, (torch.int32, torch.int64)[: 1 + (args.dp > 1)]):
         ranks = args.tp * args.dp, args.expert_parallel

@@ -18,6 +18,7 @@ import mx_kernels as mx
 from fusion_passes.cli import experts, main, projections
 from mx_kernels import ops
 from mx_kernels.backends import cpu
+from mx_kernels.backends.hopper.cutlass import library
 from mx_kernels.backends.triton import gemm, launch, producers
 from mx_kernels.build import jit, machine
 from mx_kernels.ops import moe
@@ -114,6 +115,8 @@ OAI = {"limit": 7.0, "alpha": 1.702, "beta": 1.0}
     [
         (EXPERTS | {"model_type": "qwen3_moe"}, [], 6, 64, torch.int32, {}),
         (GPT_OSS, [], 6, 160, torch.int32, OAI),
+        (GPT_OSS | {"intermediate_size": 2048}, [], 6, 2048, torch.int32, OAI),
+        (GPT_OSS | {"intermediate_size": 2048, "disable": "epilogue"}, [], 6, 2048, torch.int32, OAI),
         (GPT_OSS, ["--tp", "2"], 6, 96, torch.int32, OAI),
         (GPT_OSS, ["--tp", "2", "--dp", "2"], 6, 64, torch.int64, OAI),
         (GPT_OSS, ["--dp", "2", "--expert-parallel"], 3, 160, torch.int64, OAI),
@@ -122,24 +125,28 @@ OAI = {"limit": 7.0, "alpha": 1.702, "beta": 1.0}
     ],
 )
 def test_experts_need_nothing_more(built, monkeypatch, tmp_path, config, flags, count, width, ids, call, layout):
-    """A layer is called as vLLM would call it on one rank, as far as the plans that it asks for."""
+    """A layer is called as vLLM would call it on one rank, with no token, which loads its kernels and launches none."""
+    monkeypatch.setenv("MX_FUSION_DISABLE", config.get("disable", ""))
     (tmp_path / "config.json").write_text(
         json.dumps(CONFIG | config | {"quantization_config": {"quant_method": "mxfp4"}})
     )
     assert main(["warmup", str(tmp_path), "--arch", "sm_90", *flags]) == 0
 
-    asked, gated = warmup.Kernels("sm_90", torch.bfloat16, options.resolve()), call.get("activation") != "relu2"
+    asked, gated = set(), call.get("activation") != "relu2"
     monkeypatch.setattr(machine, "device_arch", lambda device: "sm_90")
     monkeypatch.setattr(moe, "runs_kernels", lambda x: True)
-    monkeypatch.setattr(dispatch, "plan", lambda layer, *_: asked.add_experts(layer) or mock.Mock())
+    monkeypatch.setattr(launch, "load", lambda variant, device: asked.add(variant))
+    monkeypatch.setattr(library, "load", lambda variants, *_: [asked.add(each.build()) for each in variants])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
     matrices = torch.randn(count, (1 + gated) * width, 128), torch.randn(count, 128, width)
     biases = {"gate_up_bias": matrices[0][..., 0], "down_bias": matrices[1][..., 0]} if call is OAI else {}
     tensors = (tensor for each in matrices for tensor in mx.quantize(each, "mxfp4"))
     prepared = prepare_in_layout(layout, *tensors, "mxfp4", gated=gated, interleaved=call is OAI, **biases)
-    routing = torch.zeros(3, 2, dtype=ids), torch.ones(3, 2)
+    routing = torch.zeros(0, 2, dtype=ids), torch.ones(0, 2)
     expert_map = torch.arange(6, dtype=torch.int32) if count == 3 else None
-    mx.fused_experts(torch.ones(3, 128, dtype=torch.bfloat16), prepared, *routing, expert_map=expert_map, **call)
-    assert any(isinstance(each, jit.Build) for each in asked.needed) and set(asked.needed) <= set(built)
+    mx.fused_experts(torch.ones(0, 128, dtype=torch.bfloat16), prepared, *routing, expert_map=expert_map, **call)
+    assert any(isinstance(each, jit.Build) for each in asked) and len(asked) > 8 and asked <= set(built)
     assert not {each.kernel for each in built if isinstance(each, launch.Variant)} & {*producers._KERNELS.values()}
 
 
