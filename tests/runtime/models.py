@@ -29,6 +29,13 @@ MIXTURES = {
     "mixtral": _LOCAL,
     "granitemoe": _LOCAL,
     "qwen3_moe": _QWEN,
+    "nemotron_h": {
+        "layers_block_type": ["attention", "moe"],
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 96,
+        "moe_shared_expert_intermediate_size": 64,
+    },
     "qwen2_moe": _QWEN | {"shared_expert_intermediate_size": 64},
 }
 TOKENS = torch.arange(3, 15).view(2, 6)

@@ -1,5 +1,6 @@
 """mx-fusion quantize and save_model, read back by load_model and by transformers."""
 
+import functools
 import json
 import os
 import re
@@ -11,6 +12,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers import conversion_mapping
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
 import mx_kernels as mx
 from fusion_passes.cli import main
@@ -74,12 +77,13 @@ def test_the_command_writes_what_an_independent_writer_does(quantize, tmp_path, 
         ("mixtral", "mxfp8", False, "model.layers.1.block_sparse_moe.experts.3.w3.weight_scale"),
         ("qwen3_moe", "mxfp4", True, "model.layers.1.mlp.experts.3.up_proj.weight_packed"),
         ("granitemoe", "mxfp4", True, "model.layers.1.block_sparse_moe.experts.3.up_proj.weight_packed"),
+        ("nemotron_h", "mxfp4", False, "backbone.layers.1.mixer.experts.3.up_proj.weight_packed"),
         ("gpt_oss", "mxfp4", True, "model.layers.1.mlp.experts.gate_up_proj_blocks"),
     ],
 )
 @torch.no_grad()
 def test_both_writers_agree_and_load_as_the_model(quantize, tmp_path, simulate, model_type, weights, only, key):
-    model = build(model_type, torch.float32, tie_word_embeddings=model_type != "mixtral")
+    model = build(model_type, torch.float32, tie_word_embeddings=model_type not in ("mixtral", "nemotron_h"))
     expected = oracle(model, (".experts",) if only else (".experts", "_proj"), weights, "even")(TOKENS).logits
     out = quantize(model, "--weights", weights, *(["--only", "experts"] if only else []))
     assert key in tensors_in(out)
@@ -97,11 +101,21 @@ def test_both_writers_agree_and_load_as_the_model(quantize, tmp_path, simulate, 
 
 
 @pytest.mark.parametrize(
-    ("model_type", "weights"), [("llama", "mxfp8"), ("llama", "mxfp4"), ("qwen3_moe", "mxfp4"), ("gpt_oss", "mxfp4")]
+    ("model_type", "weights"),
+    [("llama", "mxfp8"), *((each, "mxfp4") for each in ("llama", "qwen3_moe", "gpt_oss", "granitemoe"))],
 )
-def test_plain_transformers_reads_the_same_weights(quantize, model_type, weights):
+def test_plain_transformers_reads_the_same_weights(quantize, request, model_type, weights):
     model, is_gpt_oss = build(model_type), model_type == "gpt_oss"
     out = quantize(model, "--weights", weights, *(["--only", "experts"] if is_gpt_oss else []))
+    if model_type == "granitemoe":  # As docs/checkpoints.md has it.
+        own = conversion_mapping.get_checkpoint_conversion_mapping(model_type)
+        register = functools.partial(conversion_mapping.register_checkpoint_conversion_mapping, overwrite=True)
+        request.addfinalizer(lambda: register(model_type, own))
+        halves, stack = ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"], MergeModulelist(0)
+        gate_up = WeightConverter(halves, "experts.gate_up_proj", [stack, Concatenate(1)])
+        register(
+            model_type, [*own, gate_up, WeightConverter("experts.*.down_proj.weight", "experts.down_proj", [stack])]
+        )
     asked = (transformers.Mxfp4Config if is_gpt_oss else transformers.CompressedTensorsConfig)(dequantize=True)
     with torch.compiler.set_stance("force_eager"):
         loaded = transformers.AutoModelForCausalLM.from_pretrained(out, quantization_config=asked)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -40,13 +41,16 @@ def read_skeleton(folder: Path) -> Any:
     content = files.read_json(path)
     if not isinstance(kind := content.get("model_type"), str) or kind not in library.CONFIG_MAPPING:
         raise ValueError(f"{path} has model_type={kind!r}, which transformers {library.__version__} does not have")
-    config_class = library.CONFIG_MAPPING[kind]
     mappings = library.MODEL_FOR_CAUSAL_LM_MAPPING, library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if not (classes := [mapping[config_class] for mapping in mappings if config_class in mapping]):
+    if not any(library.CONFIG_MAPPING[kind] in mapping for mapping in mappings):
         raise ValueError(f"{folder} has model_type={kind!r}, which is not a causal language model")
-    model_class = next((each for each in classes if each.config_class is config_class), classes[0])
     try:
-        return skeleton(model_class, config_class.from_dict(content, name_or_path=str(folder)))
+        with tempfile.TemporaryDirectory() as clean:  # transformers does not read a file with a byte order mark.
+            files.write_json(Path(clean, files.CONFIG), content)
+            config = library.AutoConfig.from_pretrained(clean, trust_remote_code=False)
+        config.name_or_path = folder
+        classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+        return skeleton(next((each for each in classes if each.config_class is type(config)), classes[0]), config)
     except Exception as problem:  # A mistake in a config surfaces as any kind of error.
         raise ValueError(f"{path} does not describe a {kind} model: {type(problem).__name__}: {problem}") from problem
 
@@ -88,6 +92,10 @@ class Names:
         """The name of the model's tensor that ``key`` is loaded into."""
         name, _ = self._follow(key)
         return name if name in self.tensors else None
+
+    def is_cut(self, name: str) -> bool:
+        """Whether one of the model's tensors may be a piece of a checkpoint's, and so have no key of its own."""
+        return any(target in name for each in self._converters for target in each.target_patterns[1:])
 
     def is_dropped(self, key: str) -> bool:
         """Whether transformers knowingly skips a key, as it does those of draft layers."""

@@ -85,8 +85,7 @@ def _check_complete(folder: Path, names: Names, shapes: dict[str, tuple[int, ...
     for name, parameter in names.model.named_parameters(remove_duplicate=False):
         owners[id(parameter)] |= {name, name.rpartition(".")[0]}
     for name, parameter in names.model.named_parameters():
-        # A tensor that transformers cuts from another has no key of its own.
-        if not owners[id(parameter)] & present and not names.keys(name).keys() & shapes.keys():
+        if not owners[id(parameter)] & present and not names.is_cut(name):
             raise ValueError(f"{folder} lacks {name}")
 
 
@@ -107,7 +106,7 @@ def _warn(names: Names, chosen: dict[str, Matrix], left: dict[str, str], expert_
             logger.warning("vLLM 0.35 skips keys such as %s with no error; this checkpoint is for 0.26", written)
         if names.parameter(written) is None:
             logger.warning(
-                "transformers has no rule that loads %s experts from keys such as %s; mx_kernels.load_model reads them",
+                "transformers has no rule that loads %s experts from keys such as %s, and would leave them random",
                 names.model.config.model_type,
                 written,
             )
