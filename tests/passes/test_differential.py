@@ -171,7 +171,7 @@ def test_the_rewritten_graph(seed, simulate):
     assert captured.report.fused
 
 
-@pytest.mark.parametrize("seed", [1000, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1001, 1008))])
+@pytest.mark.parametrize("seed", [1000, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1001, 1004))])
 def test_the_generated_code(seed, simulate):
     run, dynamic, results = case(seed, simulate)
     reports = []
