@@ -2,12 +2,13 @@
 
 import copy
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from mx_kernels.models import files
+from mx_kernels.models.names import transformers
 
 _MODELOPT = "hf_quant_config.json"
 
@@ -18,14 +19,6 @@ class UnknownLayoutError(ValueError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause}; give its shapes with --shape, in place of the model")
         self.cause = cause
-
-
-def transformers() -> ModuleType:
-    try:
-        import transformers
-    except ModuleNotFoundError:
-        raise ImportError("models need transformers: pip install 'mx-fusion-passes[transformers]'") from None
-    return transformers
 
 
 def read_config(model: str) -> dict[str, Any]:

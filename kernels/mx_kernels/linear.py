@@ -76,7 +76,7 @@ class _LazyWeight(Tensor):
         array.flags.writeable = False
         return array
 
-    def __repr__(self, *, tensor_contents: None = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.compute())
 
     def __format__(self, specification: str) -> str:

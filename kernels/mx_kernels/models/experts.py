@@ -77,19 +77,13 @@ class MXExperts(Holder):
         return {name: getattr(self, name) for name in self._form()} | (self._residue or {})
 
     def _prepare(self, standard: Tensors, layout: str | None = None) -> Prepared:
-        matrices = {name: standard[name] for name in ("gate_up", "gate_up_scales", "down", "down_scales")}
-        biases = {name: each for name, each in standard.items() if name not in matrices}
         layout = "row_major" if standard["down"].is_meta else layout
-        experts = prepare_in_layout(
-            layout, *matrices.values(), self.weights, gated=self.gated, **biases, **json.loads(self.options)
-        )
-        host = None if experts.layout == "row_major" else {name: each.cpu() for name, each in matrices.items()}
-        sizes = {"hidden": experts.hidden, "intermediate": experts.intermediate}
-        return {name: getattr(experts, name) for name in standard}, {
-            **sizes,
-            "layout": experts.layout,
-            "_residue": host,
-        }
+        arguments = standard | json.loads(self.options)
+        experts = prepare_in_layout(layout, format=self.weights, gated=self.gated, **arguments)
+        attributes: dict[str, Any] = {name: getattr(experts, name) for name in ("hidden", "intermediate", "layout")}
+        repacked = () if experts.layout == "row_major" else ("gate_up", "gate_up_scales", "down", "down_scales")
+        attributes["_residue"] = {name: standard[name].cpu() for name in repacked} or None
+        return {name: getattr(experts, name) for name in standard}, attributes
 
     def _hold(self, prepared: Prepared) -> None:
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -141,7 +135,8 @@ def quantize(module: Any, weights: str, rounding: str) -> dict[str, Quantized]:
 
 def attach(module: Any, quantized: dict[str, Quantized], **options: object) -> None:
     """Replaces a module's parameters by MX bytes, whose rows are in the module's order."""
-    standard, gating = {}, gating_of(module)
+    standard: Tensors = {}
+    gating = gating_of(module)
     assert gating is not None
     names = list(selection.projections(module))
     for ours, name in zip(("gate_up", "down"), names, strict=True):
@@ -158,7 +153,7 @@ def attach(module: Any, quantized: dict[str, Quantized], **options: object) -> N
     module.config._experts_implementation_internal = IMPLEMENTATION
 
 
-def detached(module: Any) -> dict[str, Quantized | Tensor]:
+def detached(module: Any) -> dict[str, Any]:
     """What ``attach`` took, by the name of the parameter that it replaced."""
     standard, taken = module.mx._saved(), {}
     if module.has_gate and not module.is_concatenated:

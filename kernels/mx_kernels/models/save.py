@@ -43,7 +43,7 @@ def _pieces(model: Any, key: str, matrix: Matrix, name: str, pair: tuple[Tensor,
         pair = tuple(each[matrix.expert] for each in pair)
         if name == "gate_up_proj" and matrix.part != name:
             pair = tuple(each.chunk(2)[matrix.part == "up_proj"] for each in pair)
-    return stored.tensors(model, key, matrix, *pair)
+    return stored.tensors(model, key, matrix, pair[0], pair[1])
 
 
 def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
@@ -78,11 +78,8 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
     def tensors() -> Iterator[tuple[str, Tensor]]:
         yield from plain.items()
         for layer, holder in holders.items():
-            held = (
-                {"weight": tuple(holder._saved().values())}
-                if holder is modules[layer]
-                else experts.detached(modules[layer])
-            )
+            module = modules[layer]
+            held: Any = {"weight": tuple(holder._saved().values())} if holder is module else experts.detached(module)
             for part, value in held.items():
                 if isinstance(value, Tensor):
                     yield from names.reverted({f"{layer}.{part}": value}).items()

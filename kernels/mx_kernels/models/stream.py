@@ -46,10 +46,10 @@ def _left(names: Names, matrices: dict[str, Matrix], ignore: list[str], only_exp
     if complaint := selection.unmatched(ignore, [name for each in layers for name in each]):
         raise ValueError(complaint)
     found = selection.reasons(model, layers, ignore, False, functools.partial(stored.unfit_experts, model))
-    parts, towers = defaultdict(int), stored.towers(model)  # type: ignore[var-annotated]
+    parts: dict[str, int] = defaultdict(int)
     for matrix in matrices.values():
         parts[matrix.layer] += math.prod(matrix.shape)
-    left = {}
+    left, towers = {}, stored.towers(model)
     for name, *_ in layers:
         layer = model.get_submodule(name)
         if any(f"{name}.".startswith(f"{tower}.") for tower in towers):
@@ -81,7 +81,7 @@ def _check_complete(folder: Path, names: Names, shapes: dict[str, tuple[int, ...
     present = {names.parameter(key) for key in shapes} | {
         matrix.layer for matrix in found.values() if not matrix.native
     }
-    owners = defaultdict(set)
+    owners: dict[int, set[str]] = defaultdict(set)
     for name, parameter in names.model.named_parameters(remove_duplicate=False):
         owners[id(parameter)] |= {name, name.rpartition(".")[0]}
     for name, parameter in names.model.named_parameters():
