@@ -10,7 +10,7 @@ from fusion_passes.cli import experts
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.formats import FOLDED, MIXED
 from tests.checkpoints import compressed_tensors_config, quantize_projections
-from tests.vllm_plugin import cases, families, moe_cases
+from tests.vllm_plugin import cases, families, moe_cases, oracle
 from tests.vllm_plugin.cases import LAYERS, TOGGLE
 from tests.vllm_plugin.gpt_oss import GptOss
 from tests.vllm_plugin.moe_cases import MoeCase
@@ -124,11 +124,37 @@ def test_each_source_runs_on_one_copy_of_its_experts(gpu, source, format, method
     assert result.weight_bytes <= rows * (cases.HIDDEN * (int(format[-1]) / 8 + 1 / 32))
 
 
+@pytest.mark.parametrize(
+    ("gate", "arguments"),
+    [
+        ("gelu", {"activation": "gelu"}),
+        ("gelu_tanh", {"activation": "gelu_tanh"}),
+        ("relu2", {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}),
+        ("plain", {"apply_router_weight_on_input": True}),
+    ],
+    ids=["gelu", "gelu_tanh", "relu2", "weight on input"],
+)
+def test_other_gates_with_vllms_modular_kernel_and_without(gpu, gate, arguments):
+    generator, on_input = torch.Generator().manual_seed(0), "apply_router_weight_on_input" in arguments
+    first, up, down = (oracle.matrix(generator, "mxfp8", (4, 64, 64), gain=2) for _ in range(3))
+    matrices = {"w1": up, "w2": down} if gate == "relu2" else {"w1": first, "w3": up, "w2": down}
+    x, ids = torch.randn(9, 64, generator=generator).bfloat16(), torch.arange(9, dtype=torch.int32)[:, None] % 4
+    shares = torch.tensor([0.25, 0.375, 3.0]).repeat(3)[:, None]
+    formula = oracle.Experts(gate, first.values, up.values, down.values)
+    expected = formula((x * shares).bfloat16(), ids, shares**0) if on_input else formula(x, ids, shares)
+    case = replace(EAGER, environment=STRICT)
+    for output in gpu.call("blocks:bare_layer", case, gpu.folder, matrices, x, shares, ids, arguments):
+        assert error(output, expected) < EXACT
+
+
 @pytest.mark.full
 def test_a_compiled_model_fuses_its_dense_sites_too(gpu):
     result = run(gpu, case := MoeCase())
     assert_qwen_right(result, case)
-    assert any(line.startswith("mx-fusion: fused 0 activation and 2 norm sites") for line in result.lines("INFO"))
+    in_graph, *shared = sorted(line for line in result.lines("INFO") if line.startswith("mx-fusion: fused"))
+    assert in_graph.startswith("mx-fusion: fused 0 activation and 2 norm sites")
+    manual = "fused 2 activation and 0 norm sites, skipped 0; through vLLM's manual fusion table, since shared experts"
+    assert [manual in line for line in shared] == ([] if OLD else [True])
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True], ids=["unequal shards", "whole experts"])

@@ -42,6 +42,10 @@ MANUAL_TABLE = "vllm.model_executor.layers.fusion.fused_act_quant"
 """A module that 0.26 lacks."""
 QUANTIZED_ACTIVATION = "vllm.model_executor.layers.fusion.quant_activation:QuantizedActivation"
 
+AITER_GEMMS = ("vllm::gemm_with_dynamic_quant", "vllm::rocm_aiter_mxfp4_gemm_dynamic_quant")
+"""One operator's names in 0.26 and 0.35."""
+AITER_SWITCHES = "vllm._aiter_ops:rocm_aiter_ops"
+
 EXPERTS_LAYER = f"{_MOE}.routed_experts:RoutedExperts"
 CHOOSE_METHOD = f"{EXPERTS_LAYER}._get_quant_method"
 METHOD_BASE = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
@@ -99,6 +103,11 @@ def kernel_table(format: str) -> list[type]:
     """The linear kernels among which vLLM chooses, in order. Its public ``register_linear_kernel`` adds at the end."""
     table = hooks.find(f"{_KERNELS}:_POSSIBLE_{format.upper()}_KERNELS")
     return table.setdefault(hooks.find("vllm.platforms:current_platform")._enum, [])
+
+
+def declares_16_bit(kernel_config: Any) -> bool:
+    """0.26 does not tell a linear kernel what the checkpoint says of its activations."""
+    return getattr(kernel_config, "activation_quant_key", True) is None
 
 
 def kernel_of(layer: nn.Module) -> Any:

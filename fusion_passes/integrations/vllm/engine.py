@@ -114,7 +114,7 @@ def _load_model(
     if _is_traced(vllm_config, model):
         within, because = compat.shared_experts(model), "shared experts run outside the graph"
     else:
-        within, because = [model], fusion.obstacle
+        within, because = [model], str(fusion.obstacle)
     if not manual.offer(model, fusion, vllm_config, within, because) and reason:
         summary.nothing_fused(fusion)
     return model

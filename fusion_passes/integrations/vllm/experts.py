@@ -9,8 +9,15 @@ from fusion_passes.integrations.vllm import compat, hooks
 from mx_kernels.ops.experts import Experts
 from mx_kernels.ops.moe import fused_experts_into
 
-PARAMETERS = ("w13_weight", "w13_weight_scale", "w2_weight", "w2_weight_scale")
-BIASES = ("w13_bias", "w2_bias")
+PARAMETERS = {
+    "w13_weight": "gate_up",
+    "w13_weight_scale": "gate_up_scales",
+    "w2_weight": "down",
+    "w2_weight_scale": "down_scales",
+    "w13_bias": "gate_up_bias",
+    "w2_bias": "down_bias",
+}
+"""vLLM's names for a layer's tensors, and ours."""
 INTERLEAVED = "swigluoai"
 """gpt-oss's activation. Its rows alternate, and vLLM's kernels have its constants built in."""
 

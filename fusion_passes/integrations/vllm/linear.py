@@ -8,14 +8,15 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels.linear import MxFp4LinearKernel, Mxfp8LinearKernel
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from fusion_passes.integrations.vllm import choice, compat, hooks, parameters
 from fusion_passes.schemes import WEIGHT_ONLY, Refusal
-from mx_kernels import ops
 from mx_kernels.backends import Problem
 from mx_kernels.build import machine
+from mx_kernels.ops import dense
 from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
 from mx_kernels.spec.formats import BLOCK
@@ -24,7 +25,7 @@ logger = logging.getLogger("fusion_passes")
 
 _QUANTIZING = ("MxFusion", "FlashInfer", "Aiter", "Rocm")
 """How the names of kernels that quantize their input begin."""
-_building: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_building: weakref.WeakSet[Any] = weakref.WeakSet()
 """The linear layer that was begun last. vLLM's selector does not say for which layer it asks."""
 
 
@@ -59,18 +60,18 @@ class _Kernel:
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)  # type: ignore[call-arg]
-        self.engine: Any = choice.current()
+        self.engine = choice.engine_of(get_current_vllm_config())
         self.activations, self.settings = self.engine.activations(self.format), self.engine.options.to_json()
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
         refusal = _refusal(cls.format)
-        return refusal is None, refusal and refusal.reason
+        return refusal is None, refusal.reason if refusal else None
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        refusal = _refusal(cls.format, declares_16_bit=getattr(config, "activation_quant_key", True) is None)
-        return refusal is None, refusal and refusal.reason
+        refusal = _refusal(cls.format, declares_16_bit=compat.declares_16_bit(config))
+        return refusal is None, refusal.reason if refusal else None
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
@@ -82,7 +83,7 @@ class _Kernel:
 
     @classmethod
     def executed_activation_key(cls, activation_quant_key: Any) -> Any:
-        engine: Any = choice.current()
+        engine = choice.engine_of(get_current_vllm_config())
         return quant_utils.kMxfp8Dynamic if engine.activations(cls.format) == "mxfp8" else quant_utils.kMxfp4Dynamic
 
     def _prepared(self, layer: Any) -> Weight:
@@ -112,14 +113,18 @@ class _Kernel:
         dispatch.buckets(problem, self.engine.options)  # reports a fallback now, at load
 
     def apply_weights(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
-        """``x`` is already quantized where it comes from vLLM's manual fusion table."""
-        layout = layer.mx_layout
+        """``x`` is already quantized where it comes from vLLM's manual fusion table.
+
+        Only a trace needs the operators. An eager call runs their bodies, and saves two trips through the dispatcher.
+        """
+        layout, traced = layer.mx_layout, torch.compiler.is_compiling()
+        quantize, gemm = (dense.quantize, dense.gemm) if traced else (dense._quantize, dense._gemm)
         if isinstance(x, Tensor):
-            (payload, scales), dtype = ops.quantize(x, self.activations, "rceil", layout), x.dtype
+            (payload, scales), dtype = quantize(x, self.activations, "rceil", layout), x.dtype
         else:
             payload, scales, dtype = x.data, x.scale, x.orig_dtype
         weight = layer.weight, layer.weight_scale
-        return ops.gemm(payload, scales, *weight, bias, layout, layout, dtype, "auto", self.settings)
+        return gemm(payload, scales, *weight, bias, layout, layout, dtype, "auto", self.settings)
 
 
 class MxFusionMxfp8LinearKernel(_Kernel, Mxfp8LinearKernel):

@@ -102,7 +102,7 @@ def offer(model: nn.Module, fusion: VllmFusionPass, config: Any, within: list[nn
             skipped = len(candidates) - sum(fused)
             line = f"fused {sum(fused)} activation and 0 norm sites, skipped {skipped}"
             summary.announce(fusion, f"{line}; through vLLM's manual fusion table, since {because}")
-        elif layer is marked[-1]:
+        elif layer is marked[-1] and fusion.obstacle:  # With none, the pass has yet to report on the graph.
             summary.nothing_fused(fusion)
 
     handles = {layer: layer.register_forward_pre_hook(count) for layer in marked}

@@ -18,7 +18,7 @@ from vllm.distributed import get_ep_group
 
 from fusion_passes import schemes
 from fusion_passes.integrations.vllm import choice, compat, hooks, parameters, summary
-from fusion_passes.integrations.vllm.experts import BIASES, INTERLEAVED, PARAMETERS, MxFusionExperts
+from fusion_passes.integrations.vllm.experts import INTERLEAVED, PARAMETERS, MxFusionExperts
 from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass
 from fusion_passes.schemes import Refusal
 from mx_kernels.backends.hopper.experts import mixed_width
@@ -69,34 +69,34 @@ class _Method(_MethodBase):
         self, layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, w13_extra: Any, w2_extra: Any
     ) -> None:
         """The extras are the layer's own biases for MXFP4, and None for MXFP8."""
-        biases = (getattr(layer, name, None) for name in BIASES)
-        for name, tensor in zip(PARAMETERS + BIASES, (w13, w13_scale, w2, w2_scale, *biases), strict=True):
+        biases = getattr(layer, "w13_bias", None), getattr(layer, "w2_bias", None)
+        for name, tensor in zip(PARAMETERS, (w13, w13_scale, w2, w2_scale, *biases), strict=True):
             hooks.find(compat.REPLACE_PARAMETER)(layer, name, tensor)
         self._prepare(layer)
 
     def _prepared(self, layer: Any) -> Experts:
         """The first weights choose the layout. Later ones must keep it, for the graphs that were captured."""
         engine, activation = self.mx_engine, layer.activation.value
-        first_bias, second_bias = (getattr(layer, name, None) for name in BIASES)
-        form = {"interleaved": activation == INTERLEAVED, "gated": schemes.GATES[activation][1]}
-        given = *(getattr(layer, name).data for name in PARAMETERS), self.mx_format
-        form |= {"gate_up_bias": first_bias, "down_bias": second_bias}
+        held = {ours: getattr(layer, theirs, None) for theirs, ours in PARAMETERS.items()}
+        given: dict[str, Any] = {name: each.data for name, each in held.items() if each is not None}
+        given |= {
+            "format": self.mx_format,
+            "interleaved": activation == INTERLEAVED,
+            "gated": schemes.GATES[activation][1],
+        }
         if self.mx_experts is None and engine.has_dummy_weights:
             with parameters.ignoring_errors(engine.options) as options:
-                return prepare_in_layout(mx_layout(engine.arch, engine.options), *given, **form, **options)
-        return prepare_in_layout(
-            getattr(layer, "mx_layout", None), *given, **form, **dataclasses.asdict(engine.options)
-        )
+                return prepare_in_layout(mx_layout(engine.arch, engine.options), **given, **options)
+        return prepare_in_layout(getattr(layer, "mx_layout", None), **given, **dataclasses.asdict(engine.options))
 
     def _prepare(self, layer: Any) -> None:
         """Replaces this rank's experts with their prepared form."""
         torch.cuda.empty_cache()  # as for a linear layer
         engine = self.mx_engine
         experts = dataclasses.replace(self._prepared(layer), options=engine.options.to_json())
-        tensors = experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales
-        for name, tensor in zip(PARAMETERS + BIASES, (*tensors, experts.gate_up_bias, experts.down_bias), strict=True):
-            if tensor is not None:
-                parameters.store(getattr(layer, name), tensor)
+        for theirs, ours in PARAMETERS.items():
+            if (tensor := getattr(experts, ours)) is not None:
+                parameters.store(getattr(layer, theirs), tensor)
         layer.mx_layout = experts.layout
         if self.mx_experts is not None:
             return

@@ -17,9 +17,10 @@ def store(parameter: nn.Parameter, prepared: Tensor) -> None:
 
     Then the address is kept too, since captured graphs read it. It changes only if the first weights do not fit.
     """
+    prepared = prepared.contiguous()
     storage, start = parameter.untyped_storage(), parameter.storage_offset() * parameter.element_size()
     if compat.is_reloaded_in_place(parameter) and start + prepared.nbytes <= storage.nbytes():
-        view = prepared.new_empty(0).set_(storage, start // prepared.element_size(), prepared.shape)
+        view = prepared.new_empty(0).set_(storage, start // prepared.element_size(), prepared.shape, prepared.stride())
         prepared = view.copy_(prepared)
     elif prepared.untyped_storage().data_ptr() != storage.data_ptr():
         vars(parameter).pop(compat.OFFLOADED, None)

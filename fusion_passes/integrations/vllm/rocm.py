@@ -13,12 +13,11 @@ from torch.fx import Node
 from vllm import envs
 
 from fusion_passes.graph import Editor, arguments
+from fusion_passes.integrations.vllm import compat, hooks
 from fusion_passes.integrations.vllm.producers import operator_name
 from fusion_passes.sites import Produced, Quantize
 from mx_kernels import ops
 
-GEMMS = ("vllm::gemm_with_dynamic_quant", "vllm::rocm_aiter_mxfp4_gemm_dynamic_quant")
-"""Its names in vLLM 0.26 and 0.35."""
 LEAST_SHUFFLED_M = 32
 
 
@@ -26,10 +25,8 @@ def _recipe(gemm: str, m: int, weight: Tensor, assembly: bool) -> tuple[str, str
     """The format, scale rule and layout of the quantizer that vLLM's operator would call for this M."""
     if not assembly:
         return "mxfp4", "even", "row_major"
-    from vllm._aiter_ops import rocm_aiter_ops
-
-    preshuffled_triton = rocm_aiter_ops.is_triton_gemm_afp4wfp4_presh_ws_tuned(*weight.shape)
-    if gemm == GEMMS[1] and envs.VLLM_BATCH_INVARIANT:
+    preshuffled_triton = hooks.find(compat.AITER_SWITCHES).is_triton_gemm_afp4wfp4_presh_ws_tuned(*weight.shape)
+    if gemm == compat.AITER_GEMMS[1] and envs.VLLM_BATCH_INVARIANT:
         preshuffled_triton = False
     return "mxfp4", "rceil", "row_major" if preshuffled_triton and m < LEAST_SHUFFLED_M else "aiter_shuffle"
 
@@ -149,7 +146,7 @@ class QuantizingGemm(Quantize):
 
 
 def quantizing_gemm(node: Node) -> Quantize | None:
-    if operator_name(node.target) not in GEMMS or (given := arguments(node))["x_scales"] is not None:
+    if operator_name(node.target) not in compat.AITER_GEMMS or (given := arguments(node))["x_scales"] is not None:
         return None
     rounding = "rceil" if given["rocm_use_aiter_fp4_asm_gemm"] else "even"
     return QuantizingGemm(node, given["x"], "mxfp4", rounding, "row_major")

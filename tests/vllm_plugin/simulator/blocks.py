@@ -3,13 +3,17 @@
 import contextlib
 import importlib
 import inspect
+import itertools
 from unittest import mock
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
+from vllm.v1.worker import workspace
 
 from tests import vendors
 from tests.vllm_plugin import moe_cases
@@ -79,3 +83,26 @@ def run(case, folder):
             result.routed.append(Routed(index, x, ids, shares, output))
     result.calls[len(x)] = list(vendors.calls)
     return result
+
+
+def bare_layer(case, folder, matrices, x, shares, ids, arguments):
+    """vLLM's layer of experts with these arguments, under the case's quantization, given each part's ``matrices``.
+
+    Returns its result, and that of vLLM's modular kernel, which a layer on one rank passes by.
+    """
+    create = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
+    count, hidden, intermediate = matrices["w2"].values.shape
+    with moe.watching(), engine.loaded(case, folder) as (_, config, _), set_current_vllm_config(config):
+        sizes = count, ids.shape[1], hidden, intermediate
+        runner = create(*sizes, params_dtype=x.dtype, quant_config=config.quant_config, prefix="x.experts", **arguments)
+        layer, method = runner.routed_experts, runner.routed_experts.quant_method
+        for (part, matrix), expert in itertools.product(matrices.items(), range(count)):
+            for end, tensor in (("weight", matrix.payload), ("weight_scale", matrix.scales)):
+                name = f"{'w2' if part == 'w2' else 'w13'}_{end}"
+                layer.weight_loader(getattr(layer, name), tensor[expert], name, part, expert)
+        method.process_weights_after_loading(layer)
+        workspace.init_workspace_manager(x.device)
+        with set_forward_context(None, config), mock.patch.object(method, "mx_exchanges", True):
+            modular = layer.forward_modular(x, shares, ids)
+        workspace.reset_workspace_manager()
+        return layer.forward_modular(x, shares, ids), modular
