@@ -37,7 +37,7 @@ def test_every_cutlass_variant_loads_and_spills_no_registers(weights):
     """A spill needs a stack frame."""
     wide = layer_of("sm_90", weights, FOLDED, intermediate=4096)
     builds = [*cutlass_sm90.builds(Problem("sm_90", weights, "mxfp8", 4096, 4096, FOLDED)), *grouped.builds(wide)]
-    assert len(builds) == 8 + (weights == "mxfp4")
+    assert len(builds) == 10 + (weights == "mxfp4")
     for path in jit.ensure(builds, options.resolve().cache_dir):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
         assert "arch = sm_90a" in usage and re.findall(r"Gemm.*\n.* STACK:(\d+)", usage) == ["0"], (path.name, usage)

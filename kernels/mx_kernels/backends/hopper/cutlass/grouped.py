@@ -1,5 +1,6 @@
 """The high-M Hopper GEMM of ``csrc``, as the backend of experts."""
 
+import bisect
 import functools
 import math
 from dataclasses import dataclass
@@ -7,11 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from mx_kernels.backends import DTYPE_CODES, Problem, Settings
-from mx_kernels.backends.experts import ELEMENTS, Layer, Matrix, Scratch, most_tiles
+from mx_kernels.backends.experts import ELEMENTS, Call, Layer, Matrix, Scratch, most_tiles
 from mx_kernels.backends.hopper.cutlass import library
 from mx_kernels.backends.hopper.cutlass.library import Variant
 from mx_kernels.backends.hopper.cutlass.tiles import BAND
-from mx_kernels.backends.hopper.layout import BLOCK_ROWS
+from mx_kernels.backends.hopper.layout import BLOCK_ROWS, CHUNK
 from mx_kernels.backends.pipeline import Pipeline
 from mx_kernels.build import jit
 from mx_kernels.spec.formats import ceil_div
@@ -24,13 +25,13 @@ class Tile:
     tokens: int
 
 
-TILES = tuple(map(Tile, (64, 128, 192, 256)))
+TILES = tuple(map(Tile, (16, 32, 64, 128, 192, 256)))
 
 
 def default(m: int, format: str) -> Tile:
     """Room to spare is nearly free. But in FP8 the widest tile has few stages, so it needs many tokens to pay."""
-    wanted = 256 if m >= (224 if format == "mxfp4" else 1024) else min(192, 1.5 * m + 16)
-    return next(tile for tile in TILES if tile.tokens >= wanted)
+    most = (12, 48, 74, 223) if format == "mxfp4" else (12, 32, 74, 1023)
+    return TILES[1 + bisect.bisect_left(most, m)]
 
 
 def activates(problem: Problem) -> bool:
@@ -41,9 +42,14 @@ def activates(problem: Problem) -> bool:
 
 def _variants(problem: Problem, activate: bool) -> dict[tuple[Tile, bool], Variant]:
     """For each tile, gate_up's and down's. FP8 and MXFP8 experts have the same."""
-    format = ELEMENTS[problem.weights.removesuffix("-experts")].name.title()
+    format = ELEMENTS[problem.weights.removesuffix("-experts")].name
+    shared = (32, 64) if format == "mxfp4" else (32,)  # half a multiprocessor holds enough stages of these
     found = {
-        (tile, down): Variant(format, "ExpertTable", "Rows", tile.tokens) for tile in TILES for down in (False, True)
+        (tile, down): Variant(
+            format.title(), "ExpertTable", "Rows", max(CHUNK, tile.tokens), 1 + (tile.tokens in shared)
+        )
+        for tile in TILES
+        for down in (False, True)
     }
     if activate:
         found[TILES[-1], False] = found[TILES[-1], False]._replace(output="GatedRows")
@@ -74,6 +80,11 @@ class Gemm(Pipeline):
 
     def candidates(self, m: int) -> list[Tile]:
         return list(TILES)
+
+    def run(self, tile: Tile, call: Call) -> None:
+        """A few pairs have too few tiles to fill the GPU, and each is quicker with a multiprocessor to itself."""
+        few = tile.tokens == CHUNK and call.ids.numel() <= TILES[0].tokens
+        super().run(TILES[0] if few else tile, call)
 
     def _bound(self, tile: Tile, down: bool, rows: int) -> tuple[library.Kernel, tuple[float, ...]]:
         """A kernel, and its arguments from ``m`` on."""

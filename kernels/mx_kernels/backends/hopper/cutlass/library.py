@@ -22,11 +22,12 @@ class Variant(NamedTuple):
     scheduler: str
     output: str
     tokens: int
+    blocks: int = 1
 
     def build(self) -> jit.Build:
         defines = {f"MX_{name.upper()}": value for name, value in self._asdict().items()}
         defines["MX_LAYOUT"] = layout.declarations()
-        name = f"cutlass-{self.format}-{self.output}-{self.tokens}".lower()
+        name = f"cutlass-{self.format}-{self.output}-{self.tokens}x{self.blocks}".lower()
         return nvcc.build(name, _SOURCES / "library.cu", sorted(_SOURCES.glob("*.cuh")), defines)
 
 

@@ -10,6 +10,7 @@
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/grid_dependency_control.h>
 #include <cutlass/arch/reg_reconfig.h>
+#include <cutlass/fast_math.h>
 #include <cute/tensor.hpp>
 #include <cutlass/pipeline/sm90_pipeline.hpp>
 
@@ -34,6 +35,7 @@ struct Sizes : Arguments {
   int row_tiles, k_tiles, segments, token_tiles, row_groups;
   int tail;            // stages before a tile's end at which the next is found
   unsigned per_split;  // 2^31 / split, rounded up, since a division would leave the uniform registers
+  cutlass::FastDivmod band_tiles;
   float shrink, grow;  // powers of two: into units where any sum fits fp16, and out to those of the row scales
 };
 
@@ -67,15 +69,13 @@ struct Place {
 
 // The grid sweeps all weight rows for a band of token tiles at a time, so that the band stays in L2.
 struct BandOrder {
-  int band, width, inside;  // the band's first token tile, its number of them, and the index within it
+  int token_tile, row_group;
 
-  CUTLASS_DEVICE BandOrder(int index, int token_tiles, int row_groups, int widest)
-      : band(index / (widest * row_groups) * widest),
-        width(min(widest, token_tiles - band)),
-        inside(index - band * row_groups) {}
-
-  CUTLASS_DEVICE int token_tile() const { return band + inside % width; }
-  CUTLASS_DEVICE int row_group() const { return inside / width; }
+  CUTLASS_DEVICE BandOrder(const Sizes& p, int index, int token_tiles) {
+    token_tile = p.band_tiles.divmod(row_group, index) * p.band;
+    const unsigned width = min(p.band, token_tiles - token_tile);
+    if (width > 1) token_tile += row_group % width, row_group /= width;
+  }
 };
 
 // The row of the checkpoint that a row of the tiles holds, counting the gate's first.

@@ -5,7 +5,8 @@
 
 namespace mx {
 
-template <class Format_, class Scheduler_, class Output_, int Tokens>
+// `Blocks` share a multiprocessor. With few tokens every step waits for the one before it, and a second fills the gaps.
+template <class Format_, class Scheduler_, class Output_, int Tokens, int Blocks>
 struct Config {
   using Format = Format_;
   using Scheduler = Scheduler_;
@@ -13,16 +14,19 @@ struct Config {
   static constexpr int kTokens = Tokens, kChunks = Tokens / kChunk;
 
   // Up to this many tokens there are registers to sum a segment in float32.
-  static constexpr int kNarrow = 128;
+  static constexpr int kNarrow = Blocks == 1 ? 128 : 32;
   // Where a run fits fp16 as it is, that saves a multiplication for every element.
   static constexpr bool kRatiosShrink = Format::kRunFitsHalf && Tokens > kNarrow;
 
-  // Moves registers from the last warpgroup to the consumers, which would otherwise have 168.
+  // Moves registers from the last warpgroup to the consumers.
   template <bool Consumer>
   static CUTLASS_DEVICE void share_registers() {
-    constexpr int kGiven = Format::kInRegisters && Tokens == 256 ? 240 : 232;
-    if constexpr (Tokens > 64 && Consumer) cutlass::arch::warpgroup_reg_alloc<kGiven>();
-    if constexpr (Tokens > 64 && !Consumer) cutlass::arch::warpgroup_reg_dealloc<3 * 168 - kGroups * kGiven>();
+    constexpr int kOwn = Blocks == 1 ? 168 : 80;
+    constexpr int kGiven = Blocks > 1 ? 104 : Format::kInRegisters && Tokens == 256 ? 240 : 232;
+    if constexpr (Tokens > 64 || Blocks > 1) {
+      if constexpr (Consumer) cutlass::arch::warpgroup_reg_alloc<kGiven>();
+      if constexpr (!Consumer) cutlass::arch::warpgroup_reg_dealloc<3 * kOwn - kGroups * kGiven>();
+    }
   }
 
   struct Params : Sizes {
@@ -38,10 +42,11 @@ struct Config {
     int first_token, first_row;
   };
 
-  static constexpr int kSlots = Scheduler::scale_teams(Tokens), kBuffers = Output::template buffers<Format>(kChunks);
-  static constexpr int kTeam = kSlots == 1 ? kScaleThreads : 32;
+  static constexpr int kTeams = Scheduler::scale_teams(Tokens), kSlots = kTeams == 1 ? 2 : kTeams,
+                       kBuffers = Output::template buffers<Format>(kChunks);
+  static constexpr int kTeam = kTeams == 1 ? kScaleThreads : 32;
   static constexpr int kStageBytes = kGroups * Format::kTileBytes + Tokens * kTileK;
-  static constexpr int kMostBytes = 227 * 1024, kMostAhead = kMostBytes / kStageBytes + 2 + kSlots;
+  static constexpr int kMostBytes = (228 / Blocks - 1) * 1024, kMostAhead = kMostBytes / kStageBytes + 2 + kSlots;
   using Ring = WorkRing<kMostAhead <= 8 ? 8 : kMostAhead <= 16 ? 16 : 32>;
   static constexpr int kOtherBytes = kGroups * kBuffers * kChunkBytes + kSlots * (sizeof(Slot) + 16) + sizeof(Ring) +
                                      sizeof(typename Scheduler::Shared) + 16;

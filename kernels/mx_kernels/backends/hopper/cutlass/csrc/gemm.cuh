@@ -11,13 +11,13 @@
 
 namespace mx {
 
-template <class Format, class Scheduler, class Output, int Tokens>
+template <class Format, class Scheduler, class Output, int Tokens, int Blocks = 1>
 struct Gemm {
-  using T = Config<Format, Scheduler, Output, Tokens>;
+  using T = Config<Format, Scheduler, Output, Tokens, Blocks>;
   using Params = typename T::Params;
   using Storage = typename T::Storage;
   using Turn = cutlass::PipelineState<T::kSlots>;
-  static constexpr int MaxThreadsPerBlock = 128 * (kGroups + 1), MinBlocksPerMultiprocessor = 1;
+  static constexpr int MaxThreadsPerBlock = 128 * (kGroups + 1), MinBlocksPerMultiprocessor = Blocks;
 
   // Returns whether the driver took the tensor maps.
   static bool prepare(const Arguments& args, Params& p) {
@@ -28,6 +28,7 @@ struct Gemm {
     p.token_tiles = cute::ceil_div(args.m, Tokens);
     p.row_groups = cute::ceil_div(args.n, kRows * args.pair);
     p.tail = args.split == 1 && p.k_tiles > 4 ? 3 : 0;
+    p.band_tiles = cutlass::FastDivmod(args.band * p.row_groups);
     p.per_split = (1u << 31) / args.split + 1;
     const double largest_sum = 448. * Format::kMeanMagnitude * cute::round_up(args.k, kRun * kTileK);
     p.shrink = std::exp2(-std::ceil(std::log2(largest_sum / 32000.)));
@@ -79,8 +80,6 @@ struct Gemm {
     cutlass::arch::fence_barrier_init();
   }
 
-  static CUTLASS_DEVICE int slot_of(const Turn& turn) { return T::kSlots == 1 ? 0 : turn.index(); }
-
   static CUTLASS_DEVICE void consume(const Params& p, Storage& s, int group, int thread) {
     const Place place = Scheduler::place(p);
     const int lane = thread % 32;
@@ -95,11 +94,11 @@ struct Gemm {
       accumulate<Tokens>(s, place, size, mainloop, turn, total);
       const uint32_t owned = Scheduler::complete(p, s, size, total);
       if (p.out_dtype == kBfloat16) {
-        Output::template store<__nv_bfloat162>(p, s, s.slots[slot_of(turn)], total, owned, buffer);
+        Output::template store<__nv_bfloat162>(p, s, s.slots[turn.index()], total, owned, buffer);
       } else {
-        Output::template store<__half2>(p, s, s.slots[slot_of(turn)], total, owned, buffer);
+        Output::template store<__half2>(p, s, s.slots[turn.index()], total, owned, buffer);
       }
-      s.scales_empty[slot_of(turn)].arrive();
+      s.scales_empty[turn.index()].arrive();
     }
     Output::finish(thread);
   }
@@ -108,13 +107,13 @@ struct Gemm {
   template <int Width>
   static CUTLASS_DEVICE void accumulate(Storage& s, const Place& place, int size, Mainloop<T>& mainloop, Turn& turn,
                                         Total<T>& total) {
-    constexpr int kNarrower = Width > kChunk ? Width - kChunk : Tokens == 64 ? Width / 2 : 0;
+    constexpr int kNarrower = Width > kChunk ? Width - kChunk : Tokens <= 64 ? Width / 2 : 0;
     if constexpr (Scheduler::kRagged && kNarrower >= 8) {
       if (size <= kNarrower) return accumulate<kNarrower>(s, place, size, mainloop, turn, total);
     }
 #pragma unroll 1
     for (int k_tile = place.begin;; ++turn) {
-      const int end = min(place.end, (k_tile | (kSegmentTiles - 1)) + 1), slot = slot_of(turn);
+      const int end = min(place.end, (k_tile | (kSegmentTiles - 1)) + 1), slot = turn.index();
       total.template add_segment<Width>(mainloop, end - k_tile, s.slots[slot], s.scales_full[slot], turn.phase());
       if ((k_tile = end) == place.end) break;
       s.scales_empty[slot].arrive();

@@ -11,7 +11,7 @@
 
 namespace mx {
 
-using Kernel = Gemm<MX_FORMAT, MX_SCHEDULER, MX_OUTPUT, MX_TOKENS>;
+using Kernel = Gemm<MX_FORMAT, MX_SCHEDULER, MX_OUTPUT, MX_TOKENS, MX_BLOCKS>;
 
 struct Launch {
   cudaLaunchAttribute attributes[2];

@@ -83,16 +83,19 @@ struct Mainloop {
 
   // Sets `acc` to the product over a run: the first `Width` tokens of the next stages, of which only K's last has one.
   // Element 4 * j + 2 * half + i is weight row 8 * half and token 8 * j + i, from this thread's first.
-  template <int Width, int Tiles, class Accumulator>
-  CUTLASS_DEVICE void multiply(Accumulator& acc, bool more) {
+  // `meanwhile` runs while the tensor cores work.
+  template <int Width, int Tiles, class Accumulator, class Meanwhile>
+  CUTLASS_DEVICE void multiply(Accumulator& acc, bool more, Meanwhile meanwhile) {
     using namespace cute;
     const State first = stages.take(), last = Tiles > 1 ? stages.take() : first;
     weight.template load<Tiles>(stages, first, last);
+    // The second stage may come late, but a wait between the two would idle the tensor cores.
+    const bool arrived = Tiles == 1 || T::Format::kInRegisters || stages.s.full[last.index()].test_wait(last.phase());
     await_turn();
     warpgroup_fence_operand(acc);
     issue<0, Width>(acc, first);
     if constexpr (Tiles > 1) {
-      if constexpr (!T::Format::kInRegisters) stages.await(last);
+      if (!arrived) stages.await(last);
       issue<1, Width>(acc, last);
     }
     pass_turn();
@@ -101,6 +104,7 @@ struct Mainloop {
       stages.release(first);
       if (more) prepare();
     }
+    meanwhile();
     warpgroup_wait<0>();
     warpgroup_fence_operand(acc);
     stages.release(last);

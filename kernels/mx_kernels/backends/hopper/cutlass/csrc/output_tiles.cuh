@@ -17,7 +17,7 @@ struct TileStore {
 
   template <class Format>
   static constexpr CUTLASS_HOST_DEVICE int buffers(int chunks) {
-    return chunks < 4 || Format::kInRegisters ? 2 : 4;
+    return chunks < 4 || Format::kInRegisters ? 2 : 3;
   }
 
   template <int Tokens>

@@ -61,7 +61,7 @@ CUTLASS_DEVICE void copy_operands(const typename T::Params& p, typename T::Stora
   const auto hint = uint64_t(Hint::EVICT_NORMAL);
   unsigned leg = 0;
 #pragma unroll 1
-  for (;; ++leg) {
+  for (;; leg += p.tail > 0 ? 1 : 2) {
     const int middle = place.end - p.tail, begin = leg % 2 ? middle : place.begin, end = leg % 2 ? place.end : middle;
     source = Source<T>(p, s.ring.receive(leg / 2), begin);
     if (source.chunks == 0) break;
@@ -85,7 +85,7 @@ CUTLASS_DEVICE void copy_operands(const typename T::Params& p, typename T::Stora
     if (leg % 2 == 0)
       Scheduler::template next<T>(p, s.scheduler, ticket, [&](const Work& next) { s.ring.send(leg / 2 + 1, next); });
   }
-  for (int team = 1; team < T::kSlots; ++team)
+  for (int team = 1; team < T::kTeams; ++team)
     s.ring.send(leg / 2 + team, {});  // each may look one further for the end
   // The other block of a pair signals these barriers, so they must outlive its last release.
 #pragma unroll 1
@@ -110,31 +110,32 @@ CUTLASS_DEVICE float2 load_row(const Sizes& p, const Work& work, int offset) {
   }
 }
 
-// Teams of threads take turns to fill their own slot for a segment. So that the consumers never wait for global memory,
-// a lone team reads its share before the slot is free, and several teams work ahead.
+// Teams of threads take turns to fill a slot for each segment. They work ahead, so that the consumers never wait for
+// global memory.
 template <class T>
 CUTLASS_DEVICE void prepare_scales(const Sizes& p, typename T::Storage& s, int thread) {
-  constexpr bool kLone = T::kSlots == 1;
+  constexpr bool kLone = T::kTeams == 1;
   constexpr int kTeam = T::kTeam, kRowShare = cute::ceil_div(kRows, kTeam);
-  constexpr int kShare = kLone ? cute::ceil_div(T::kTokens, kTeam) : T::kTokens < 256 ? 2 : 1;
+  constexpr int kShare = kLone ? cute::ceil_div(T::kTokens, kTeam) : T::kTokens > 32 && T::kTokens < 256 ? 2 : 1;
   const int team = kLone ? 0 : __shfl_sync(~0u, thread / kTeam, 0);
-  if (team >= T::kSlots) return;
-  auto& slot = s.slots[team];
+  if (team >= T::kTeams) return;
+  cutlass::PipelineState<T::kSlots / T::kTeams> turn(0, 1, 0);
   cutlass::arch::wait_on_dependent_grids();
 #pragma unroll 1
-  for (int count = 0, passed = team, phase = 1;; passed += T::kSlots, phase ^= 1) {
+  for (int count = 0, passed = team;; passed += T::kTeams, ++turn) {
     const Place place = T::Scheduler::place(p);
-    const int first_segment = place.begin / kSegmentTiles,
-              segments = (place.end - 1) / kSegmentTiles + 1 - first_segment;
+    const int first_segment = place.begin / kSegmentTiles;
+    const int segments = (place.end - 1) / kSegmentTiles + 1 - first_segment;
 #pragma unroll 1
     for (; passed >= segments; ++count) passed -= segments;
-    const int segment = first_segment + passed;
+    const int segment = first_segment + passed, index = kLone ? turn.index() : team;
     const Work& work = s.ring.receive(count);
     if (work.size == 0) break;
     const int member = afresh(thread) % (kLone ? 128 : kTeam);
+    auto& slot = s.slots[index];
     float2 rows[kRowShare];
     const auto store_rows = [&] {
-      s.scales_empty[team].wait(phase);
+      s.scales_empty[index].wait(turn.phase());
 #pragma unroll
       for (int share = 0, row = member; share < kRowShare; ++share, row += kTeam) {
         if (row < kRows) slot.row[row] = rows[share];
@@ -143,10 +144,12 @@ CUTLASS_DEVICE void prepare_scales(const Sizes& p, typename T::Storage& s, int t
     };
 #pragma unroll
     for (int share = 0; share < kRowShare; ++share) rows[share] = load_row(p, work, member + share * kTeam);
-    if constexpr (!kLone) store_rows();
 
+    // Where one pass takes all the tokens, their loads join the rows'. Otherwise there are not the registers.
+    constexpr bool kOnePass = kShare * kTeam >= T::kTokens;
+    if constexpr (!kOnePass) store_rows();
 #pragma unroll 1
-    for (int first = member; first - member < (kLone ? 1 : work.size); first += kShare * kTeam) {
+    for (int first = member; first - member < (kOnePass ? 1 : work.size); first += kShare * kTeam) {
       const auto row = [&](int share) { return work.first + min(first + share * kTeam, work.size - 1); };
       const auto scale = [&](int share, int at) { return __ldca(p.x_scales + int64_t(row(share)) * p.segments + at); };
       float own[kShare], largest[kShare];
@@ -163,7 +166,7 @@ CUTLASS_DEVICE void prepare_scales(const Sizes& p, typename T::Storage& s, int t
           largest[share] = fmaxf(largest[share], scale(share, step - (step <= segment)));
         }
       }
-      if constexpr (kLone) store_rows();
+      if constexpr (kOnePass) store_rows();
 #pragma unroll
       for (int share = 0, token = first; share < kShare; ++share, token += kTeam) {
         if (token >= T::kTokens) break;
@@ -173,7 +176,7 @@ CUTLASS_DEVICE void prepare_scales(const Sizes& p, typename T::Storage& s, int t
         slot.largest[token_slot(token)] = tokens[share].store(slot, token, token < work.size, largest[share]);
       }
     }
-    s.scales_full[team].arrive();
+    s.scales_full[index].arrive();
   }
 }
 

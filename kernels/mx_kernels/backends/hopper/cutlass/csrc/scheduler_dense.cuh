@@ -57,8 +57,8 @@ struct DenseOrder {
   template <class T>
   static CUTLASS_DEVICE Work at(const Sizes& p, int index) {
     if (index >= p.token_tiles * p.row_groups) return {};
-    const BandOrder order(index, p.token_tiles, p.row_groups, p.band);
-    const int first = order.token_tile() * T::kTokens, row_group = order.row_group() * p.pair + place(p).member;
+    const BandOrder order(p, index, p.token_tiles);
+    const int first = order.token_tile * T::kTokens, row_group = order.row_group * p.pair + place(p).member;
     return {0, first, min(T::kTokens, p.m - first), row_group * kRows, p.token_tiles == 1};
   }
 

@@ -61,10 +61,10 @@ struct ExpertTable {
   template <class T, bool Early>
   static CUTLASS_DEVICE Work at(const Sizes& p, const Shared& shared, int index) {
     if (index >= shared.tiles) return {};
-    const BandOrder order(index, shared.listed, p.row_groups, p.band);
-    const int4* place = p.table + 1 + order.token_tile();
+    const BandOrder order(p, index, shared.listed);
+    const int4* place = p.table + 1 + order.token_tile;
     const int4 entry = Early ? __ldcg(place) : __ldca(place);
-    return {entry.x, entry.y, entry.z, order.row_group() * kRows, entry.w == 1};
+    return {entry.x, entry.y, entry.z, order.row_group * kRows, entry.w == 1};
   }
 
   // The chunks that this block stores.

@@ -26,23 +26,25 @@ struct Total {
     auto acc = cute::make_tensor<float>(cute::Int<Width / 2>{});
     [[maybe_unused]] float sums[Width / 2] = {};
     int left = k_tiles;
+    const auto await_scales = [&] {
+      if (!kInFloat && left == k_tiles) ready.wait(phase);
+    };
     const auto keep = [&] {
       if constexpr (kInFloat) {
 #pragma unroll
         for (int index = 0; index < Width / 2; ++index) sums[index] += acc(index);
       } else {
-        if (left == k_tiles) ready.wait(phase);
         add<Width>(acc, slot);
       }
     };
     mainloop.prepare();
 #pragma unroll 1
     for (; left >= kRun; left -= kRun) {
-      mainloop.template multiply<Width, kRun>(acc, left > kRun);
+      mainloop.template multiply<Width, kRun>(acc, left > kRun, await_scales);
       keep();
     }
     if (left > 0) {
-      mainloop.template multiply<Width, 1>(acc, false);
+      mainloop.template multiply<Width, 1>(acc, false, await_scales);
       keep();
     }
     if constexpr (kInFloat) {
