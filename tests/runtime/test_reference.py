@@ -96,8 +96,9 @@ def test_nan_and_inf_spoil_one_block_and_one_output_row(format, gate, up):
     expected[0].view(torch.uint8)[1].chunk(2)[0].zero_()
     expected[1][1, 0] = 255
     assert_same_bytes((payload, scales), expected)
-    out = mx.gemm(payload, scales, mx.prepare_weight(*mx.quantize(torch.randn(4, 64), format), format))
-    assert out[1].isnan().all() and out[[0, 2]].isfinite().all()
+    weight = mx.prepare_weight(*mx.quantize(torch.randn(4, 64), format), format)
+    out, unspoilt = mx.gemm(payload, scales, weight), mx.gemm(*mx.act_mul_and_quant(clean, format), weight)
+    assert out[1].isnan().all() and torch.equal(out[[0, 2]], unspoilt[[0, 2]])
 
 
 def test_the_product_is_rounded_once():

@@ -241,10 +241,14 @@ class TestGemm:
     @pytest.mark.parametrize("activations", FORMATS)
     def test_a_nan_spoils_its_own_row_only(self, device, activations):
         multiply, _ = multiplier(device, varied(8, 96), "mxfp4", activations, "row_major")
-        x = varied(4, 96)
+        clean = varied(4, 96)
+        x = clean.clone()
         x[1, 40], x[2] = math.inf, 0
-        out = multiply(*reference.quantize(x, get_format(activations), "rceil", "row_major"), "row_major")
-        assert out[1].isnan().all() and out[[0, 3]].isfinite().all() and (out[2] == 0).all()
+        out, unspoilt = (
+            multiply(*reference.quantize(rows, get_format(activations), "rceil", "row_major"), "row_major")
+            for rows in (x, clean)
+        )
+        assert out[1].isnan().all() and torch.equal(out[[0, 3]], unspoilt[[0, 3]]) and (out[2] == 0).all()
 
     def test_a_huge_channel_that_meets_zero_weights_costs_nothing(self, device):
         x, weight = torch.randn(2, 256), torch.randn(8, 256)
