@@ -10,6 +10,7 @@ from torch import Tensor
 
 from benchmarks.moe_layers import Checkpoint
 from benchmarks.moe_peers import Run
+from fusion_passes.cli.tune import record
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass
 from mx_kernels.backends.triton import grouped as triton
 from mx_kernels.ops import moe as ops
@@ -53,5 +54,4 @@ class Sweep:
     def save(self, table: tuning.Table, path: Path) -> None:
         problem = self.layer
         results = {m: {name: self._fastest(m, name) for name in self.gemms} for m in self.losses}
-        table.entries[problem.weights, problem.n, problem.k] = tuner.summarize(results, low="triton", default=0)
-        tuning.write(path, table)
+        record(path, table, (problem.weights, problem.n, problem.k), tuner.summarize(results, low="triton", default=0))
