@@ -181,7 +181,8 @@ def _fold(sources: list[_Source], layout: str | None, options: Options) -> tuple
         tiles, row_scales, changes = storage.fold(*source[1:])
         folded.append((tiles, row_scales))
         bad.update(_report(source.name, changes, layout != FOLDED, options))
-    layout, tensors = layout or (MIXED if bad else FOLDED), []
+    layout = layout or (MIXED if bad else FOLDED)
+    tensors: list[Tensor] = []
     for (tiles, scales), source in zip(folded, sources, strict=True):
         if layout == MIXED:
             scales = storage.mix(tiles, scales, source.payload, source.scales, sorted(bad), source.interleaved)
@@ -260,7 +261,12 @@ def prepare_experts(
     quantizes each token with its own scale unless ``activation_scales`` holds one for each of the two GEMMs' inputs.
     """
     return prepare_in_layout(
-        *(None, gate_up, gate_up_scales, down, down_scales, format),
+        None,
+        gate_up,
+        gate_up_scales,
+        down,
+        down_scales,
+        format,
         activation_scales=activation_scales,
         gate_up_bias=gate_up_bias,
         down_bias=down_bias,
