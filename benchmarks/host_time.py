@@ -56,13 +56,13 @@ def _rows(tokens: int, device: torch.device) -> Tensor:
 
 
 def lowered(format: str, tokens: int, device: torch.device) -> Calls:
-    """Each of our operators in an MLP block's graph after the pass, with the arguments that it gets there."""
+    """Each of our operators in an MLP block's graph after the pass, called as the generated code calls it."""
     found = {}
 
     class Recorder(torch.fx.Interpreter):
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
             if getattr(target, "namespace", None) == "mx_kernels":
-                found[f"lowered {target.overloadpacket.__name__}"] = functools.partial(target, *args, **kwargs)
+                found[f"lowered {target.overloadpacket.__name__}"] = functools.partial(target.body, *args, **kwargs)
             return super().call_function(target, args, kwargs)
 
     def compiler(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:

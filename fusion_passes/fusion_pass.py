@@ -15,7 +15,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 import mx_kernels
-from fusion_passes import fusion, lowering, patterns, sites
+from fusion_passes import codegen, fusion, lowering, patterns, sites
 from fusion_passes.graph import Editor
 from fusion_passes.report import Report
 from mx_kernels.backends import Problem
@@ -24,6 +24,8 @@ from mx_kernels.plan import dispatch, support, tuning
 from mx_kernels.plan import options as settings
 
 logger = logging.getLogger("fusion_passes")
+
+codegen.call_directly((*lowering.QUANTIZERS, mx_kernels.ops.gemm))
 
 
 @functools.cache

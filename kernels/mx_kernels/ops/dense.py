@@ -17,14 +17,16 @@ _library = torch.library.Library("mx_kernels", "DEF")
 
 
 def _define(body: Callable[..., Any], fake: Callable[..., Any], schema: str = "") -> Any:
-    """Registers ``body`` for every device, and returns the operator."""
+    """Registers ``body`` for every device, and returns the operator. Its ``body`` skips the dispatcher."""
     name = body.__name__.lstrip("_")
     _library.define(
         name + (schema or torch.library.infer_schema(body, mutates_args=())), tags=(torch.Tag.pt2_compliant_tag,)
     )
     _library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mx_kernels::{name}", fake, lib=_library)
-    return getattr(torch.ops.mx_kernels, name).default
+    operator = getattr(torch.ops.mx_kernels, name).default
+    operator.body = body
+    return operator
 
 
 def _refuse_gradient(grad: Tensor, size: list[int], dtype: torch.dtype, operator: str) -> Tensor:
