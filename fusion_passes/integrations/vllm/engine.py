@@ -100,6 +100,10 @@ def _load_model(
     if model_config.is_moe:
         moe.agree(model, torch.device(vllm_config.device_config.device))
     is_draft = bool(fusion.layouts)
+    if fusion.options.quantize and not is_draft:
+        from fusion_passes.integrations.vllm import remaining
+
+        remaining.quantize(model, fusion.options.quantize, vllm_config, fusion.options.strict)
     fusion.layouts.append(linear.layouts(model))
     if is_draft:
         return model

@@ -86,9 +86,9 @@ class _Kernel:
         engine = choice.engine_of(get_current_vllm_config())
         return quant_utils.kMxfp8Dynamic if engine.activations(cls.format) == "mxfp8" else quant_utils.kMxfp4Dynamic
 
-    def _prepared(self, layer: Any) -> Weight:
+    def _in_layout(self, layer: Any, payload: Tensor, scales: Tensor) -> Weight:
         """The first weight chooses the layout. Later ones must keep it, for the graphs that were compiled."""
-        engine, payload, scales = self.engine, layer.weight.data, layer.weight_scale.data.view(torch.uint8)
+        engine = self.engine
         if hasattr(layer, "mx_layout"):
             return prepare_in_layout(
                 layer.mx_layout, payload, scales, self.format, **dataclasses.asdict(engine.options)
@@ -100,17 +100,21 @@ class _Kernel:
         with parameters.ignoring_errors(engine.options) as options:
             return prepare_in_layout(layout, payload, scales, self.format, **options)
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        """Replaces this rank's shard with its prepared form."""
+    def prepare(self, layer: Any, payload: Tensor, scales: Tensor) -> Weight:
         # While vLLM loads, large cached blocks are not split, so a weight would keep all of one that was left over.
         torch.cuda.empty_cache()
-        weight = self._prepared(layer)
-        parameters.store(layer.weight, weight.data)
-        parameters.store(layer.weight_scale, weight.scales)
+        weight = self._in_layout(layer, payload, scales)
         layer.mx_layout = weight.layout
         dtype = getattr(layer, "params_dtype", torch.bfloat16)
         problem = Problem(self.engine.arch, self.format, self.activations, weight.n, weight.k, weight.layout, dtype)
         dispatch.buckets(problem, self.engine.options)  # reports a fallback now, at load
+        return weight
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Replaces this rank's shard with its prepared form."""
+        weight = self.prepare(layer, layer.weight.data, layer.weight_scale.data.view(torch.uint8))
+        parameters.store(layer.weight, weight.data)
+        parameters.store(layer.weight_scale, weight.scales)
 
     def apply_weights(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
         """``x`` is already quantized where it comes from vLLM's manual fusion table.
@@ -118,7 +122,7 @@ class _Kernel:
         Only a trace needs the operators. An eager call runs their bodies, and saves two trips through the dispatcher.
         """
         layout, traced = layer.mx_layout, torch.compiler.is_compiling()
-        quantize, gemm = (dense.quantize, dense.gemm) if traced else (dense._quantize, dense._gemm)
+        quantize, gemm = (dense.quantize, dense.gemm) if traced else (dense.quantize.body, dense.gemm.body)
         if isinstance(x, Tensor):
             (payload, scales), dtype = quantize(x, self.activations, "rceil", layout), x.dtype
         else:

@@ -14,6 +14,7 @@ logger = logging.getLogger("mx_kernels")
 
 GEMM_BACKENDS = ("auto", "cutedsl", "cutlass", "triton")
 FUSIONS = ("act", "norm", "moe", "epilogue")
+REMAINING_LAYERS = ("attention", "head")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Options:
     disable: tuple[str, ...] = ()
     strict: bool = False
     batch_invariant: bool = False
+    quantize: tuple[str, ...] = ()
 
     def to_json(self) -> str:
         """Every setting, so that ``from_json`` gives this object back in any environment."""
@@ -56,14 +58,14 @@ def _path(value: object) -> str | None:
     return None if value is None else jit.expand(os.fspath(value))
 
 
-def _fusions(value: object) -> tuple[str, ...]:
+def _names(choices: Sequence[str], value: object) -> tuple[str, ...]:
     names = (
         value if isinstance(value, Iterable) and not isinstance(value, str) else str(value).replace(",", " ").split()
     )
     try:
-        return tuple(sorted(set(map(_choice(FUSIONS), names))))
+        return tuple(sorted(set(map(_choice(choices), names))))
     except ValueError:
-        raise ValueError(f"is not a list of {', '.join(FUSIONS)}") from None
+        raise ValueError(f"is not a list of {', '.join(choices)}") from None
 
 
 def _switch(value: object) -> bool:
@@ -79,9 +81,10 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "tuning_table": _path,
     "cache_dir": _path,
     "activations": _choice(("auto", "mxfp8", "mxfp4")),
-    "disable": _fusions,
+    "disable": functools.partial(_names, FUSIONS),
     "strict": _switch,
     "batch_invariant": _switch,
+    "quantize": functools.partial(_names, REMAINING_LAYERS),
 }
 _VARIABLES = {name: f"MX_FUSION_{name.upper()}" for name in _PARSERS}
 
