@@ -242,7 +242,7 @@ def _gemm(
     return call(*tensors)
 
 
-quantize = _inference_operator(_quantize, _quantize_fake)
+quantize: Callable[..., reference.Quantized] = _inference_operator(_quantize, _quantize_fake)
 act_mul_and_quant = _inference_operator(_act_mul_and_quant, _act_mul_and_quant_fake)
 rms_norm_and_quant = _inference_operator(_rms_norm_and_quant, _rms_norm_and_quant_fake)
 add_rms_norm_and_quant = _inference_operator(_add_rms_norm_and_quant, _add_rms_norm_and_quant_fake)
