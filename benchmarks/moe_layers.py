@@ -130,8 +130,8 @@ class Checkpoint:
     def padded(self, hidden_step: int, intermediate_step: int) -> "Checkpoint":
         """An MX layer with zeros added, up to a multiple of each step."""
         old = self.shape
-        hidden = formats.ceil_div(old.hidden, hidden_step) * hidden_step
-        inner = formats.ceil_div(old.intermediate, intermediate_step) * intermediate_step
+        hidden = formats.round_up(old.hidden, hidden_step)
+        inner = formats.round_up(old.intermediate, intermediate_step)
         new, halves = replace(old, hidden=hidden, intermediate=inner), 1 + (old.gating.gated and not old.interleaved)
 
         def pad(name: str) -> Tensor:

@@ -20,6 +20,7 @@ from benchmarks import moe_gates
 from benchmarks.moe_layers import Checkpoint, Recipe
 from benchmarks.peers import humming_layer
 from mx_kernels.spec.experts import SILU
+from mx_kernels.spec.formats import ceil_div, round_up
 
 Run = Callable[..., Tensor]
 """Takes the tokens, the ids and the router's weights, or what its contender's ``inputs`` makes of them."""
@@ -215,7 +216,7 @@ def humming(checkpoint: Checkpoint, token_counts: Sequence[int], activation: dic
 
 def _routing_bits(ids: Tensor, experts: int) -> Tensor:
     """A bit for each expert of each token, laid out as the top-k kernel of ``triton_kernels`` leaves them."""
-    words = torch.zeros(-(-experts // 32), -(-len(ids) // 32) * 32, dtype=torch.int32, device=ids.device)
+    words = torch.zeros(ceil_div(experts, 32), round_up(len(ids), 32), dtype=torch.int32, device=ids.device)
     words.scatter_add_(0, ids.T.long() // 32, 1 << ids.T % 32)
     return words.view(torch.uint32).T[: len(ids)]
 

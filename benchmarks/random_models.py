@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import mx_kernels as mx
-from mx_kernels.models.stored import compressed_tensors
+from mx_kernels.models.stored import GPT_OSS, compressed_tensors
 from mx_kernels.spec.formats import BLOCK
 
 LLAMA_8B = {
@@ -54,15 +54,7 @@ GPT_OSS_20B = {
     },
     "rms_norm_eps": 1e-5,
     "dtype": "bfloat16",
-    "quantization_config": {
-        "quant_method": "mxfp4",
-        "modules_to_not_convert": [
-            "model.layers.*.self_attn",
-            "model.layers.*.mlp.router",
-            "model.embed_tokens",
-            "lm_head",
-        ],
-    },
+    "quantization_config": GPT_OSS,
 }
 DEVIATION = 0.02
 

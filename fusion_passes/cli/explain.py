@@ -57,9 +57,8 @@ def _describe(layer: Placed, model: Model, fusion: _PassForArch) -> str:
             model.config, model.ranks, model.expert_parallel, weights, arch, torch.bfloat16, options
         )[-1]
         chosen = dispatch.choose(shard, options)
-        low = f"{chosen.low.name} up to {chosen.low_m_max} tokens an expert, then " * bool(chosen.low_m_max)
         sizes = f"{shard.experts} experts of H={shard.hidden} I={shard.intermediate}, top {shard.top_k}"
-        how = f"{sizes}, {families.activation(model.config)}: fused_experts on {low}{chosen.high.name}"
+        how = f"{sizes}, {families.activation(model.config)}: fused_experts on {chosen.for_experts()}"
     elif shape := layer.linear.shape:
         how = str(
             Gemm(*shape, fusion.buckets(Problem(arch, weights, activations, *shape, "row_major"), options), "auto")

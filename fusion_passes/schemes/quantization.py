@@ -8,13 +8,8 @@ from collections.abc import Iterator, Sequence
 from fusion_passes.schemes import dialects
 from fusion_passes.schemes.dialects import Config, Dialect, Projection
 from fusion_passes.schemes.scheme import UNQUANTIZED, Scheme
+from mx_kernels.models.names import JOINED
 
-JOINED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
-}
-"""vLLM's layers that hold several of a checkpoint's matrices."""
 _ROOTS = ("language_model.model.", "model.language_model.", "model.", "backbone.")
 """What comes before ``layers`` in a multimodal model, in vLLM and in transformers, and in text models."""
 

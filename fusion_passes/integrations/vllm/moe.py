@@ -24,15 +24,11 @@ from fusion_passes.schemes import Refusal
 from mx_kernels.backends.hopper.experts import mixed_width
 from mx_kernels.ops.experts import Experts, mx_layout, prepare_in_layout, problem_of
 from mx_kernels.plan import dispatch
-from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, ceil_div
+from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, round_up
 
 logger = logging.getLogger("fusion_passes")
 
 _MethodBase: Any = hooks.find(compat.METHOD_BASE)
-
-
-def _in_whole_blocks(size: int) -> int:
-    return ceil_div(size, BLOCK) * BLOCK
 
 
 class _Method(_MethodBase):
@@ -50,7 +46,7 @@ class _Method(_MethodBase):
         self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: Any, moe_parallel_config: Any
     ) -> tuple[int, int]:
         """Leaves out the padding that vLLM's kernel needs, and keeps that of the exchange between ranks."""
-        sizes = hidden_size, _in_whole_blocks(intermediate_size_per_partition)
+        sizes = hidden_size, round_up(intermediate_size_per_partition, BLOCK)
         return _MethodBase.maybe_roundup_sizes(self, *sizes, act_dtype, moe_parallel_config)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
@@ -166,7 +162,7 @@ def _refusal(engine: choice.Engine, layer: Any, method: Any) -> Refusal | None:
     requested = compat.requested_activations(engine.config, layer, layer.layer_name, "moe")
     scheme, shard = _scheme(engine, layer, format), moe.intermediate_size_per_partition
     if moe.activation.value == INTERLEAVED and "Online" not in name:  # gpt-oss's loader shards in whole blocks.
-        shard = _in_whole_blocks(shard)
+        shard = round_up(shard, BLOCK)
     by_rule = schemes.experts_refusal(
         engine.scheme_as_asked(scheme, requested),
         engine.arch,
@@ -226,10 +222,8 @@ def agree(model: nn.Module, device: torch.device) -> None:
 
 
 def _describe(method: _Method) -> str:
-    buckets = method.mx_buckets
-    low = f"{buckets.low.name} up to {buckets.low_m_max} tokens an expert, then " if buckets.low_m_max else ""
     exact = ", and on triton for experts that fold badly" if method.mx_experts.layer.mx_layout == MIXED else ""
-    return f"run fused_experts on {low}{buckets.high.name}{exact}"
+    return f"run fused_experts on {method.mx_buckets.for_experts()}{exact}"
 
 
 def report(model: nn.Module, fusion: VllmFusionPass) -> None:

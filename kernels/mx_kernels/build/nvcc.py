@@ -11,15 +11,13 @@ _FLAGS = (
 )
 
 
-def build(
-    name: str, source: Path, headers: Iterable[Path], defines: Mapping[str, object], flags: Iterable[str] = ()
-) -> jit.Build:
+def build(name: str, source: Path, headers: Iterable[Path], defines: Mapping[str, object]) -> jit.Build:
     """A library of ``source``, which may include CUTLASS and ``headers``, each by its bare name.
 
     Its key holds no path and no compiler, so a cache serves any machine whose driver runs its major release of CUDA.
     """
     nvcc, cutlass, headers = str(machine.nvcc()), Path(str(machine.cutlass_headers())), tuple(headers)
-    flags = (*_FLAGS, *(f"-D{macro}={value}" for macro, value in defines.items()), *flags)
+    flags = (*_FLAGS, *(f"-D{macro}={value}" for macro, value in defines.items()))
     includes = (f"-I{folder}" for folder in dict.fromkeys([cutlass, *(each.parent for each in headers)]))
     # NVIDIA's wheels keep the run-time library where nvcc does not look.
     libraries = Path(nvcc).parent.parent / "lib"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mx_kernels import ops
+from mx_kernels.backends.hopper.experts import gate_first
 from mx_kernels.holder import Holder, Prepared, Tensors
 from mx_kernels.models import selection
 from mx_kernels.models.gates import gating_of
@@ -112,12 +113,8 @@ def refusal(module: Any) -> str | None:
     return None if gating_of(module) else "its gate is not one that fused_experts has"
 
 
-def gate_first(rows: Tensor) -> Tensor:
-    """``[E, 2I, ...]`` whose gate and up rows alternate, with the gate's first."""
-    return rows.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-
-
 def interleave(rows: Tensor) -> Tensor:
+    """Undoes ``gate_first``."""
     return rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
 
 

@@ -14,6 +14,12 @@ from torch import Tensor, nn
 from mx_kernels.models import files, selection
 
 EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
+JOINED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
+"""vLLM's layers that hold several of a checkpoint's matrices."""
 _ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(\w+)\.weight")
 _PARTS = dict(zip((*EXPERT_NAMES, "w1", "w3", "w2"), EXPERT_NAMES * 2, strict=True))
 

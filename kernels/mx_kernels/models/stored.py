@@ -14,7 +14,7 @@ from mx_kernels.models.names import EXPERT_NAMES, Matrix
 from mx_kernels.spec import formats
 
 _FORMATS = {"mxfp8": "mxfp8-quantized", "mxfp4": "mxfp4-pack-quantized"}
-_GPT_OSS = {
+GPT_OSS = {
     "quant_method": "mxfp4",
     "modules_to_not_convert": [
         "model.layers.*.self_attn",
@@ -87,7 +87,7 @@ def quantization_config(model: Any, chosen: dict[str, str], plain: dict[str, str
                 "the loaders of gpt-oss read only MXFP4 in every layer's experts and nowhere else; quantize it with "
                 "--weights mxfp4 --only experts, or with weights='mxfp4', experts=True, ignore='self_attn.*'"
             )
-        return _GPT_OSS
+        return GPT_OSS
     dense, experts = ({each for name, each in chosen.items() if (name in stacks) == kind} for kind in (False, True))
     if len(dense) > 1 or len(experts) > 1:
         raise ValueError("a checkpoint has one format for its linear layers and one for its experts; these are mixed")

@@ -16,13 +16,12 @@ from tqdm import tqdm
 
 from mx_kernels import ops
 from mx_kernels.models import files, selection, stored
-from mx_kernels.models.names import EXPERT_NAMES, Matrix, Names, read_skeleton
+from mx_kernels.models.names import EXPERT_NAMES, JOINED, Matrix, Names, read_skeleton
 from mx_kernels.spec import checks, formats
 
 logger = logging.getLogger("mx_kernels")
 
 _PIECE = 1 << 22
-_FUSED_BY_VLLM = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
 
 
 @dataclass
@@ -93,7 +92,7 @@ def _warn(names: Names, chosen: dict[str, Matrix], left: dict[str, str], expert_
     """Says which loaders will not take the result."""
     for matrix in chosen.values():
         parent, _, name = matrix.layer.rpartition(".")
-        others = [f"{parent}.{each}" for group in _FUSED_BY_VLLM if name in group for each in group]
+        others = [f"{parent}.{each}" for group in JOINED.values() if name in group for each in group]
         if other := next((each for each in others if each in left), None):
             logger.warning(
                 "vLLM will refuse this checkpoint: it joins %s with %s, which is not MX", matrix.layer, other

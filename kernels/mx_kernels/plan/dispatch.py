@@ -52,6 +52,11 @@ class Buckets:
     def fell_back(self) -> bool:
         return bool(self.passed_over)
 
+    def for_experts(self) -> str:
+        """In words, where M is the mean tokens for an expert."""
+        low = f"{self.low.name} up to {self.low_m_max} tokens an expert, then " if self.low_m_max else ""
+        return low + self.high.name
+
 
 def _describe(problem: Problem) -> str:
     return f"{problem.weights} weights of N={problem.n}, K={problem.k} on {problem.arch}"
