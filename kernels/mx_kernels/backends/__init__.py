@@ -7,6 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from mx_kernels.spec.experts import Gating
+
 DTYPE_CODES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 """How the Hopper kernels are told a dtype at run time; 0 is an absent tensor."""
 
@@ -36,6 +38,19 @@ class Problem:
     k: int
     weight_layout: str
     out_dtype: torch.dtype = torch.bfloat16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fused(Problem):
+    """A GEMM that takes on the step after it or the one before. A backend that can has ``fuses(problem)``.
+
+    That returns the range of M in which the fused kernel is the faster, which may be empty, and needs no GPU.
+    """
+
+    gating: Gating | None = None
+    """The weight's first N / 2 rows are the gate and the rest are up, and ``out`` is their ``[M, N / 2]`` product."""
+    rounding: str | None = None
+    """The payload is still in ``out_dtype``, its scales are not read, and the kernel quantizes it to MXFP8 like this."""
 
 
 @dataclass(slots=True)
