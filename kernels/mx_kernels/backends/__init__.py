@@ -50,7 +50,7 @@ class Fused(Problem):
     gating: Gating | None = None
     """The weight's first N / 2 rows are the gate and the rest are up, and ``out`` is their ``[M, N / 2]`` product."""
     rounding: str | None = None
-    """The payload is still in ``out_dtype``, its scales are not read, and the kernel quantizes it to MXFP8 like this."""
+    """The payload is still in ``out_dtype``, its scales are not read, and the kernel rounds it to MXFP8 like this."""
 
 
 @dataclass(slots=True)
