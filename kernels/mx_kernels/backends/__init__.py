@@ -69,6 +69,13 @@ class Operands:
     bias: torch.Tensor | None
     out: torch.Tensor
 
+    def run(self, bind: Callable[[int, torch.dtype | None], "Direct"]) -> None:
+        """Launches what ``bind`` gives for this M and the bias's dtype."""
+        bias = self.bias
+        inputs = (each.data_ptr() for each in (self.payload, self.scales, self.weight, self.weight_scales))
+        launch = bind(len(self.out), None if bias is None else bias.dtype)
+        launch(*inputs, 0 if bias is None else bias.data_ptr(), self.out.data_ptr())
+
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor that starts on a 16-byte boundary."""
@@ -106,6 +113,8 @@ def on_device(device: torch.device, function: Callable[..., _Result]) -> Callabl
 
 Launcher = Callable[[Any], None]
 """Runs one call: ``Operands`` for a dense layer."""
+Direct = Callable[[int, int, int, int, int, int], None]
+"""Runs one call of a dense layer, given the addresses of its ``Operands`` in their order. No bias is address 0."""
 
 
 class Backend(Protocol):
@@ -117,7 +126,11 @@ class Backend(Protocol):
 
 
 class Tunable(Protocol):
-    """``Gemm(problem, options, device)``, which loads all its kernels. Its tiles are frozen dataclasses of integers."""
+    """``Gemm(problem, options, device)``, which loads all its kernels. Its tiles are frozen dataclasses of integers.
+
+    A dense one also has ``bind(tile, m, bias_dtype)``, which gives a ``Direct`` for an ``out`` whose width is a
+    multiple of 8. Compiled code calls only that, so it should do nothing that ``bind`` could have done.
+    """
 
     problem: Problem
     device: torch.device

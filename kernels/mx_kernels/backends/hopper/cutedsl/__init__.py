@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from mx_kernels.backends import DTYPE_CODES, Operands, Problem, Settings, stream_getter
+from mx_kernels.backends import DTYPE_CODES, Direct, Operands, Problem, Settings, stream_getter
 from mx_kernels.backends.hopper.cutedsl import tiles
 from mx_kernels.backends.hopper.cutedsl.tiles import Tile
 from mx_kernels.build import jit
@@ -64,18 +64,14 @@ class Gemm:
     def candidates(self, m: int) -> list[Tile]:
         return tiles.candidates(self.problem, m, self.sms)
 
+    def bind(self, tile: Tile, m: int, bias_dtype: torch.dtype | None) -> Direct:
+        kernel, stream, pointer = self.kernels[tile.tokens], self.stream, ctypes.c_void_p
+        code, sizes = DTYPE_CODES[bias_dtype] if bias_dtype else 0, (m, self.problem.n, *self.constants(tile))
+
+        def launch(x: int, x_scales: int, weight: int, weight_scales: int, bias: int, out: int) -> None:
+            kernel(x, x_scales, weight, weight_scales, bias, code, out, *sizes, pointer(stream()))
+
+        return launch
+
     def run(self, tile: Tile, call: Operands) -> None:
-        bias, (m, n) = call.bias, call.out.shape
-        self.kernels[tile.tokens](
-            call.payload.data_ptr(),
-            call.scales.data_ptr(),
-            call.weight.data_ptr(),
-            call.weight_scales.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            0 if bias is None else DTYPE_CODES[bias.dtype],
-            call.out.data_ptr(),
-            m,
-            n,
-            *self.constants(tile),
-            ctypes.c_void_p(self.stream()),
-        )
+        call.run(functools.partial(self.bind, tile))

@@ -1,10 +1,11 @@
 """The high-M Hopper GEMM of ``csrc``, as the backend of dense layers."""
 
+import dataclasses
 import functools
 
 import torch
 
-from mx_kernels.backends import DTYPE_CODES, Operands, Problem, Settings
+from mx_kernels.backends import DTYPE_CODES, Direct, Operands, Problem, Settings
 from mx_kernels.backends.hopper.cutlass import library, tiles
 from mx_kernels.backends.hopper.cutlass.library import Variant
 from mx_kernels.backends.hopper.cutlass.tiles import BAND, Tile
@@ -26,7 +27,7 @@ class Gemm:
     def __init__(self, problem: Problem, options: Settings, device: torch.device) -> None:
         self.problem, self.device = problem, device
         loaded = library.load(_variants(problem), options, device)
-        self.kernels = {tokens: kernel.launch for tokens, kernel in zip(tiles.TOKENS, loaded, strict=True)}
+        self.kernels = {tokens: kernel.bind for tokens, kernel in zip(tiles.TOKENS, loaded, strict=True)}
         self.capacities = loaded[-1].capacities  # the same for every variant, since each fills a multiprocessor
         self.sizes = functools.lru_cache(maxsize=1024)(self._sizes)
 
@@ -45,13 +46,13 @@ class Gemm:
         grid = m, round_up(n, 8), clusters, BAND // tile.tokens, True
         return *grid, DTYPE_CODES[self.problem.out_dtype], n, k, n, False, tile.pair, tile.split, 0.0, 0.0, 0.0
 
+    def bind(self, tile: Tile, m: int, bias_dtype: torch.dtype | None) -> Direct:
+        code = DTYPE_CODES[bias_dtype] if bias_dtype else 0
+        return self.kernels[tile.tokens](0, 0, 0, code, 0, *self.sizes(tile, m))
+
     def run(self, tile: Tile, call: Operands) -> None:
-        bias, (m, n) = call.bias, call.out.shape
-        out = call.out if n % 8 == 0 else call.out.new_empty(m, round_up(n, 8))
-        self.kernels[tile.tokens](
-            *(call.payload.data_ptr(), call.scales.data_ptr(), call.weight.data_ptr(), call.weight_scales.data_ptr()),
-            *(0 if bias is None else bias.data_ptr(), out.data_ptr(), 0, 0, 0),
-            *(0 if bias is None else DTYPE_CODES[bias.dtype], 0, *self.sizes(tile, m)),
-        )
-        if out is not call.out:
-            call.out.copy_(out[:, :n])
+        m, n = call.out.shape
+        padded = call if n % 8 == 0 else dataclasses.replace(call, out=call.out.new_empty(m, round_up(n, 8)))
+        padded.run(functools.partial(self.bind, tile))
+        if padded is not call:
+            call.out.copy_(padded.out[:, :n])

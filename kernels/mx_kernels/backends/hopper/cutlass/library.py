@@ -2,17 +2,19 @@
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from mx_kernels.backends import Settings, stream_getter
+from mx_kernels.backends import Direct, Settings, stream_getter
 from mx_kernels.backends.hopper import layout
 from mx_kernels.build import jit, nvcc
 
 _SOURCES = Path(__file__).with_name("csrc")
+_OPERANDS = struct.Struct("6P")
 
 
 class Variant(NamedTuple):
@@ -34,6 +36,8 @@ class Variant(NamedTuple):
 class Kernel(NamedTuple):
     launch: Callable[..., None]
     """Takes the fields of ``layout.ARGUMENTS``, and launches on the current stream."""
+    bind: Callable[..., Direct]
+    """Takes the fields that follow ``out``, and packs them once."""
     capacities: tuple[int, ...]
     """How many clusters of each size from 1 to 8 the device runs at once."""
 
@@ -51,7 +55,17 @@ def _load(path: Path, device: torch.device) -> Kernel:
     gemm.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
     with torch.cuda.device(device):
         _check(library.mx_load(capacities))
-    return Kernel(lambda *arguments: _check(gemm(pack(*arguments), stream())), tuple(capacities))
+
+    def bind(*fields: float) -> Direct:
+        start, rest = _OPERANDS.pack, pack(0, 0, 0, 0, 0, 0, *fields)[_OPERANDS.size :]
+
+        def launch(*addresses: int) -> None:
+            if message := gemm(start(*addresses) + rest, stream()):
+                _check(message)
+
+        return launch
+
+    return Kernel(lambda *arguments: _check(gemm(pack(*arguments), stream())), bind, tuple(capacities))
 
 
 def load(variants: Iterable[Variant], options: Settings, device: torch.device) -> list[Kernel]:
