@@ -5,13 +5,15 @@ limit is the time to read the active experts, or to do their arithmetic, on an H
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import json
 import math
 import multiprocessing
+import os
 import sys
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,8 @@ from mx_kernels.spec import formats
 
 BATCH_SIZES = (2, 8, 32, 128, 512, 1024, 4096, 16384)
 FAMILY_BATCH_SIZES = (1, 8, 32, 128, 512, 2048, 8192)
+
+State = MutableMapping[Any, Any]
 
 
 def _named(text: str, *groups: Sequence[str]) -> str:
@@ -71,7 +75,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--per-out-ch-opts", type=_switch, help="FP8: a scale a weight row, or one an expert (default: false)")
     add("--routing", choices=list(ROUTINGS), help="default: uniform, or with --families both")
     add("--only", choices=[*moe_peers.OURS, *peers], help="'ours' takes the backend that a user's call would")
-    parser.add_argument("--jobs", type=arguments.positive, help="first build all the kernels, in this many processes")
+    parser.add_argument(
+        "--jobs", type=arguments.positive, default=1, help="processes that set layers up at once, then time in turn"
+    )
     parser.add_argument("--build-gib", type=arguments.positive, default=36, help="GPU memory for those jobs' layers")
     parser.add_argument("--build-only", action="store_true", help="fill the kernel caches, and time nothing")
     parser.add_argument("--output", type=Path, help="a JSON file for the results")
@@ -111,7 +117,7 @@ def layers(args: argparse.Namespace) -> list[Layer]:
                 moe_models.shards(model, tp), recipes(args, "fp8" if in_fp8 else FAMILIES[model].format)
             )
             found += [Layer(model, tp, shape, recipe) for shape, recipe in each]
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _row(cell: dict[str, Any]) -> str:
@@ -120,68 +126,131 @@ def _row(cell: dict[str, Any]) -> str:
     return f"{cell['tokens']:8}{times}{cell['limit']:10.1f}{ratio}".replace("nan", "NaN")
 
 
-def run(args: argparse.Namespace, device: torch.device, state: MutableMapping[Any, Any] | None = None) -> None:
-    """Times the cells that ``state`` does not hold yet, and keeps there what a new process would need to go on."""
-    state, gpu = {} if state is None else state, torch.cuda.get_device_name(device)
-    table = args.tune and tuning.to_extend(args.tune, machine.device_arch(device), gpu)
-    cells, pending = list(state.get("cells", ())), list(itertools.product(args.routing, args.batch_size))
-    for index, layer in enumerate(layers(args)):
-        if not (left := pending[max(0, len(cells) - index * len(pending)) :]):
-            continue
-        bench = Bench(layer, device, args.only, args.batch_size, state)
-        sweep = table and moe_tuning.Sweep(bench.checkpoint, bench.copies, *random_tokens(1, layer.shape, device))
-        notes: dict[tuple[str, str], None] = {}
-        for routing, group in itertools.groupby(left, lambda each: each[0]):
-            print(f"\n{layer}; {routing} routing")
-            print(f"{'tokens':>8}" + "".join(f"{name:>16}" for name in bench.names) + f"{'limit':>10} peer/ours")
-            for _, tokens in group:
-                batches = bench.batches(tokens, routing)
-                cells.append(cell := bench.measure(batches) | {"routing": routing})
-                state["cells"] = cells
-                if args.output:
-                    args.output.write_text(json.dumps({"gpu": gpu, "cells": cells}, indent=1))
-                time_all = functools.partial(bench.time_all, batches=batches)
-                print(_row(cell) + ("   | " + sweep.measure(tokens, time_all) if sweep else ""), flush=True)
-                notes |= dict.fromkeys(cell["skipped"].items())
-                del time_all
-        for name, reason in notes:
-            print(f"NaN for {name}: {reason}", flush=True)
-        if sweep:
-            sweep.save(table, args.tune)
-        del bench, sweep, batches
+def _benches(
+    args: argparse.Namespace, device: torch.device, state: State, share: slice
+) -> Iterator[tuple[Bench, list[tuple[str, int]]]]:
+    """Each layer with cells that ``state`` does not hold yet, and those cells' routings and sizes."""
+    done, pending = state.get("done", {}), list(itertools.product(args.routing, args.batch_size))
+    for layer in layers(args)[share]:
+        if left := pending[done.get(layer, 0) :]:
+            yield Bench(layer, device, args.only, args.batch_size, state), left
+
+
+def _time(args: argparse.Namespace, bench: Bench, left: list[tuple[str, int]], table: Any) -> None:
+    layer, state, gpu = bench.layer, bench.state, torch.cuda.get_device_name(bench.device)
+    cells, done = list(state.get("cells", ())), dict(state.get("done", {}))
+    sweep = table and moe_tuning.Sweep(bench.checkpoint, bench.copies, *random_tokens(1, layer.shape, bench.device))
+    notes: dict[tuple[str, str], None] = {}
+    for routing, group in itertools.groupby(left, lambda each: each[0]):
+        print(f"\n{layer}; {routing} routing")
+        print(f"{'tokens':>8}" + "".join(f"{name:>16}" for name in bench.names) + f"{'limit':>10} peer/ours")
+        for _, tokens in group:
+            torch.manual_seed(tokens)
+            batches = bench.batches(tokens, routing)
+            cells.append(cell := bench.measure(batches) | {"routing": routing})
+            done[layer] = done.get(layer, 0) + 1
+            state.update({"cells": cells, "done": done})
+            if args.output:
+                args.output.write_text(json.dumps({"gpu": gpu, "cells": cells}, indent=1))
+            time_all = functools.partial(bench.time_all, batches=batches)
+            print(_row(cell) + ("   | " + sweep.measure(tokens, time_all) if sweep else ""), flush=True)
+            notes |= dict.fromkeys(cell["skipped"].items())
+    for name, reason in notes:
+        print(f"NaN for {name}: {reason}", flush=True)
+    if sweep:
+        sweep.save(table, args.tune)
+
+
+def run(
+    args: argparse.Namespace,
+    device: torch.device,
+    state: State | None = None,
+    share: slice = slice(None),
+    wait: Callable[[list[Bench]], None] | None = None,
+) -> None:
+    """Keeps in ``state`` what a new process would need to go on. With ``wait``, all set-up comes before that call."""
+    work = _benches(args, device, {} if state is None else state, share)
+    if wait:
+        ready = list(work)
+        wait([bench for bench, _ in ready])
+        work = (ready.pop(0) for _ in range(len(ready)))
+    table = args.tune and tuning.to_extend(args.tune, machine.device_arch(device), torch.cuda.get_device_name(device))
+    for bench, left in work:
+        _time(args, bench, left, table)
+        del bench
         torch.cuda.empty_cache()
 
 
-def _run_on_the_gpu(args: argparse.Namespace, state: MutableMapping[Any, Any]) -> None:
-    print(f"{torch.cuda.get_device_name()}, microseconds")
+def _run_on_the_gpu(args: argparse.Namespace, *rest: Any) -> None:
+    run(args, torch.device("cuda", torch.cuda.current_device()), *rest)
+
+
+def _work(
+    target: Any, args: argparse.Namespace, state: State, share: slice, turn: Any = None, room: Any = None
+) -> None:
+    def wait(benches: list[Bench]) -> None:
+        for bench in benches:
+            for name, contender in bench.contenders.items():
+                with bench.attempt([name], {}):  # timing meets a failure again
+                    moe_build.warm(bench.layer, contender, args.batch_size, room, bench.device)
+        torch.cuda.empty_cache()
+        turn.send("ready")
+        turn.recv()
+
+    if turn:
+        moe_build.share_the_cores()
     try:
-        run(args, torch.device("cuda", torch.cuda.current_device()), state)
+        target(args, state, share, wait if turn else None)
     except ContextLost as failure:
         sys.exit(str(failure))
+    os._exit(0)  # the next process is waiting, and Python takes seconds to wind torch down
 
 
 def supervise(args: argparse.Namespace, target: Any = _run_on_the_gpu) -> None:
-    """A kernel that faults takes its process's CUDA context along. A new process goes on, without it on that layer."""
+    """Processes set up their shares of the layers at once. Then each times its own, while the others sleep.
+
+    A kernel that faults takes its process's CUDA context along. A new process goes on, without it on that layer.
+    """
+    count, room = len(layers(args)), moe_build.Room(args.build_gib << 30)
+    edges = [count * job // min(args.jobs, count) for job in range(min(args.jobs, count) + 1)]
     with multiprocessing.get_context("fork").Manager() as manager:
         state = manager.dict()
-        while True:
-            process = multiprocessing.get_context("spawn").Process(target=target, args=(args, state))
+
+        def start(share: slice, *more: Any) -> Any:
+            process = moe_build.CONTEXT.Process(target=_work, args=(target, args, state, share, *more))
             process.start()
-            process.join()
-            if not process.exitcode:
-                return
-            if not (suspects := state.pop("running", None)):
-                sys.exit(f"the benchmark's process ended with status {process.exitcode}")
-            state.update(dict.fromkeys(suspects, f"its process ended with status {process.exitcode}"))
+            return process
+
+        workers = []
+        for share in itertools.starmap(slice, itertools.pairwise(edges)):
+            ours, theirs = moe_build.CONTEXT.Pipe()
+            workers.append((start(share, *((theirs, room) if args.jobs > 1 else ())), share, ours))
+            theirs.close()
+        try:
+            for *_, turn in workers:
+                turn.poll(None)  # it is ready, or has gone
+            for process, share, turn in workers:
+                with contextlib.suppress(OSError):
+                    turn.send("go")
+                while process.join() or process.exitcode:
+                    ended = f"process ended with status {process.exitcode}"
+                    if not (suspects := state.pop(process.pid, None)):
+                        sys.exit(f"the benchmark's {ended}")
+                    state.update(dict.fromkeys(suspects, f"its {ended}"))
+                    process = start(share)
+        finally:
+            for process, *_ in workers:
+                process.kill()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU")
-    if args.jobs or args.build_only:
-        moe_build.build(layers(args), args.only, args.batch_size, args.jobs or 1, args.build_gib << 30)
-    if not args.build_only:
+    if args.build_only:
+        moe_build.build(layers(args), args.only, args.batch_size, args.jobs, moe_build.Room(args.build_gib << 30))
+    else:
+        print(f"{torch.cuda.get_device_name()}, microseconds", flush=True)
         supervise(args)
 
 

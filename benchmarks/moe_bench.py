@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import math
+import os
 import statistics
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +25,8 @@ ROUTINGS = {"uniform": 0.0, "skewed": 0.5}
 """Under the skew, the busiest of 32 experts gets about 3 times the mean, and the busiest of 128 about 6 times."""
 BYTES_PER_MICROSECOND, FLOP_PER_MICROSECOND = 3.1e6, 1.45e9
 """What an H100 sustains, in reads and in FP8 arithmetic."""
+GRAPH_MICROSECONDS = 1500
+"""A graph that takes this long needs no more calls: its launch is lost in it, and it reads many times L2."""
 CHECKED_TOKENS = 4
 MAX_ERROR = 0.08
 """Against the recipe's reference or the exact result, since peers round in their own ways. FP8 costs about 0.045."""
@@ -83,9 +87,9 @@ def _calls(runs: list[Run], batches: Sequence[tuple[Any, ...]]) -> Calls:
 
 
 class Bench:
-    """One that fails gets NaN and a reason, and the others go on. Weights are laid out only while they are timed.
+    """One that fails gets NaN and a reason, and the others go on. Weights are not laid out until they are timed.
 
-    ``state`` is told who is "running", and names under ``(layer, name)`` those that ended an earlier process.
+    ``state`` is told who is running in each process, by its id. Under ``(layer, name)`` it names those that ended one.
     """
 
     def __init__(
@@ -103,25 +107,30 @@ class Bench:
         self.skipped = {name: state[layer, name] for name in builders if (layer, name) in state}
         self.contenders: dict[str, Contender] = {}
         for name in (each for each in builders if each not in self.skipped):
-            with self._attempt([name], self.skipped):
+            with self.attempt([name], self.skipped):
                 self.contenders[name] = builders[name](self.checkpoint, token_counts)
-        self.at_once = max(1, int(min(len(builders), _room(device) / (self.copies * layer.bytes))))
+        self.loaded: dict[str, list[Run]] = {}
+
+    @functools.cached_property
+    def at_once(self) -> int:
+        return max(1, int(min(len(self.names), _room(self.device) / (self.copies * self.layer.bytes))))
 
     @contextlib.contextmanager
-    def _attempt(self, names: list[str], skipped: dict[str, str]) -> Iterator[None]:
-        self.state["running"] = [(self.layer, name) for name in names]
+    def attempt(self, names: list[str], skipped: dict[str, str]) -> Iterator[None]:
+        self.state[os.getpid()] = [(self.layer, name) for name in names]
         try:
             yield
             torch.ones(1, device=self.device).item()
         except Exception as failure:
             skipped |= dict.fromkeys(names, reason(failure, self.device))
-        self.state["running"] = None
+        self.state[os.getpid()] = None
 
     def batches(self, tokens: int, routing: str = "uniform") -> list[Batch]:
-        """Each is routed anew, so that successive calls read other experts. A call of a teraflop needs no company."""
-        shape = self.layer.shape
-        count = max(self.copies, 16 if tokens <= 32 else 3 if 2 * tokens * shape.top_k * shape.elements < 1e12 else 1)
-        return [random_tokens(tokens, shape, self.device, skew=ROUTINGS[routing]) for _ in range(count)]
+        """Each is routed anew, so that successive calls read other experts."""
+        draw = functools.partial(random_tokens, tokens, self.layer.shape, self.device, skew=ROUTINGS[routing])
+        first = draw()
+        enough = math.ceil(GRAPH_MICROSECONDS / max(self.layer.limits([first]).values()))
+        return [first, *(draw() for _ in range(max(self.copies, min(enough, 16 if tokens <= 32 else 3)) - 1))]
 
     def checker(self, batch: Batch) -> Callable[[Tensor], None]:
         """Raises if a result for this batch is wrong. It may have padding."""
@@ -153,15 +162,17 @@ class Bench:
     ) -> dict[str, float]:
         graphs, calls, times = {}, {}, {}
         for name in names:
-            with self._attempt([name], skipped):
-                load, inputs = self.contenders[name]
-                calls[name] = _calls([load() for _ in range(self.copies)], [inputs(*each) for each in batches])
+            with self.attempt([name], skipped):
+                load, inputs, _ = self.contenders[name]
+                if name not in self.loaded:
+                    self.loaded[name] = [load() for _ in range(self.copies)]
+                calls[name] = _calls(self.loaded[name], [inputs(*each) for each in batches])
                 for call in calls[name][1 : self.copies]:
                     call()
                 check(calls[name][0]())
                 graphs[name] = timing.capture(calls[name])
                 graphs[name].replay()
-        with self._attempt(timed := [name for name in graphs if name not in skipped], skipped):
+        with self.attempt(timed := [name for name in graphs if name not in skipped], skipped):
             times = self.time({name: graphs[name] for name in timed}, len(batches)) if timed else {}
         return times
 
@@ -172,8 +183,9 @@ class Bench:
         times: dict[str, float] = {}
         for start in range(0, len(names), self.at_once):
             times |= self._time_together(names[start : start + self.at_once], batches, check, skipped)
-            if layer.bytes > 2 << 30:  # a capture cannot take memory back from the allocator's cache
-                torch.cuda.empty_cache()
+            if len(names) > self.at_once:
+                self.loaded.clear()
+                torch.cuda.empty_cache()  # a capture cannot take memory back from the allocator's cache
         ours = next((times[name] for name in moe_peers.OURS if name in times), None)
         peer = min(times.keys() - moe_peers.OURS.keys(), key=times.__getitem__, default=None)
         limits = layer.limits(batches)

@@ -1,4 +1,4 @@
-"""Fills every contender's kernel cache on disk, in several processes that share the GPU."""
+"""Builds the contenders' kernels before any timing, in several processes that share the GPU."""
 
 import contextlib
 import multiprocessing
@@ -12,21 +12,22 @@ import torch
 from benchmarks import moe_peers
 from benchmarks.moe_bench import Layer, reason
 from benchmarks.moe_layers import random_tokens
+from benchmarks.moe_peers import Contender
 
-_CONTEXT = multiprocessing.get_context("spawn")
+CONTEXT = multiprocessing.get_context("spawn")
 
 
-class _Room:
+class Room:
     """GPU memory that processes wait for. One that asks for more than there is gets it all."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.free, self.changed = size, _CONTEXT.RawValue("q", size), _CONTEXT.Condition()
+        self.size, self.free, self.changed = size, CONTEXT.RawValue("q", size), CONTEXT.Condition()
 
     @contextlib.contextmanager
     def take(self, size: int) -> Iterator[None]:
         size = min(size, self.size)
         with self.changed:
-            self.changed.wait_for(lambda: self.free.value >= size, timeout=300)  # its holder may have been killed
+            self.changed.wait_for(lambda: self.free.value >= size, timeout=120)  # its holder may have been killed
             self.free.value -= size
         try:
             yield
@@ -36,40 +37,59 @@ class _Room:
                 self.changed.notify_all()
 
 
-def _build(layer: Layer, name: str, token_counts: Sequence[int], room: _Room, device: torch.device) -> None:
-    shape = layer.shape
-    load, inputs = moe_peers.contenders(layer.recipe)[name](layer.checkpoint(device), token_counts)
+def share_the_cores() -> None:
+    """Otherwise each process starts a compiler on every core."""
+    torch.set_num_threads(1)
+    os.environ.setdefault("HUMMING_MAX_PARALLEL_BUILD_WORKERS", "2")
+
+
+def warm(layer: Layer, contender: Contender, token_counts: Sequence[int], room: Room, device: torch.device) -> None:
+    """Runs it once at each size, unless it has built its kernels without that."""
     torch.cuda.empty_cache()
+    if contender.built:
+        return
+    shape = layer.shape
     activations = 2 * max(token_counts) * shape.top_k * (shape.hidden + shape.width + shape.intermediate)
     with room.take(layer.bytes + activations):
-        run = load()
+        run = contender.load()
         for tokens in sorted(token_counts, reverse=True):
-            run(*inputs(*random_tokens(tokens, shape, device)))
+            run(*contender.inputs(*random_tokens(tokens, shape, device)))
         del run
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
 
-def _work(tasks: Any, token_counts: Sequence[int], room: _Room) -> None:
+def lanes(layers: Sequence[Layer], only: Sequence[str]) -> list[list[tuple[Layer, str]]]:
+    """Layers that share a contender's kernels go to one process, which builds them once. Those lanes start first.
+
+    Marlin ships no machine code for Hopper, so the driver compiles all of a format's kernels at the first call.
+    """
+    found: dict[object, list[tuple[Layer, str]]] = {}
+    for name in only:
+        for layer in (each for each in layers if name in moe_peers.contenders(each.recipe)):
+            shared = {"Marlin": layer.recipe.format, "triton_kernels": layer.shape.biases}
+            found.setdefault((name, shared.get(name, layer)), []).append((layer, name))
+    return sorted((sorted(lane, key=lambda task: task[0].bytes) for lane in found.values()), key=len, reverse=True)
+
+
+def _work(tasks: Any, token_counts: Sequence[int], room: Room) -> None:
     device = torch.device("cuda", torch.cuda.current_device())
-    torch.set_num_threads(1)
-    os.environ.setdefault("HUMMING_MAX_PARALLEL_BUILD_WORKERS", "4")  # or each job starts a compiler on every core
-    for layer, name in iter(tasks.get, None):
-        began, outcome = time.monotonic(), "built"
-        try:
-            _build(layer, name, token_counts, room, device)
-        except Exception as failure:
-            outcome = reason(failure, device)
-        torch.cuda.empty_cache()
-        print(f"{time.monotonic() - began:4.0f} s  {layer}: {name}: {outcome}", flush=True)
+    share_the_cores()
+    for lane in iter(tasks.get, None):
+        for layer, name in lane:
+            began, outcome, builder = time.monotonic(), "built", moe_peers.contenders(layer.recipe)[name]
+            try:
+                warm(layer, builder(layer.checkpoint(device), token_counts), token_counts, room, device)
+            except Exception as failure:
+                outcome = reason(failure, device)
+            torch.cuda.empty_cache()
+            print(f"{time.monotonic() - began:4.0f} s  {layer}: {name}: {outcome}", flush=True)
 
 
-def build(layers: Sequence[Layer], only: Sequence[str], token_counts: Sequence[int], jobs: int, memory: int) -> None:
-    """A failure is only printed, since timing meets it again. Triton compiles on one core, so it starts first."""
-    work = [(layer, name) for layer in layers for name in moe_peers.contenders(layer.recipe, only)]
-    work.sort(key=lambda task: (task[1] != "triton_kernels", task[1] not in moe_peers.OURS))
-    tasks, room = _CONTEXT.Queue(), _Room(memory)
-    workers = [_CONTEXT.Process(target=_work, args=(tasks, token_counts, room)) for _ in work[:jobs]]
+def build(layers: Sequence[Layer], only: Sequence[str], token_counts: Sequence[int], jobs: int, room: Room) -> None:
+    """Fills the caches on disk. A failure is only printed, since timing meets it again."""
+    work, tasks = lanes(layers, only), CONTEXT.Queue()
+    workers = [CONTEXT.Process(target=_work, args=(tasks, token_counts, room)) for _ in work[:jobs]]
     for task in (*work, *(None for _ in workers)):
         tasks.put(task)
     tasks.cancel_join_thread()

@@ -31,6 +31,8 @@ class Contender(NamedTuple):
 
     load: Callable[[], Run]
     inputs: Callable[[Tensor, Tensor, Tensor], tuple[Any, ...]] = lambda *batch: batch
+    built: bool = False
+    """Whether its kernels are all there before it has run."""
 
 
 Builder = Callable[[Checkpoint, Sequence[int]], Contender]
@@ -180,6 +182,11 @@ def humming(checkpoint: Checkpoint, token_counts: Sequence[int], activation: dic
         prepare(few.gate_up, few.gate_up_scales, few.gate_up_bias),
         prepare(few.down, few.down_scales, few.down_bias),
     )
+    empty = functools.partial(torch.empty, dtype=torch.bfloat16, device=locks.device)
+    may_process_input(gemms[0][0], empty(1, shape.hidden))  # builds its kernels for any number of rows
+    may_process_input(gemms[1][0], empty(1, shape.width), **gate)
+    for tokens in token_counts:
+        moe_fused_mul_sum(empty(tokens, shape.top_k, shape.hidden), empty(tokens, shape.top_k, dtype=torch.float32))
 
     def load() -> Run:
         whole = [{name: few.spread(each) for name, each in tensors.items()} for _, tensors, _ in gemms]
@@ -211,7 +218,7 @@ def humming(checkpoint: Checkpoint, token_counts: Sequence[int], activation: dic
 
         return run
 
-    return Contender(load, _padding(few))
+    return Contender(load, _padding(few), built=True)
 
 
 def _routing_bits(ids: Tensor, experts: int) -> Tensor:
@@ -276,15 +283,18 @@ OURS: dict[str, Builder] = {
 }
 FP8_PEERS = {"vLLM Triton": _as_stored(vllm_triton), "vLLM CUTLASS": _as_stored(vllm_cutlass)}
 MX_PEERS: dict[str, Builder] = {
-    "Marlin": marlin,
-    "Humming A16": functools.partial(humming, activation={}),
     "Humming A8": functools.partial(humming, activation={"dtype": "float8e4m3"}),
     "Humming A8/128": functools.partial(humming, activation={"dtype": "float8e4m3", "group_size": 128}),
+    "Humming A16": functools.partial(humming, activation={}),
     "triton_kernels": triton_kernels,
+    "Marlin": marlin,
 }
-"""Humming's FP8 activations have a scale for each token, or for each 128 elements as vLLM gives DeepSeek V4."""
+"""Humming's FP8 activations have a scale for each token, or for each 128 elements as vLLM gives DeepSeek V4.
+
+The closest rivals come first, so that they take turns with ours even where few fit in memory.
+"""
 
 
 def contenders(recipe: Recipe, only: Sequence[str] | None = None) -> dict[str, Builder]:
     everyone = OURS | (FP8_PEERS if recipe.format == "fp8" else MX_PEERS)
-    return {name: each for name, each in everyone.items() if only is None or name in only}
+    return {name: everyone[name] for name in (everyone if only is None else only) if name in everyone}

@@ -99,8 +99,7 @@ def test_repeated_and_padded_experts_give_the_same_result(format, interleaved):
     assert (padded.shape.hidden, padded.shape.intermediate) == (128, 64)
     assert 0 < row_error(expected, few.exact(x, ids, weights)) < moe_bench.MAX_ERROR
     for checkpoint in (few, padded):
-        load, _ = moe_peers.ours(checkpoint, [9])
-        out = load()(*moe_peers._padding(checkpoint)(x, ids, weights))
+        out = moe_peers.ours(checkpoint, [9]).load()(*moe_peers._padding(checkpoint)(x, ids, weights))
         assert row_error(out[:, :96], expected) < 1e-2 and not out[:, 96:].any()
     plain = mx.fused_experts(
         x, dataclasses.replace(few, down_bias=None).prepare(), ids, weights, **shape.gating._asdict()
@@ -146,7 +145,7 @@ def test_families_come_whole_and_in_their_shards():
 
 def test_a_cell_has_its_limit_and_its_best_peer_when_few_fit_in_memory(monkeypatch):
     stand_in_for_time(monkeypatch)
-    layer, times = benchmark.Layer("tiny", 1, TINY, Recipe("mxfp4")), iter([[16, 64], [48]])
+    layer, times = benchmark.Layer("tiny", 1, TINY, Recipe("mxfp4")), iter([[1, 4], [3]])
     monkeypatch.setattr(moe_peers, "MX_PEERS", {"slow": moe_peers.ours, "fast": moe_peers.ours})
     monkeypatch.setattr(moe_bench, "_room", lambda device: 2.5 * layer.bytes)
     monkeypatch.setattr(moe_bench, "BYTES_PER_MICROSECOND", 1)
@@ -160,33 +159,46 @@ def test_a_cell_has_its_limit_and_its_best_peer_when_few_fit_in_memory(monkeypat
     assert (cell["limit"], cell["limited_by"]) == (3 * 64 * 32 * 17 / 32, "memory")
 
 
-def run_with_a_peer_that_crashes(args, state):
+def run_with_a_peer_that_crashes(args, *rest):
     def crashing(checkpoint, token_counts):
+        def fatal(x):
+            return len(x) == 2 and checkpoint.recipe.format == "mxfp4"
+
         run = moe_peers.ours(checkpoint, token_counts).load()
-        return moe_peers.Contender(lambda: lambda x, *rest: os._exit(9) if len(x) == 2 else run(x, *rest))
+        return moe_peers.Contender(lambda: lambda x, *rest: os._exit(9) if fatal(x) else run(x, *rest))
 
     stand_in_for_time(pytest.MonkeyPatch())
-    moe_peers.MX_PEERS["Marlin"] = crashing
-    benchmark.run(args, CPU, state)
+    moe_peers.MX_PEERS["Marlin"], torch.cuda.synchronize = crashing, lambda: None
+    benchmark.run(args, CPU, *rest)
 
 
 @pytest.mark.full
-def test_a_contender_that_ends_the_process_loses_only_its_own_cells(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("jobs", "first"), [("1", 7), ("2", None)])
+def test_a_contender_that_ends_the_process_loses_only_its_own_cells(monkeypatch, tmp_path, jobs, first):
     stand_in_for_time(monkeypatch)
-    flags = "--model tiny --tp-sizes 1 --batch-size 1 2 3 --formats mxfp4 --only ours Marlin --output"
+    flags = (
+        f"--model tiny --tp-sizes 1 --batch-size 1 2 --formats mxfp4 mxfp8 --only ours Marlin --jobs {jobs} --output"
+    )
     benchmark.supervise(benchmark.parse([*flags.split(), str(tmp_path / "out.json")]), run_with_a_peer_that_crashes)
     cells = json.loads((tmp_path / "out.json").read_text())["cells"]
-    assert [list(cell["microseconds"].values()) for cell in cells] == [[7, 7], [7, None], [7, None]]
+    assert [list(cell["microseconds"].values()) for cell in cells] == [[7, first], [7, None], [7, 7], [7, 7]]
     assert "status 9" in cells[1]["skipped"]["Marlin"]
 
 
 def test_building_calls_a_contender_at_every_size_and_gives_its_memory_back(monkeypatch):
-    sizes, room = [], moe_build._Room(100)
+    sizes, room = [], moe_build.Room(100)
     contender = moe_peers.Contender(lambda: lambda x, *_: sizes.append((len(x), room.free.value)))
-    monkeypatch.setitem(moe_peers.MX_PEERS, "Marlin", lambda *_: contender)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    moe_build._build(benchmark.Layer("tiny", 1, TINY, Recipe("mxfp4")), "Marlin", [1, 5], room, CPU)
+    for each in (contender, contender._replace(built=True)):
+        moe_build.warm(benchmark.Layer("tiny", 1, TINY, Recipe("mxfp4")), each, [1, 5], room, CPU)
     assert sizes == [(5, 0), (1, 0)] and room.free.value == 100
+
+
+def test_kernels_that_layers_share_are_built_by_one_process_and_first():
+    layers = benchmark.layers(benchmark.parse(["--families", "k3", "qwen3"]))
+    lanes = moe_build.lanes(layers, ["Humming A8", "vLLM Triton", "Marlin"])
+    assert [[name for _, name in lane] for lane in lanes] == [["Marlin"] * 4, *[["Humming A8"]] * 4]
+    assert [lane[0][0] for lane in lanes] == [layers[3], *layers]
 
 
 def test_models_and_formats_as_people_type_them():
