@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mx_kernels import ops
+from mx_kernels.backends.cpu import dequantize_weight
 from mx_kernels.build import machine
 from mx_kernels.holder import Holder, Prepared, Tensors
-from mx_kernels.ops.weights import Weight, dequantize_weight, prepare_in_layout, prepare_weight
+from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
 from mx_kernels.spec import checks, formats

@@ -17,16 +17,9 @@ from tests.runtime import interpreter
 pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array with ndim > 0:DeprecationWarning")
 
 
-def permute_bytes(low, high, selectors):
-    nibbles = selectors.view(torch.int32) >> torch.arange(0, 16, 4) & 15
-    assert (nibbles < 8).all(), "a selector asks for the sign of its byte"
-    return torch.cat([low, high], 1).gather(1, nibbles.long())
-
-
 def interpret(monkeypatch, arch, sm):
     """Sorting starts at 9 pairs and takes them 16 at a time, since the interpreter is slow."""
     interpreter.install(monkeypatch, sm)
-    monkeypatch.setitem(interpreter.PTX, "prmt.b32", permute_bytes)
     monkeypatch.setattr(machine, "device_arch", lambda device: arch)
     monkeypatch.setattr(machine, "missing", {"hopper.cutlass": "it cannot be interpreted"}.get)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "an interpreter")

@@ -48,7 +48,14 @@ def pair(high, low):
     return torch.cat([low.view(torch.float32), high.view(torch.float32)], 1)
 
 
+def permute_bytes(low, high, selectors):
+    nibbles = selectors.view(torch.int32) >> torch.arange(0, 16, 4) & 15
+    assert (nibbles < 8).all(), "a selector asks for the sign of its byte"
+    return torch.cat([low, high], 1).gather(1, nibbles.long())
+
+
 PTX = {
+    "prmt.b32": permute_bytes,
     "cvt.rn.satfinite.e4m3x2.f32": lambda a, b: saturate(pair(a, b)),
     "cvt.rn.satfinite.e4m3x2.f16x2": lambda a: saturate(a.view(torch.float16)),
     "cvt.rn.f16x2.e4m3x2": lambda a: a.view(E4M3).half(),

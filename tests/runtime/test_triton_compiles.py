@@ -7,6 +7,7 @@ from mx_kernels.backends import Problem
 from mx_kernels.backends.triton import gemm, launch, producers
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.formats import FOLDED, MXFP4, MXFP8
+from tests.matrix import matrix
 from tests.runtime import kernels
 
 SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 227 * 1024, "sm_120": 99 * 1024, "gfx950": 65536}
@@ -59,3 +60,9 @@ def test_gemm(arch, compiled, weights):
     layout = {"sm_90": FOLDED, "sm_100": "swizzle_128x4"}.get(arch, "row_major")
     gemm.prepare(Problem(arch, weights, weights, 136, 4096, layout), Options(), torch.device("cpu"), "triton")
     assert {each.name for each in compiled} == {"mx_decode", "mx_gemm", "mx_sum_splits"}
+
+
+@matrix(arch=["sm_90"], layout=["row_major", FOLDED])
+def test_nvfp4_gemm(arch, compiled, layout):
+    gemm.prepare(Problem(arch, "nvfp4", "mxfp8", 136, 4096, layout), Options(batch_invariant=True), "cpu", "triton")
+    assert {each.name for each in compiled} == {"mx_decode", "mx_gemm"}

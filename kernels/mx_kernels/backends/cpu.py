@@ -4,17 +4,27 @@ import torch
 
 from mx_kernels.backends import Launcher, Operands, Problem, Settings
 from mx_kernels.backends.hopper import folding
-from mx_kernels.spec import reference
-from mx_kernels.spec.formats import FOLDED
+from mx_kernels.backends.hopper.layout import prepared_format
+from mx_kernels.spec import nvfp4, reference
+from mx_kernels.spec.formats import FOLDED, NVFP4
+
+
+def dequantize_weight(
+    data: torch.Tensor, scales: torch.Tensor, layout: str, k: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """The ``[N, k]`` values that a GEMM multiplies, from a prepared weight."""
+    if layout == FOLDED:
+        elements = folding.folded_elements(data, scales.shape[0], k).to(torch.promote_types(dtype, torch.float32))
+        return (elements * scales[:, None]).to(dtype)
+    if prepared_format(data) == NVFP4:
+        # A mixed layer of experts marks its exact ones by the sign.
+        return nvfp4.dequantize(*nvfp4.split(data, scales.shape[0], k), scales.abs(), dtype)
+    return reference.dequantize(data, scales, layout, dtype)
 
 
 def _launch(call: Operands) -> None:
     x = reference.dequantize(call.payload, call.scales, call.layout, torch.float64)
-    if call.weight_layout == FOLDED:
-        elements = folding.folded_elements(call.weight, call.out.shape[1], x.shape[1])
-        weight = elements.double() * call.weight_scales[:, None]
-    else:
-        weight = reference.dequantize(call.weight, call.weight_scales, call.weight_layout, torch.float64)
+    weight = dequantize_weight(call.weight, call.weight_scales, call.weight_layout, x.shape[1], torch.float64)
     call.out.copy_(reference.gemm(x, weight, call.bias, call.out.dtype))
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from mx_kernels.backends import Problem
 from mx_kernels.spec.experts import Gating
-from mx_kernels.spec.formats import MXFP4, MXFP8, ceil_div
+from mx_kernels.spec.formats import MXFP8, WEIGHT_FORMATS, ceil_div
 
-ELEMENTS = {"fp8": MXFP8, "mxfp8": MXFP8, "mxfp4": MXFP4}
+ELEMENTS = {"fp8": MXFP8, **WEIGHT_FORMATS}
 
 
 @dataclass(frozen=True, kw_only=True)

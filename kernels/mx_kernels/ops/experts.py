@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mx_kernels.backends import Problem, aligned
+from mx_kernels.backends.cpu import dequantize_weight
 from mx_kernels.backends.experts import ELEMENTS
 from mx_kernels.backends.hopper import experts as storage
 from mx_kernels.backends.hopper.folding import MAX_COLUMN_CHANGE
@@ -15,7 +16,7 @@ from mx_kernels.build import machine
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
 from mx_kernels.plan.options import Options
-from mx_kernels.spec import checks, formats, reference
+from mx_kernels.spec import checks, formats, nvfp4
 from mx_kernels.spec.formats import FOLDED, MIXED
 
 logger = logging.getLogger("mx_kernels")
@@ -66,7 +67,7 @@ class Experts:
         def dequantize(data: Tensor, scales: Tensor, n: int, k: int, paired: bool) -> Tensor:
             if self.layout == FOLDED:
                 return storage.values(data[expert], scales[expert], n, k, paired)
-            return reference.dequantize(data[expert], scales[expert], self.layout, torch.float64)
+            return dequantize_weight(data[expert], scales[expert], self.layout, k, torch.float64)
 
         return (
             dequantize(self.gate_up, self.gate_up_scales, self.width, self.hidden, self.gated),
@@ -82,9 +83,15 @@ class _Source(NamedTuple):
     scales: Tensor
     paired: bool
     interleaved: bool
+    global_scales: Tensor | None = None
+    """NVFP4's, as ``[E, N]`` with the gate's first."""
 
     def in_order(self, rows: Tensor) -> Tensor:
         return aligned(storage.gate_first(rows) if self.interleaved and rows.shape[1] > 1 else rows)
+
+    def row_major(self) -> list[Tensor]:
+        payload, scales = self.in_order(self.payload), self.in_order(self.scales)
+        return [payload, scales] if self.global_scales is None else [nvfp4.join(payload, scales), self.global_scales]
 
 
 def problem_of(
@@ -127,8 +134,9 @@ def _sizes(gate_up: Tensor, down: Tensor, format: str, gated: bool) -> tuple[int
     return hidden, intermediate
 
 
-def _fp8_scales(source: _Source) -> Tensor:
-    (experts, n, _), name, scales = source.payload.shape, f"{source.name}_scales", source.scales
+def _float_scales(source: _Source, name: str, scales: Tensor) -> Tensor:
+    """From one for each expert, for each of its projections or for each of its rows."""
+    experts, n, _ = source.payload.shape
     checks.float_dtype(name, scales.dtype)
     checks.same_device(name, scales, source.name, source.payload)
     counts = dict.fromkeys((1, 1 + source.paired, n))
@@ -136,6 +144,20 @@ def _fp8_scales(source: _Source) -> Tensor:
         choices = " or ".join(str([experts, count]) for count in counts)
         raise ValueError(f"{name} has shape {list(scales.shape)}; expected {choices}")
     return source.in_order(scales.detach().float().reshape(experts, -1))
+
+
+def _checked(source: _Source, format: str, global_scales: Tensor | None) -> _Source:
+    """Checks a matrix's scales, and gives it its global ones."""
+    names, name = (source.name, f"{source.name}_scales"), f"{source.name}_global_scales"
+    if format == "nvfp4":
+        nvfp4.check(source.payload, source.scales, names)
+        given = _float_scales(source, name, nvfp4.check_global(name, global_scales).to(source.payload.device))
+        return source._replace(global_scales=given.repeat_interleave(source.payload.shape[1] // given.shape[1], 1))
+    if global_scales is not None:
+        raise ValueError(f"{name} applies to format='nvfp4' only, not to format={format!r}")
+    if format != "fp8":
+        checks.quantized(source.payload, source.scales, "row_major", names)
+    return source
 
 
 def _bias(source: _Source, bias: Tensor | None) -> Tensor | None:
@@ -185,7 +207,7 @@ def _fold(sources: list[_Source], layout: str | None, options: Options) -> tuple
     tensors: list[Tensor] = []
     for (tiles, scales), source in zip(folded, sources, strict=True):
         if layout == MIXED:
-            scales = storage.mix(tiles, scales, source.payload, source.scales, sorted(bad), source.interleaved)
+            scales = storage.mix(tiles, scales, source.payload, source.scales, sorted(bad), *source[4:])
         tensors += tiles, aligned(scales)
     return tensors, layout
 
@@ -203,6 +225,8 @@ def prepare_in_layout(
     down_bias: Tensor | None = None,
     interleaved: bool = False,
     gated: bool = True,
+    gate_up_global_scales: Tensor | None = None,
+    down_global_scales: Tensor | None = None,
     **options: object,
 ) -> Experts:
     """``prepare_experts`` with shapes that do not depend on the values, for reloads and for ranks that must agree."""
@@ -218,6 +242,7 @@ def prepare_in_layout(
         _Source("gate_up", gate_up.detach(), formats.scale_bytes_of(gate_up_scales), gated, interleaved),
         _Source("down", down.detach(), formats.scale_bytes_of(down_scales), False, False),
     ]
+    sources = [_checked(sources[0], format, gate_up_global_scales), _checked(sources[1], format, down_global_scales)]
     biases = _bias(sources[0], gate_up_bias), _bias(sources[1], down_bias)
 
     def prepared(tensors: list[Tensor], layout: str) -> Experts:
@@ -225,13 +250,11 @@ def prepare_in_layout(
         return Experts(*fields)  # type: ignore[arg-type]
 
     if format == "fp8":
-        scales = [_fp8_scales(each) for each in sources]
+        scales = [_float_scales(each, f"{each.name}_scales", each.scales) for each in sources]
         tiles = [storage.tile_fp8(each.payload, each.paired, each.interleaved) for each in sources]
         return prepared([tiles[0], scales[0], tiles[1], scales[1]], FOLDED)
-    for each in sources:
-        checks.quantized(each.payload, each.scales, "row_major", (each.name, f"{each.name}_scales"))
     if (layout or mx_layout(arch := machine.device_arch(gate_up.device), resolved)) == "row_major":
-        return prepared([each.in_order(rows) for each in sources for rows in (each.payload, each.scales)], "row_major")
+        return prepared([*sources[0].row_major(), *sources[1].row_major()], "row_major")
     if layout is None:
         problem = problem_of(arch, format, FOLDED, hidden, intermediate, torch.bfloat16, resolved, gated)
         dispatch.choose(problem, resolved)
@@ -250,6 +273,8 @@ def prepare_experts(
     down_bias: Tensor | None = None,
     interleaved: bool = False,
     gated: bool = True,
+    gate_up_global_scales: Tensor | None = None,
+    down_global_scales: Tensor | None = None,
     **options: object,
 ) -> Experts:
     """Prepares ``[E, 2I, H]`` and ``[E, H, I]`` weights for ``fused_experts`` on their device.
@@ -259,6 +284,7 @@ def prepare_experts(
 
     "mxfp8" and "mxfp4" take row-major E8M0 scales. "fp8" takes a scale for each expert or for each of its rows, and
     quantizes each token with its own scale unless ``activation_scales`` holds one for each of the two GEMMs' inputs.
+    "nvfp4" takes e4m3 block scales, and global scales that multiply: ``[E]``, or ``[E, 2]`` for the gate and up.
     """
     return prepare_in_layout(
         None,
@@ -272,5 +298,7 @@ def prepare_experts(
         down_bias=down_bias,
         interleaved=interleaved,
         gated=gated,
+        gate_up_global_scales=gate_up_global_scales,
+        down_global_scales=down_global_scales,
         **options,
     )

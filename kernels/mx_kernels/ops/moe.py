@@ -16,10 +16,10 @@ from mx_kernels.ops import dense
 from mx_kernels.ops.experts import LAYOUTS, Experts, problem_of
 from mx_kernels.plan import calls, dispatch
 from mx_kernels.plan import options as settings
-from mx_kernels.spec import checks, formats
+from mx_kernels.spec import checks, formats, nvfp4
 from mx_kernels.spec import experts as reference
 from mx_kernels.spec.experts import SITU, Gating
-from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED
+from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, NVFP4
 
 MAX_PAIRS = 1 << 24
 
@@ -58,13 +58,13 @@ def _check_experts(x: Tensor, experts: Experts) -> None:
         checks.same_device(name, data, "x", x)
         checks.same_device(f"{name}_scales", scales, "x", x)
         checks.payload_dtype(data, element.name, name)
-        if scales.dtype != (dtype := torch.float32 if tiled else torch.uint8):
+        if scales.dtype != (dtype := torch.float32 if tiled or element == NVFP4 else torch.uint8):
             raise TypeError(f"{name}_scales has dtype {scales.dtype}; expected {dtype}")
-        checks.shape(name, data, (count, *(tiled_shape(element, n, k) if tiled else (n, k // element.per_byte))))
-        along_n = (
-            storage.mixed_width(n, k) if layout == MIXED else scales.shape[-1] if scales.shape[-1] in (1, 2) else n
-        )
-        checks.shape(f"{name}_scales", scales, (count, along_n) if tiled else (count, n, k // BLOCK))
+        plain = (nvfp4.joined_size(n, k),) if element == NVFP4 else (n, k // element.per_byte)
+        checks.shape(name, data, (count, *(tiled_shape(element, n, k) if tiled else plain)))
+        along_n = scales.shape[-1] if scales.shape[-1] in (1, 2) and element != NVFP4 else n
+        along_n = storage.mixed_width(n, k, element) if layout == MIXED else along_n
+        checks.shape(f"{name}_scales", scales, (count, along_n) if dtype == torch.float32 else (count, n, k // BLOCK))
         if bias is not None:
             checks.same_device(f"{name}_bias", bias, "x", x)
             checks.shape(f"{name}_bias", bias, (count, n))

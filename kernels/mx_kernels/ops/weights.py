@@ -1,7 +1,7 @@
-"""Prepares an MX weight, once, in the form that its device's GEMMs read."""
+"""Prepares a weight, once, in the form that its device's GEMMs read."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,19 +9,22 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from mx_kernels.backends.hopper import folding
-from mx_kernels.backends.hopper.layout import tiled_shape
+from mx_kernels.backends.hopper.layout import prepared_format, tiled_shape
 from mx_kernels.build import machine
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
-from mx_kernels.spec import checks, formats, reference
-from mx_kernels.spec.formats import FOLDED
+from mx_kernels.spec import checks, formats, nvfp4, reference
+from mx_kernels.spec.formats import FOLDED, NVFP4
 
 logger = logging.getLogger("mx_kernels")
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """An ``[n, k]`` MX weight from ``prepare_weight``. ``data`` and ``scales`` are private to the kernels."""
+    """An ``[n, k]`` weight from ``prepare_weight``. ``data`` and ``scales`` are private to the kernels.
+
+    In every layout NVFP4 keeps its block scales in ``data``, and ``scales`` has a float32 number for each row.
+    """
 
     data: torch.Tensor
     scales: torch.Tensor
@@ -39,24 +42,19 @@ class Weight:
         """
         if self.residue is not None:
             return folding.unfold(self.data, self.scales, self.residue)
+        if self.format == NVFP4.name:
+            data = self.data.new_empty(nvfp4.joined_size(self.n, self.k)) if self.layout == FOLDED else self.data
+            return nvfp4.split(data, self.n, self.k)
         if self.layout == FOLDED:
             values = self.data.new_empty(self.n, self.k)
             return formats.empty_quantized(values, formats.get_format(self.format), "row_major")
         return self.data, reference.row_major_scales(self.data, self.scales, self.layout)
 
 
-def dequantize_weight(
-    data: torch.Tensor, scales: torch.Tensor, layout: str, k: int, dtype: torch.dtype
-) -> torch.Tensor:
-    """The ``[N, k]`` values that the GEMM multiplies."""
-    if layout == FOLDED:
-        return (folding.folded_elements(data, scales.shape[0], k) * scales[:, None]).to(dtype)
-    return reference.dequantize(data, scales, layout, dtype)
-
-
 def check_prepared(data: torch.Tensor, scales: torch.Tensor, layout: str, k: int) -> int:
     """Checks a prepared weight against the activation's K, and returns N."""
-    if layout != FOLDED:
+    joined = layout == "row_major" and prepared_format(data) == NVFP4 and scales.dtype == torch.float32
+    if layout != FOLDED and not joined:
         if data.dim() != 2:
             raise ValueError(f"weight has shape {list(data.shape)}; expected [N, K]")
         weight_k = checks.quantized(data, scales, layout, ("weight", "weight_scales"))
@@ -66,8 +64,9 @@ def check_prepared(data: torch.Tensor, scales: torch.Tensor, layout: str, k: int
     if scales.dtype != torch.float32 or scales.dim() != 1:
         raise TypeError(f"weight_scales is {scales.dtype} {list(scales.shape)}; expected torch.float32 [N]")
     checks.same_device("weight_scales", scales, "weight", data)
-    checks.shape("weight", data, tiled_shape(formats.format_of(data, "weight"), scales.shape[0], k))
-    return scales.shape[0]
+    n = scales.shape[0]
+    checks.shape("weight", data, (nvfp4.joined_size(n, k),) if joined else tiled_shape(prepared_format(data), n, k))
+    return n
 
 
 def is_faithful(folded: folding.Folded, name: str, options: settings.Options) -> bool:
@@ -98,12 +97,28 @@ def warn_if_unfaithful(column_change: float, name: str, options: settings.Option
     logger.warning(reason)
 
 
-def _checked(payload: torch.Tensor, scales: torch.Tensor, format: str, layout: str, overrides: str) -> Weight:
-    """A weight as it was given, with its scales in row-major order."""
+def _checked(
+    payload: torch.Tensor,
+    scales: torch.Tensor,
+    format: str,
+    layout: str,
+    overrides: str,
+    global_scale: torch.Tensor | float | None,
+    widths: Sequence[int] | None,
+) -> Weight:
+    """A weight in the row-major layout."""
     formats.check_choice("layout", layout, formats.LAYOUTS)
     checks.payload_dtype(payload, format)
     if payload.dim() != 2 or payload.shape[0] == 0:
         raise ValueError(f"payload has shape {list(payload.shape)}; a weight is [N, K] with N of 1 or more")
+    if format == NVFP4.name:
+        if layout != "row_major":
+            raise ValueError(f"layout={layout!r} does not apply to format='nvfp4', whose block scales are row_major")
+        n, k = payload.shape[0], nvfp4.check(payload, scales)
+        rows = nvfp4.row_scales("global_scale", global_scale, n, widths).to(payload.device)
+        return Weight(nvfp4.join(payload, scales.detach()), rows, format, "row_major", n, k, overrides)
+    if global_scale is not None or widths is not None:
+        raise ValueError(f"global_scale and widths apply to format='nvfp4' only, not to format={format!r}")
     scales = formats.scale_bytes_of(scales)
     n, k = payload.shape[0], checks.quantized(payload, scales, layout)
     scales = reference.row_major_scales(payload, scales, layout)
@@ -112,32 +127,53 @@ def _checked(payload: torch.Tensor, scales: torch.Tensor, format: str, layout: s
 
 def _arranged(plain: Weight, layout: str, accepts: Callable[[folding.Folded, str], bool]) -> Weight:
     """A row-major weight in ``layout``. It stays row-major if ``accepts`` turns down its folded form."""
-    payload, n, k = plain.data, plain.n, plain.k
+    payload, n, k, is_nvfp4 = plain.data, plain.n, plain.k, plain.format == NVFP4.name
+    if is_nvfp4:
+        formats.check_choice("layout", layout, ("row_major", FOLDED))
     if layout != FOLDED:
         return replace(plain, scales=reference.arrange_scales(plain.scales, layout), layout=layout)
     if payload.is_meta or is_fake(payload):
-        tiles = payload.new_empty(tiled_shape(formats.get_format(plain.format), n, k))
+        tiles = payload.new_empty(tiled_shape(formats.weight_format(plain.format), n, k))
         return replace(plain, data=tiles, scales=payload.new_empty(n, dtype=torch.float32), layout=FOLDED)
-    folded = folding.fold(payload, plain.scales)
+    folded = folding.fold(*plain.unpack(), plain.scales if is_nvfp4 else None)
     if accepts(folded, f"the {plain.format} weight of N={n}, K={k}"):
         return replace(plain, data=folded.tiles, scales=folded.row_scales, layout=FOLDED, residue=folded.residue)
     return _arranged(plain, "row_major", accepts)
 
 
 def prepare_weight(
-    payload: torch.Tensor, scales: torch.Tensor, format: str, *, layout: str = "row_major", **options: object
+    payload: torch.Tensor,
+    scales: torch.Tensor,
+    format: str,
+    *,
+    layout: str = "row_major",
+    global_scale: torch.Tensor | float | None = None,
+    widths: Sequence[int] | None = None,
+    **options: object,
 ) -> Weight:
-    """Prepares an ``[N, K]`` MX weight for ``gemm`` on the device where it lies. ``options`` apply to its GEMMs."""
+    """Prepares an ``[N, K]`` weight for ``gemm`` on the device where it lies. ``options`` apply to its GEMMs.
+
+    "nvfp4" takes e4m3 block scales, and a ``global_scale`` that multiplies them: one number, one for each row, or one
+    for each of the fused projections whose numbers of rows are ``widths``.
+    """
     overrides = settings.encode(**options)
     resolved = settings.from_json(overrides)
-    plain, arch = _checked(payload, scales, format, layout, overrides), machine.device_arch(payload.device)
+    plain = _checked(payload, scales, format, layout, overrides, global_scale, widths)
+    arch = machine.device_arch(payload.device)
     activations = dispatch.default_activations(arch, format, resolved)
     wanted = dispatch.weight_layout(arch, format, activations, plain.n, plain.k, resolved, machine.missing)
     return _arranged(plain, wanted, lambda folded, name: is_faithful(folded, name, resolved))
 
 
 def prepare_in_layout(
-    layout: str, payload: torch.Tensor, scales: torch.Tensor, format: str, **options: object
+    layout: str,
+    payload: torch.Tensor,
+    scales: torch.Tensor,
+    format: str,
+    *,
+    global_scale: torch.Tensor | float | None = None,
+    widths: Sequence[int] | None = None,
+    **options: object,
 ) -> Weight:
     """``prepare_weight`` into a given layout whatever the values, from row-major scales.
 
@@ -151,4 +187,4 @@ def prepare_in_layout(
         warn_if_unfaithful(folded.column_change, name, resolved)
         return True
 
-    return _arranged(_checked(payload, scales, format, "row_major", overrides), layout, accepts)
+    return _arranged(_checked(payload, scales, format, "row_major", overrides, global_scale, widths), layout, accepts)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mx_kernels.backends import Launcher, Problem
+from mx_kernels.backends.hopper.layout import prepared_format
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options as settings
 from mx_kernels.plan import support, tuning
@@ -128,7 +129,8 @@ def default_activations(arch: str, weights: str, options: Options) -> str:
     """MXFP4 activations only where the hardware multiplies them natively: elsewhere they are no faster, and coarser."""
     if options.activations != "auto":
         return options.activations
-    return weights if any(each.module in ("flashinfer", "aiter") for each in support.candidates(arch)) else "mxfp8"
+    native = any(each.module in ("flashinfer", "aiter") for each in support.candidates(arch))
+    return weights if native and weights in formats.FORMATS else "mxfp8"
 
 
 def select_backend(
@@ -139,7 +141,7 @@ def select_backend(
     This depends on its arguments and the settings alone, and needs no GPU.
     """
     arch, resolved = support.canonical_arch(arch), settings.resolve(activations=activations, **options)
-    formats.get_format(weights, "weights")
+    formats.weight_format(weights)
     for name, value, least in (("m", m, 0), ("n", n, 1), ("k", k, 1)):
         if not isinstance(value, int) or value < least:
             raise ValueError(f"{name}={value!r} is not a whole number of {least} or more")
@@ -156,7 +158,7 @@ def problem_of(
     """The problem that the ``gemm`` operator's arguments pose."""
     stored = formats.format_of(payload)
     k = int(payload.shape[-1]) * stored.per_byte
-    return Problem(arch, formats.format_of(weight).name, stored.name, int(n), k, weight_layout, out_dtype)
+    return Problem(arch, prepared_format(weight).name, stored.name, int(n), k, weight_layout, out_dtype)
 
 
 def load_backend(module: str) -> Any:

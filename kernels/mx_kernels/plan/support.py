@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mx_kernels.backends import Problem
-from mx_kernels.spec.formats import EXPERT_FORMATS, FOLDED
+from mx_kernels.spec.formats import EXPERT_FORMATS, FOLDED, WEIGHT_FORMATS
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Candidate:
     """Why it cannot take a problem, or None."""
     layout: str | None = None
     """The layout in which it reads both operands; None if it reads any, and prefers row_major."""
-    formats: tuple[str, ...] = ("mxfp8", "mxfp4")
+    formats: tuple[str, ...] = tuple(WEIGHT_FORMATS)
     """The weight formats for which it has a kernel."""
     kernels: str | None = None
     """The module that ``plan`` loads, if that is one inside ``module``."""

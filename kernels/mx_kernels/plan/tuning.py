@@ -59,7 +59,7 @@ def _parse(document: dict[str, Any]) -> Table:
     entries = {}
     for row in document["shapes"]:
         grouped = row["weights"] in formats.EXPERT_FORMATS
-        weights = row["weights"] if grouped else formats.get_format(row["weights"], "weights").name
+        weights = row["weights"] if grouped else formats.weight_format(row["weights"]).name
         shape = (weights, _whole(row["n"], "n", 1), _whole(row["k"], "k", 1))
         if shape in entries:
             raise ValueError(f"it lists {shape} twice")

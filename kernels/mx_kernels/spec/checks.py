@@ -96,5 +96,5 @@ def quantized(
 
 
 def payload_dtype(payload: torch.Tensor, format: str, argument: str = "payload") -> None:
-    if payload.dtype != (expected := formats.get_format(format).dtype):
+    if payload.dtype != (expected := formats.weight_format(format, "format").dtype):
         raise TypeError(f"{argument} has dtype {payload.dtype}; format={format!r} is stored as {expected}")

@@ -1,4 +1,4 @@
-"""The MX element formats, scale rules and scale layouts, as data and index formulas."""
+"""The element formats, scale rules and scale layouts, as data and index formulas."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -19,12 +19,16 @@ class Format:
     largest: float
     max_exponent: int
     mantissa_bits: int
+    block: int = BLOCK
 
 
 MXFP8 = Format("mxfp8", torch.float8_e4m3fn, per_byte=1, largest=448.0, max_exponent=8, mantissa_bits=3)
 MXFP4 = Format("mxfp4", torch.uint8, per_byte=2, largest=6.0, max_exponent=2, mantissa_bits=1)
 FORMATS = {format.name: format for format in (MXFP8, MXFP4)}
-EXPERT_FORMATS = ("fp8-experts", "mxfp8-experts", "mxfp4-experts")
+NVFP4 = Format("nvfp4", torch.uint8, per_byte=2, largest=6.0, max_exponent=2, mantissa_bits=1, block=16)
+"""For weights only. ``spec.nvfp4`` describes its scales."""
+WEIGHT_FORMATS = {**FORMATS, NVFP4.name: NVFP4}
+EXPERT_FORMATS = ("fp8-experts", "mxfp8-experts", "mxfp4-experts", "nvfp4-experts")
 """What dispatch and tuning tables call the weights of a mixture-of-experts layer."""
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -49,8 +53,15 @@ def check_choice(argument: str, value: object, choices: Collection[str]) -> None
 
 
 def get_format(name: str, argument: str = "format") -> Format:
+    if name == NVFP4.name:
+        raise ValueError(f"{argument}={name!r} is a format for weights only; activations are {' or '.join(FORMATS)}")
     check_choice(argument, name, FORMATS)
     return FORMATS[name]
+
+
+def weight_format(name: str, argument: str = "weights") -> Format:
+    check_choice(argument, name, WEIGHT_FORMATS)
+    return WEIGHT_FORMATS[name]
 
 
 def format_of(payload: torch.Tensor, argument: str = "payload") -> Format:

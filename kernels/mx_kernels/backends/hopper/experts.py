@@ -7,15 +7,17 @@ Folded scales are float32 ``[E, S]``, where each covers N / S rows. S is N, or f
 
 In the mixed layout an expert's N row scales are followed by room for its block scales. An exact expert has negative row
 scales, its block scales there, and its row-major payload at the start of its tiles. So everything about an expert lies
-in its own row of each tensor, and moves with it.
+in its own row of each tensor, and moves with it. NVFP4 needs no room: an exact expert's block scales follow its
+payload, and its row scales are its global scales, negated.
 """
 
 import torch
 from torch import Tensor
 
 from mx_kernels.backends.hopper import folding
-from mx_kernels.backends.hopper.layout import PAIRED_ROWS, tiled_shape
-from mx_kernels.spec.formats import BLOCK, MXFP8, format_of
+from mx_kernels.backends.hopper.layout import PAIRED_ROWS, prepared_format, tiled_shape
+from mx_kernels.spec import nvfp4
+from mx_kernels.spec.formats import BLOCK, MXFP8, NVFP4, Format, format_of
 
 
 def gate_first(rows: Tensor) -> Tensor:
@@ -43,11 +45,15 @@ def tile_fp8(payload: Tensor, paired: bool, interleaved: bool) -> Tensor:
     return tiles
 
 
-def fold(payload: Tensor, scales: Tensor, paired: bool, interleaved: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The tiles, the row scales, and each expert's column change."""
+def fold(
+    payload: Tensor, scales: Tensor, paired: bool, interleaved: bool, global_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The tiles, the row scales, and each expert's column change. NVFP4's ``global_scales`` have the gate's first."""
     n, device = payload.shape[1], payload.device
-    tiles, row_scales, changes = folding.fold_stack(payload, scales, _source_order(n, paired, interleaved, device))
-    return tiles, row_scales[:, row_order(n, paired, device).argsort()], changes
+    order, source_order = row_order(n, paired, device), _source_order(n, paired, interleaved, device)
+    overall = None if global_scales is None else global_scales[:, order]
+    tiles, row_scales, changes = folding.fold_stack(payload, scales, source_order, overall)
+    return tiles, row_scales[:, order.argsort()], changes
 
 
 def values(tiles: Tensor, scales: Tensor, n: int, k: int, paired: bool) -> Tensor:
@@ -56,12 +62,14 @@ def values(tiles: Tensor, scales: Tensor, n: int, k: int, paired: bool) -> Tenso
     return elements * scales.double().repeat_interleave(n // len(scales))[:, None]
 
 
-def mixed_width(n: int, k: int) -> int:
-    return n + n * k // BLOCK // 4
+def mixed_width(n: int, k: int, format: Format = MXFP8) -> int:
+    return n if format == NVFP4 else n + n * k // BLOCK // 4
 
 
 def exact_views(tiles: Tensor, scales: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
     """Mixed experts as row-major ones. Only the exact ones make sense there."""
+    if prepared_format(tiles[0]) == NVFP4:
+        return tiles.flatten(1)[:, : nvfp4.joined_size(n, k)], scales
     payload = tiles.flatten(1)[:, : n * k // format_of(tiles).per_byte]
     return payload.unflatten(1, (n, -1)), scales[:, n:].view(torch.uint8).unflatten(1, (n, -1))
 
@@ -71,14 +79,24 @@ def is_exact(scales: Tensor) -> Tensor:
 
 
 def mix(
-    tiles: Tensor, row_scales: Tensor, payload: Tensor, scales: Tensor, exact: list[int], interleaved: bool
+    tiles: Tensor,
+    row_scales: Tensor,
+    payload: Tensor,
+    scales: Tensor,
+    exact: list[int],
+    interleaved: bool,
+    global_scales: Tensor | None = None,
 ) -> Tensor:
     """Puts the ``exact`` experts' own bytes in their tiles, and returns the mixed scales."""
-    (count, n), k = row_scales.shape, scales.shape[2] * BLOCK
-    mixed = row_scales.new_zeros(count, mixed_width(n, k))
+    format = prepared_format(tiles[0])
+    (count, n), k = row_scales.shape, scales.shape[2] * format.block
+    mixed = row_scales.new_zeros(count, mixed_width(n, k, format))
     mixed[:, :n] = row_scales
-    mixed[exact, :n] = -1
-    for target, source in zip(exact_views(tiles, mixed, n, k), (payload, scales), strict=True):
+    mixed[exact, :n] = -1 if global_scales is None else -global_scales[exact]
+    views = exact_views(tiles, mixed, n, k)
+    for target, source in zip(
+        nvfp4.split(views[0], n, k) if format == NVFP4 else views, (payload, scales), strict=True
+    ):
         for own in (slice(expert, expert + 1) for expert in exact):
             target[own] = gate_first(source[own]) if interleaved else source[own]
     return mixed

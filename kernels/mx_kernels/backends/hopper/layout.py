@@ -2,11 +2,14 @@
 
 import struct
 
+from torch import Tensor
+
 from mx_kernels.backends import DTYPE_CODES
-from mx_kernels.spec.formats import MXFP4, MXFP8, SEGMENT, Format, ceil_div
+from mx_kernels.spec.formats import MXFP4, MXFP8, NVFP4, SEGMENT, Format, ceil_div, format_of
 
 TILE_N, TILE_K = 64, 128
 TILE_BYTES = {MXFP8: TILE_N * TILE_K, MXFP4: TILE_N * TILE_K // 2 + TILE_N * TILE_K // 64}
+TILE_BYTES[NVFP4] = TILE_N * TILE_K // 2 + TILE_N * TILE_K // NVFP4.block
 RUN = 2 * TILE_K
 """Columns between restarts of the tensor cores' accumulator."""
 PAIRED_ROWS = 8
@@ -50,11 +53,18 @@ def tiled_shape(format: Format, n: int, k: int) -> tuple[int, int, int]:
     return ceil_div(n, TILE_N), ceil_div(k, TILE_K), TILE_BYTES[format]
 
 
+def prepared_format(weight: Tensor) -> Format:
+    """The format of one prepared weight. NVFP4 has MXFP4's dtype, but tiles of another size, or else one axis."""
+    is_nvfp4 = weight.dim() == 1 or (weight.dim() == 3 and weight.shape[-1] == TILE_BYTES[NVFP4])
+    return NVFP4 if is_nvfp4 and weight.dtype == NVFP4.dtype else format_of(weight, "weight")
+
+
 def declarations() -> str:
     """All of this as C++, with no comma, at which nvcc would split it."""
     constants = {"TileN": TILE_N, "TileK": TILE_K, "Run": RUN // TILE_K, "Segment": SEGMENT, "Chunk": CHUNK}
     constants |= {"Rows": BLOCK_ROWS}
     constants |= {"PairedRows": PAIRED_ROWS, "Fp8TileBytes": TILE_BYTES[MXFP8], "Fp4TileBytes": TILE_BYTES[MXFP4]}
+    constants |= {"Nvfp4TileBytes": TILE_BYTES[NVFP4]}
     constants |= {str(dtype).removeprefix("torch.").title(): code for dtype, code in DTYPE_CODES.items()}
     fields = " ".join(f"{kind} {name};" for name, kind in _FIELDS.items())
     numbers = " ".join(f"constexpr int k{name} = {value};" for name, value in constants.items())

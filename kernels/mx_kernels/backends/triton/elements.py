@@ -165,6 +165,28 @@ def decode(payload: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _look_up(scale: tl.tensor, selectors: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """A byte permute finds four codes in the table of their block's e4m3 magnitudes."""
+    if FORMAT == "nvfp4":
+        pairs = (scale & 127) * 0x01010101 + (scale >> 7 & 1) * 0x01000100
+        small, large = (pairs << 8) + 0x0003F800, pairs + 0x14100C08
+    else:
+        small, large = scale * 0x08080800 + 0x14100800, scale * 0x08080808 + 0x24201C18
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [small, large, selectors], tl.int32, True, 1
+    )
+
+
+@triton.jit
+def expand_codes(words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each word of a folded 4-bit tile as two words of e4m3. ``scales`` has its exponent, or its two NVFP4 bytes."""
+    codes = words & 0x77777777
+    low = _look_up(scales, codes, FORMAT) | words & ~0x7F7F7F7F
+    high = _look_up(scales >> 8 if FORMAT == "nvfp4" else scales, codes >> 16, FORMAT) | words << 4 & ~0x7F7F7F7F
+    return low, high
+
+
+@triton.jit
 def load_elements(
     payload: tl.tensor, row: tl.tensor, block: tl.tensor, blocks: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr
 ) -> tl.tensor:

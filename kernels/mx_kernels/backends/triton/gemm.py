@@ -44,7 +44,7 @@ def _multiplier(problem: Problem, tiling: Tiling) -> Variant:
         "*fp32:16" if tiling.splits > 1 else f"*{TYPES[problem.out_dtype]}:16",
         "*bf16:16",
         "*u8:16",
-        f"*{TYPES[formats.scale_dtype(problem.weight_layout)]}:16",
+        "*fp32:16" if problem.weights == "nvfp4" else f"*{TYPES[formats.scale_dtype(problem.weight_layout)]}:16",
         "*u8",
         "i32",
         "i32",

@@ -1,6 +1,7 @@
 """The portable GEMM's kernels. MX values are exact in bfloat16, so they multiply there and add in float32.
 
-The activation is decoded once. The weight is decoded as it streams, and takes the matrix unit's long side.
+So is an NVFP4 element times its block scale, and the global scale multiplies the sum. The activation is decoded once.
+The weight is decoded as it streams, and takes the matrix unit's long side.
 """
 
 import triton
@@ -15,6 +16,7 @@ from mx_kernels.backends.triton.elements import (
     decode_e2m1,
     load_elements,
     power_of_two,
+    round_to_format,
     scale_offset,
     scale_value,
 )
@@ -23,6 +25,7 @@ from mx_kernels.spec import formats
 LAYOUTS = ("row_major", "swizzle_128x4", "swizzle_8x4", "aiter_shuffle", formats.FOLDED)
 _FP4_BIAS = tl.constexpr(FP4_BIAS)
 _FP4_TILE_BYTES = tl.constexpr(TILE_BYTES[formats.MXFP4])
+_NVFP4_TILE_BYTES = tl.constexpr(TILE_BYTES[formats.NVFP4])
 _GROUP = tl.constexpr(8)
 
 
@@ -54,6 +57,30 @@ def mx_decode(
 
 
 @triton.jit
+def _payload(
+    weight: tl.tensor, n: tl.tensor, step: tl.tensor, blocks: tl.tensor, BLOCKS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """A step's bytes in rows that have ``WIDTH`` of them for each block. Those past the end are zero."""
+    column = step * (BLOCKS * WIDTH) + tl.arange(0, BLOCKS * WIDTH)
+    return tl.load(weight + (n.to(tl.int64) * (blocks * WIDTH))[:, None] + column, column[None, :] < blocks * WIDTH, 0)
+
+
+@triton.jit
+def _nvfp4_weight(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    n: tl.tensor,
+    step: tl.tensor,
+    blocks: tl.tensor,
+    BLOCKS: tl.constexpr,
+    SM: tl.constexpr,
+) -> tl.tensor:
+    elements = decode(_payload(weight, n, step, blocks, BLOCKS, 16), "mxfp4", SM)
+    factors = decode(_payload(scales, n, step, blocks, BLOCKS, 2), "mxfp8", SM)
+    return tl.reshape(elements, (n.shape[0], 2 * BLOCKS, 16)) * factors[:, :, None]
+
+
+@triton.jit
 def _block_scaled_weight(
     weight: tl.tensor,
     scales: tl.tensor,
@@ -65,11 +92,7 @@ def _block_scaled_weight(
     LAYOUT: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
-    WIDTH: tl.constexpr = 32 if FORMAT == "mxfp8" else 16
-    column = step * (BLOCKS * WIDTH) + tl.arange(0, BLOCKS * WIDTH)
-    payload = tl.load(
-        weight + (n.to(tl.int64) * (blocks * WIDTH))[:, None] + column, column[None, :] < blocks * WIDTH, 0
-    )
+    payload = _payload(weight, n, step, blocks, BLOCKS, 32 if FORMAT == "mxfp8" else 16)
     block = (step * BLOCKS + tl.arange(0, BLOCKS))[None, :]
     byte = tl.load(scales + scale_offset(n[:, None], block, blocks, LAYOUT), block < blocks, 0)
     elements = tl.reshape(decode(payload, FORMAT, SM), (n.shape[0], BLOCKS, 32))
@@ -95,13 +118,20 @@ def _folded_weight(
         offsets = (tile * 8192 + r * 128 + chunk * 16)[:, :, :, None] + tl.arange(0, 16)
         return decode(tl.load(weight + offsets, inside[:, :, :, None], 0), FORMAT, SM)
     else:
-        start, half, pair = weight + tile * _FP4_TILE_BYTES, r >> 3 & 1, (r >> 4) * 8 + (r & 7)
+        BYTES: tl.constexpr = _FP4_TILE_BYTES if FORMAT == "mxfp4" else _NVFP4_TILE_BYTES
+        start, half, pair = weight + tile * BYTES, r >> 3 & 1, (r >> 4) * 8 + (r & 7)
         word_at = start.to(tl.pointer_type(tl.int32)) + (512 * half + 16 * pair + 4 * tl.arange(0, 4) + (block & 3))
         words = tl.load(word_at, inside, 0)[:, :, None, :, None]
-        exponents = tl.load(start + (4096 + 4 * pair + (block & 3)), inside, 0).to(tl.int32) >> 4 * half & 15
         high, i = tl.arange(0, 2)[:, None, None], tl.arange(0, 4)[None, None, :]
-        elements = decode_e2m1(words >> 16 * high + 4 * i & 7, words >> 8 * i + 7 - 4 * high & 1)
-        return tl.reshape(elements, (n.shape[0], BLOCKS, 32)) * power_of_two(exponents - _FP4_BIAS)
+        codes, signs = words >> 16 * high + 4 * i & 7, words >> 8 * i + 7 - 4 * high & 1
+        if FORMAT == "mxfp4":
+            exponents = tl.load(start + (4096 + 4 * pair + (block & 3)), inside, 0).to(tl.int32) >> 4 * half & 15
+            return tl.reshape(decode_e2m1(codes, signs), (n.shape[0], BLOCKS, 32)) * power_of_two(exponents - _FP4_BIAS)
+        else:
+            held = tl.load(start + (4096 + 16 * pair + 8 * half + 2 * (block & 3) + tl.arange(0, 2)), inside, 0)
+            elements = decode_e2m1(tl.where(codes >> 1 == 1, codes ^ 1, codes), signs)
+            scaled = elements * decode(held & 127, "mxfp8", SM)[:, :, :, None, None]
+            return round_to_format(scaled, tl.full((), 1.0, tl.float32), "mxfp8")
 
 
 @triton.jit
@@ -152,11 +182,14 @@ def mx_gemm(
         values = tl.load(x_rows[None, :] + k, k < blocks * 32, 0.0)
         if LAYOUT == FOLDED:
             tile = _folded_weight(weight, weight_rows, step, blocks, BLOCKS, FORMAT, SM)
+        elif FORMAT == "nvfp4":
+            block_scales = weight + columns.to(tl.int64) * blocks * 16
+            tile = _nvfp4_weight(weight, block_scales, weight_rows, step, blocks, BLOCKS, SM)
         else:
             tile = _block_scaled_weight(weight, scales, weight_rows, step, blocks, BLOCKS, FORMAT, LAYOUT, SM)
         total = tl.dot(tl.reshape(tile.to(tl.bfloat16), (TILE_N, BLOCKS * 32)), values, total)
 
-    if LAYOUT == FOLDED:
+    if LAYOUT == FOLDED or FORMAT == "nvfp4":
         total *= tl.load(scales + weight_rows)[:, None]
     total += _load_bias(bias, tl.where(split == 0, bias_kind, -1), weight_rows)[:, None]
     offsets = ((split * rows + m).to(tl.int64) * columns)[None, :] + n[:, None]

@@ -35,7 +35,7 @@ def _variant(layer: Layer, tile: Tile, down: bool) -> Variant:
     signature = (
         f"*{TYPES[layer.out_dtype]}:16",
         *operand,
-        *operand,
+        *(("*u8:16", "*fp32:16") if layer.format == "nvfp4" else operand),
         "*fp32",
         "i32",
         "i64:16",

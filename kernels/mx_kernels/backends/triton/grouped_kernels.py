@@ -8,13 +8,14 @@ import triton
 import triton.language as tl
 
 from mx_kernels.backends.hopper.layout import PAIRED_ROWS, TILE_BYTES, TILE_K
-from mx_kernels.backends.triton.elements import FOLDED, SEGMENT, decode
-from mx_kernels.backends.triton.gemm_kernels import _block_scaled_weight
+from mx_kernels.backends.triton.elements import FOLDED, SEGMENT, decode, expand_codes
+from mx_kernels.backends.triton.gemm_kernels import _block_scaled_weight, _nvfp4_weight
 from mx_kernels.backends.triton.producer_kernels import _start
-from mx_kernels.spec.formats import MXFP4, MXFP8
+from mx_kernels.spec.formats import MXFP4, MXFP8, NVFP4
 
 _STEP = tl.constexpr(TILE_K)
 _FP8_TILE_BYTES, _FP4_TILE_BYTES = tl.constexpr(TILE_BYTES[MXFP8]), tl.constexpr(TILE_BYTES[MXFP4])
+_NVFP4_TILE_BYTES = tl.constexpr(TILE_BYTES[NVFP4])
 _BAND, _PAIRED = tl.constexpr(8), tl.constexpr(PAIRED_ROWS)
 
 
@@ -27,22 +28,17 @@ def _load_e4m3(pointers: tl.tensor, mask: tl.tensor, SM: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _look_up(small: tl.tensor, large: tl.tensor, selectors: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [small, large, selectors], tl.int32, True, 1
-    )
-
-
-@triton.jit
-def _decode_fp4(tile: tl.tensor, r: tl.tensor) -> tl.tensor:
-    """Row ``r`` of each tile as e4m3. A byte permute looks up four codes in their block's scaled magnitudes."""
+def _decode_fp4(tile: tl.tensor, r: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Row ``r`` of each tile as e4m3."""
     half, pair = (r >> 3 & 1)[:, None], ((r >> 4) * 8 + (r & 7))[:, None]
     start = tile.to(tl.pointer_type(tl.int32))[:, None]
     words = tl.reshape(tl.load(start + (512 * half + 16 * pair + tl.arange(0, 16))), (r.shape[0], 4, 4))
-    exponents = (tl.load(start + (1024 + pair)) >> 4 * half + 8 * tl.arange(0, 4) & 15)[:, None, :]
-    small, large, codes = exponents * 0x08080800 + 0x14100800, exponents * 0x08080808 + 0x24201C18, words & 0x77777777
-    low = _look_up(small, large, codes) | words & ~0x7F7F7F7F
-    high = _look_up(small, large, codes >> 16) | words << 4 & ~0x7F7F7F7F
+    if FORMAT == "nvfp4":
+        both = tl.load(start + (1024 + 4 * pair + 2 * half + tl.arange(0, 2)))
+        scales = tl.reshape(tl.join(both, both >> 16), (r.shape[0], 4))
+    else:
+        scales = tl.load(start + (1024 + pair)) >> 4 * half + 8 * tl.arange(0, 4) & 15
+    low, high = expand_codes(words, scales[:, None, :], FORMAT)
     # (row, quad, block, high) -> (row, block, high, quad), and then each word's bytes
     ordered = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 3, 1)), (r.shape[0], 32))
     even = tl.join(ordered.to(tl.int8), (ordered >> 16).to(tl.int8))
@@ -59,12 +55,14 @@ def _folded_product(
     weight: tl.tensor,
     n: tl.tensor,
     K: tl.constexpr,
-    FP4: tl.constexpr,
+    FORMAT: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
     STEPS: tl.constexpr = triton.cdiv(K, _STEP)
     SEGMENTS: tl.constexpr = triton.cdiv(K, SEGMENT)
-    BYTES: tl.constexpr = _FP4_TILE_BYTES if FP4 else _FP8_TILE_BYTES
+    BYTES: tl.constexpr = (
+        _FP8_TILE_BYTES if FORMAT == "mxfp8" else _FP4_TILE_BYTES if FORMAT == "mxfp4" else _NVFP4_TILE_BYTES
+    )
     tiles, r, k = weight + (n >> 6).to(tl.int64) * (STEPS * BYTES), n & 63, tl.arange(0, _STEP)
     swizzled = r[:, None] * _STEP + (k[None, :] ^ (r[:, None] & 7) << 4)
     swizzled = tl.max_contiguous(tl.multiple_of(swizzled, (1, 16)), (1, 16))
@@ -76,8 +74,8 @@ def _folded_product(
         for step in range(segment * (SEGMENT // _STEP), tl.minimum((segment + 1) * (SEGMENT // _STEP), STEPS)):
             inside = real[None, :] if K == STEPS * _STEP else real[None, :] & (k[:, None] < K - step * _STEP)
             values = _load_e4m3(columns + step * _STEP, inside, SM)
-            if FP4:
-                elements = _decode_fp4(tiles + step * BYTES, r)
+            if FORMAT != "mxfp8":
+                elements = _decode_fp4(tiles + step * BYTES, r, FORMAT)
             else:
                 elements = _load_e4m3(tiles[:, None] + swizzled + step * BYTES, None, SM)
             total += tl.dot(elements, values) * scale
@@ -124,7 +122,7 @@ def mx_grouped_gemm(
         row, n = first + tl.minimum(token, size - 1), tl.minimum(column, N - 1)
         weight, weight_scales = weight + expert * weight_stride, weight_scales + expert * scale_stride
         if LAYOUT == FOLDED:
-            total = _folded_product(x, x_scales, row, token < size, weight, n, K, WEIGHTS == "mxfp4", SM)
+            total = _folded_product(x, x_scales, row, token < size, weight, n, K, WEIGHTS, SM)
             inside = column < N
             if PAIRED:
                 first_column = column // _PAIRED // 2 * _PAIRED + column // _PAIRED % 2 * (N // 2)
@@ -134,10 +132,17 @@ def mx_grouped_gemm(
         else:
             total, inside = tl.zeros((ROWS, TOKENS), tl.float32), column < N
             for step in range(triton.cdiv(K, _STEP)):
-                left = _block_scaled_weight(weight, weight_scales, n, step, K // 32, 4, WEIGHTS, LAYOUT, SM)
+                if WEIGHTS == "nvfp4":
+                    left = _nvfp4_weight(weight, weight + N * (K // 2), n, step, K // 32, 4, SM)
+                else:
+                    left = _block_scaled_weight(weight, weight_scales, n, step, K // 32, 4, WEIGHTS, LAYOUT, SM)
                 right = _block_scaled_weight(x, x_scales, row, step, K // 32, 4, ACTIVATIONS, LAYOUT, SM)
                 values = tl.reshape(right.to(tl.bfloat16), (TOKENS, _STEP))
                 total = tl.dot(tl.reshape(left.to(tl.bfloat16), (ROWS, _STEP)), tl.trans(values), total)
+            if WEIGHTS == "nvfp4":
+                total *= tl.abs(tl.load(weight_scales + n))[
+                    :, None
+                ]  # A mixed layer marks its exact experts by the sign.
         total += tl.load(bias + expert * N + n, biased != 0, 0.0)[:, None]
         if DOWN:
             total *= tl.load(factors + row, biased == 0, 1.0)[None, :]

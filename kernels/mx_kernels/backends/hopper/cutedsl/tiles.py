@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mx_kernels.backends import Problem
 from mx_kernels.backends.hopper.layout import TILE_BYTES, TILE_K, TILE_N
-from mx_kernels.spec.formats import ceil_div, get_format, round_up
+from mx_kernels.spec.formats import ceil_div, round_up, weight_format
 
 TOKENS = (8, 16, 32, 64)
 _HEADER_BYTES, _DEPTH, _WARPS = 1024, 2, 4  # as in kernel.py, which is too slow to import
@@ -24,7 +24,7 @@ class Tile:
     """Further stages that are fetched into L2 while the preceding kernel runs."""
 
     def shared_bytes(self, problem: Problem) -> int:
-        stage = _DEPTH * (self.tokens * TILE_K + TILE_BYTES[get_format(problem.weights)])
+        stage = _DEPTH * (self.tokens * TILE_K + TILE_BYTES[weight_format(problem.weights)])
         exchange = round_up(_WARPS, self.split) * 64 * self.tokens if self.split > 1 else 0
         return _HEADER_BYTES + self.stages * stage + exchange
 

@@ -1,0 +1,147 @@
+"""NVFP4 weights: a value is an e2m1 element, times its block's e4m3 scale, times a float32 global scale.
+
+A payload is uint8 ``[..., N, K / 2]``, as for MXFP4, and its block scales are float8_e4m3fn ``[..., N, K / 16]``. Each
+row may have its own global scale, so that projections can be fused with nothing rounded.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from mx_kernels.spec import checks, reference
+from mx_kernels.spec.formats import MXFP8, NVFP4
+
+SCALE_DTYPE = torch.float8_e4m3fn
+GLOBAL_RANGE = (2.0**-100, 2.0**100)
+WINDOW = (2.0**-5, 60.0)
+"""The block scales that Hopper's tiles hold. Every element times one of them rounds to a normal e4m3 number or zero."""
+_LEAST_SCALE = 2.0**-9
+
+
+def _blocks(x: Tensor) -> Tensor:
+    return reference.blocks(x, NVFP4.block)
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def check(payload: Tensor, scales: Tensor, names: tuple[str, str] = ("payload", "scales")) -> int:
+    """Checks that a payload and its block scales belong together, and returns K."""
+    checks.payload_dtype(payload, NVFP4.name, names[0])
+    k = checks.width(names[0], payload, NVFP4.per_byte)
+    if scales.dtype != SCALE_DTYPE:
+        raise TypeError(f"{names[1]} has dtype {scales.dtype}; NVFP4's block scales are {SCALE_DTYPE}")
+    checks.same_device(names[1], scales, names[0], payload)
+    checks.shape(names[1], scales, (*payload.shape[:-1], k // NVFP4.block))
+    codes = scales.view(torch.uint8)
+    if _has_values(scales) and (bad := (codes > 0x80) | (codes == 0x7F)).any():
+        at = bad.nonzero()[0].tolist()
+        raise ValueError(f"{names[1]}{at} is {scales[tuple(at)].item()}; a block scale may not be negative or NaN")
+    return k
+
+
+def check_global(name: str, scale: object) -> Tensor:
+    """Checks one or more global scales, and returns them in float32."""
+    if scale is None:
+        raise ValueError(f"{name} is missing; an NVFP4 value is an element times its block scale times a global scale")
+    if isinstance(scale, bool) or not isinstance(scale, Tensor | int | float):
+        raise TypeError(f"{name} is a {type(scale).__name__}; expected a number or a tensor")
+    given = scale if isinstance(scale, Tensor) else torch.tensor(float(scale), dtype=torch.float64, device="cpu")
+    if not given.is_floating_point() or given.itemsize == 1:
+        raise TypeError(f"{name} has dtype {given.dtype}; expected torch.float32")
+    values = given.detach().float()
+    if _has_values(values) and (bad := ~((values >= GLOBAL_RANGE[0]) & (values <= GLOBAL_RANGE[1]))).any():
+        raise ValueError(f"{name} holds {given[bad][0].item()}; a global scale is positive, from 2^-100 to 2^100")
+    return values
+
+
+def row_scales(name: str, scale: object, n: int, widths: Sequence[int] | None = None) -> Tensor:
+    """The global scale of each of ``n`` rows, from one for all, for each row, or for each run of ``widths`` rows."""
+    values = check_global(name, scale)
+    if widths is not None and (sum(widths) != n or min(widths) < 1):
+        raise ValueError(f"widths={list(widths)} are not positive numbers that add up to the weight's {n} rows")
+    counts = dict.fromkeys((1, n if widths is None else len(widths)))
+    if values.numel() not in counts or any(size != 1 for size in values.shape[1:]):
+        hint = ", or one for each projection with their rows in `widths`" if widths is None else ""
+        raise ValueError(
+            f"{name} has shape {list(values.shape)}; expected {' or '.join(map(str, counts))} numbers{hint}"
+        )
+    parts = zip(values.flatten(), widths, strict=True) if widths and values.numel() > 1 else [(values.flatten(), n)]
+    return torch.cat([each.expand(rows) for each, rows in parts])
+
+
+def global_scale_for(amax: Tensor) -> Tensor:
+    """Gives the largest block the largest scale. It is a reciprocal, so two more reciprocals give it back exactly."""
+    usable = torch.where(amax > 0, amax.float(), MXFP8.largest * NVFP4.largest)
+    return (MXFP8.largest * NVFP4.largest / usable).reciprocal().clamp(*GLOBAL_RANGE)
+
+
+def largest(x: Tensor) -> Tensor:
+    """The largest magnitude in float32, with no temporary of x's size."""
+    return torch.stack(x.aminmax()).abs().amax().float()
+
+
+def quantize(x: Tensor, global_scale: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """A finite weight's payload, block scales and global scale. Scales and elements round to nearest, and saturate."""
+    overall = global_scale_for(largest(x)) if global_scale is None else global_scale
+
+    def rows(x: Tensor) -> reference.Quantized:
+        values = _blocks(x.float().contiguous())
+        wanted = values.abs().amax(-1) / NVFP4.largest / overall
+        scales = reference.encode(wanted.clamp(min=_LEAST_SCALE), MXFP8)
+        return reference.encode((values / (scales.float() * overall)[..., None]).flatten(-2), NVFP4), scales
+
+    payload, scales = reference.by_rows(rows, x)
+    return payload, scales, overall
+
+
+def scaled(payload: Tensor, scales: Tensor) -> Tensor:
+    """Each element times its block scale, which float32 and bfloat16 both hold exactly."""
+    return (_blocks(reference.decode(payload)) * scales.float()[..., None]).flatten(-2)
+
+
+def dequantize(payload: Tensor, scales: Tensor, global_scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """``global_scales`` broadcasts to ``[..., N]``. The result is exact in float64."""
+
+    def rows(payload: Tensor, scales: Tensor, overall: Tensor) -> tuple[Tensor]:
+        return ((scaled(payload, scales).to(torch.promote_types(dtype, torch.float32)) * overall).to(dtype),)
+
+    return reference.by_rows(rows, payload, scales, global_scales.expand(payload.shape[:-1])[..., None])[0]
+
+
+def windowed(payload: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A payload, block scales inside ``WINDOW``, and each row's unit: the power of two that they are counted in.
+
+    The largest scale of a block that is not all zeros lands in the window's top binade. A block that then lies under
+    the window takes its least scale, and its elements are rounded again. All others keep their bytes.
+    """
+    elements, exact = _blocks(reference.decode(payload)), scales.float().abs()
+    top = (exact * (elements != 0).any(-1)).amax(-1, keepdim=True).clamp(min=_LEAST_SCALE)
+    units = reference.power_of_two((top.view(torch.int32) >> 23) - 127 - 5)
+    held = (exact / units).clamp(*WINDOW)
+    elements = elements * (exact / units / held)[..., None]
+    return reference.encode(elements.flatten(-2), NVFP4), held.to(SCALE_DTYPE), units[..., 0]
+
+
+def rounded(payload: Tensor, scales: Tensor, global_scales: Tensor) -> Tensor:
+    """The float64 values that Hopper's FP8 GEMMs multiply: in the window, element times scale is rounded to e4m3."""
+    payload, scales, units = windowed(payload, scales)
+    return reference.encode(scaled(payload, scales), MXFP8).double() * (units * global_scales)[..., None]
+
+
+def joined_size(n: int, k: int) -> int:
+    return n * (k // NVFP4.per_byte + k // NVFP4.block)
+
+
+def join(payload: Tensor, scales: Tensor) -> Tensor:
+    """The prepared row-major form, in which a weight is one run of bytes: its payload, and then its block scales."""
+    return torch.cat([payload.flatten(-2), scales.view(torch.uint8).flatten(-2)], -1)
+
+
+def split(data: Tensor, n: int, k: int) -> reference.Quantized:
+    """Views of what ``join`` was given."""
+    size = n * k // NVFP4.per_byte
+    return data[..., :size].unflatten(-1, (n, -1)), data[..., size:].unflatten(-1, (n, -1)).view(SCALE_DTYPE)
