@@ -187,6 +187,14 @@ def expand_codes(words: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr) -> t
 
 
 @triton.jit
+def bytes_of(words: tl.tensor) -> tl.tensor:
+    """Rows of words as rows of bytes."""
+    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
+    odd = tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8))
+    return tl.reshape(tl.join(even, odd), (words.shape[0], 4 * words.shape[1]))
+
+
+@triton.jit
 def load_elements(
     payload: tl.tensor, row: tl.tensor, block: tl.tensor, blocks: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr
 ) -> tl.tensor:

@@ -7,23 +7,20 @@ The weight is decoded as it streams, and takes the matrix unit's long side.
 import triton
 import triton.language as tl
 
-from mx_kernels.backends.hopper.folding import FP4_BIAS
 from mx_kernels.backends.hopper.layout import TILE_BYTES
 from mx_kernels.backends.triton.elements import (
     FOLDED,
     SEGMENT,
+    bytes_of,
     decode,
-    decode_e2m1,
+    expand_codes,
     load_elements,
-    power_of_two,
-    round_to_format,
     scale_offset,
     scale_value,
 )
 from mx_kernels.spec import formats
 
 LAYOUTS = ("row_major", "swizzle_128x4", "swizzle_8x4", "aiter_shuffle", formats.FOLDED)
-_FP4_BIAS = tl.constexpr(FP4_BIAS)
 _FP4_TILE_BYTES = tl.constexpr(TILE_BYTES[formats.MXFP4])
 _NVFP4_TILE_BYTES = tl.constexpr(TILE_BYTES[formats.NVFP4])
 _GROUP = tl.constexpr(8)
@@ -121,17 +118,14 @@ def _folded_weight(
         BYTES: tl.constexpr = _FP4_TILE_BYTES if FORMAT == "mxfp4" else _NVFP4_TILE_BYTES
         start, half, pair = weight + tile * BYTES, r >> 3 & 1, (r >> 4) * 8 + (r & 7)
         word_at = start.to(tl.pointer_type(tl.int32)) + (512 * half + 16 * pair + 4 * tl.arange(0, 4) + (block & 3))
-        words = tl.load(word_at, inside, 0)[:, :, None, :, None]
-        high, i = tl.arange(0, 2)[:, None, None], tl.arange(0, 4)[None, None, :]
-        codes, signs = words >> 16 * high + 4 * i & 7, words >> 8 * i + 7 - 4 * high & 1
-        if FORMAT == "mxfp4":
-            exponents = tl.load(start + (4096 + 4 * pair + (block & 3)), inside, 0).to(tl.int32) >> 4 * half & 15
-            return tl.reshape(decode_e2m1(codes, signs), (n.shape[0], BLOCKS, 32)) * power_of_two(exponents - _FP4_BIAS)
+        if FORMAT == "nvfp4":
+            held = tl.load(start.to(tl.pointer_type(tl.uint16)) + (2048 + 8 * pair + 4 * half + (block & 3)), inside, 0)
         else:
-            held = tl.load(start + (4096 + 16 * pair + 8 * half + 2 * (block & 3) + tl.arange(0, 2)), inside, 0)
-            elements = decode_e2m1(tl.where(codes >> 1 == 1, codes ^ 1, codes), signs)
-            scaled = elements * decode(held & 127, "mxfp8", SM)[:, :, :, None, None]
-            return round_to_format(scaled, tl.full((), 1.0, tl.float32), "mxfp8")
+            held = tl.load(start + (4096 + 4 * pair + (block & 3)), inside, 0) >> 4 * half & 15
+        low, high = expand_codes(tl.load(word_at, inside, 0), held.to(tl.int32), FORMAT)
+        # (row, block, quad, high) -> (row, block, high, quad)
+        words = tl.reshape(tl.permute(tl.join(low, high), (0, 1, 3, 2)), (n.shape[0], BLOCKS * 8))
+        return decode(bytes_of(words), "mxfp8", SM)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from mx_kernels.backends.hopper.layout import PAIRED_ROWS, TILE_BYTES, TILE_K
-from mx_kernels.backends.triton.elements import FOLDED, SEGMENT, decode, expand_codes
+from mx_kernels.backends.triton.elements import FOLDED, SEGMENT, bytes_of, decode, expand_codes
 from mx_kernels.backends.triton.gemm_kernels import _block_scaled_weight, _nvfp4_weight
 from mx_kernels.backends.triton.producer_kernels import _start
 from mx_kernels.spec.formats import MXFP4, MXFP8, NVFP4
@@ -41,9 +41,7 @@ def _decode_fp4(tile: tl.tensor, r: tl.tensor, FORMAT: tl.constexpr) -> tl.tenso
     low, high = expand_codes(words, scales[:, None, :], FORMAT)
     # (row, quad, block, high) -> (row, block, high, quad), and then each word's bytes
     ordered = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 3, 1)), (r.shape[0], 32))
-    even = tl.join(ordered.to(tl.int8), (ordered >> 16).to(tl.int8))
-    odd = tl.join((ordered >> 8).to(tl.int8), (ordered >> 24).to(tl.int8))
-    return tl.reshape(tl.join(even, odd), (r.shape[0], _STEP)).to(tl.float8e4nv, bitcast=True)
+    return bytes_of(ordered).to(tl.float8e4nv, bitcast=True)
 
 
 @triton.jit
