@@ -18,6 +18,7 @@ import mx_kernels
 from fusion_passes import codegen, fusion, lowering, patterns, sites
 from fusion_passes.graph import Editor
 from fusion_passes.report import Report
+from mx_kernels import ops
 from mx_kernels.backends import Problem
 from mx_kernels.build import machine
 from mx_kernels.plan import dispatch, support, tuning
@@ -25,7 +26,7 @@ from mx_kernels.plan import options as settings
 
 logger = logging.getLogger("fusion_passes")
 
-codegen.call_directly((*lowering.QUANTIZERS, mx_kernels.ops.gemm))
+codegen.call_directly((*lowering.QUANTIZERS, ops.gemm, ops.linear, ops.gated_mlp))
 
 
 @functools.cache

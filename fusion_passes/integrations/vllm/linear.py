@@ -122,7 +122,7 @@ class _Kernel:
         Only a trace needs the operators. An eager call runs their bodies, and saves two trips through the dispatcher.
         """
         layout, traced = layer.mx_layout, torch.compiler.is_compiling()
-        quantize, gemm = (dense.quantize, dense.gemm) if traced else (dense._quantize, dense._gemm)
+        quantize, gemm = (dense.quantize, dense.gemm) if traced else (dense.quantize.body, dense.gemm.body)
         if isinstance(x, Tensor):
             (payload, scales), dtype = quantize(x, self.activations, "rceil", layout), x.dtype
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import torch
+from torch._prims_common import make_contiguous_strides_for
 
 from mx_kernels.spec.experts import Gating
 
@@ -83,8 +84,9 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Makes uninitialised contiguous tensors like this one. PyTorch parses separate sizes faster than a tuple."""
-    return functools.partial(torch.empty, *like.shape, dtype=like.dtype, device=like.device)
+    """Makes uninitialised contiguous tensors like this one, as Inductor does: on the current GPU, with no dispatch."""
+    shape, empty = tuple(like.shape), getattr(torch._C._dynamo.guards, f"_empty_strided_{like.device.type}")
+    return functools.partial(empty, shape, make_contiguous_strides_for(shape), like.dtype)
 
 
 def stream_getter(device: torch.device) -> Callable[[], int]:

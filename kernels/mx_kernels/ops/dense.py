@@ -1,5 +1,6 @@
 """The ``torch.ops.mx_kernels`` operators: checks, fakes, and the choice between the reference and a GPU kernel."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
@@ -66,32 +67,46 @@ def _skip_idle_autograd(operator: Any, name: str, body: Callable[..., Any], back
     _library.impl(name, kernel, f"Autograd{backend}", with_keyset=True)
 
 
+def bound_operator(bind: Callable[..., Callable[..., Any]], fake: Callable[..., Any]) -> Any:
+    """An inference operator that is ``bind(*arguments)(*arguments)``, with its first tensor's device current.
+
+    ``bind`` checks and decides. What it returns serves every call of the same signature, and ``sites`` keeps that.
+    """
+
+    @functools.wraps(fake)
+    def body(*arguments: Any) -> Any:
+        if (index := arguments[0].get_device()) >= 0 and index != torch._C._cuda_getDevice():
+            with torch.cuda.device(index):
+                return bind(*arguments)(*arguments)
+        return bind(*arguments)(*arguments)
+
+    body.__name__ = fake.__name__.removesuffix("_fake")
+    operator = _inference_operator(body, fake)
+    operator.bind, operator.sites = bind, calls.Sites(bind)
+    return operator
+
+
 def _kernels() -> ModuleType:
     return importlib.import_module("mx_kernels.backends.triton")
 
 
-def _like(tensor: Tensor) -> tuple[object, ...]:
-    """What the checks read of a tensor."""
-    return tensor.shape, tensor.dtype, tensor.device
-
-
-def _placed(x: Tensor) -> tuple[object, ...]:
-    """What the checks and the choice of a producer's kernel read of its input."""
-    return x.shape, x.dtype, x.device, x.stride(), x.data_ptr() % 16
+def described(x: Tensor | None) -> tuple[object, ...] | None:
+    """What the checks and the choice of a kernel read of a tensor."""
+    return None if x is None else (x.shape, x.dtype, x.device, x.stride())
 
 
 def _quantize_fake(x: Tensor, format: str, rounding: str, layout: str) -> tuple[Tensor, Tensor]:
     return formats.empty_quantized(x, checks.producer("x", x, format, rounding, layout), layout)
 
 
-def _quantize(x: Tensor, format: str, rounding: str, layout: str) -> tuple[Tensor, Tensor]:
-    signature = x.is_cuda and ("quantize", _placed(x), format, rounding, layout)
+def _bind_quantize(x: Tensor, format: str, rounding: str, layout: str) -> Callable[..., reference.Quantized]:
+    signature = x.is_cuda and ("quantize", described(x), format, rounding, layout)
     if (call := calls.find(signature)) is None:
         element = checks.producer("x", x, format, rounding, layout)
         if not x.is_cuda:
-            return reference.quantize(x, element, rounding, layout)
+            return lambda x, *settings: reference.quantize(x, element, rounding, layout)
         call = calls.remember(signature, _kernels().quantizer(x, element, rounding, layout))
-    return call(x)
+    return call
 
 
 def _check_act(gate: Tensor, up: Tensor, activation: str, limit: float | None, alpha: float) -> None:
@@ -119,7 +134,7 @@ def _act_mul_and_quant_fake(
     return formats.empty_quantized(gate, element, layout)
 
 
-def _act_mul_and_quant(
+def _bind_act_mul_and_quant(
     gate: Tensor,
     up: Tensor,
     format: str,
@@ -129,34 +144,48 @@ def _act_mul_and_quant(
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
-) -> tuple[Tensor, Tensor]:
-    gating, adjacent = (activation, limit, alpha, beta), up.data_ptr() - gate.data_ptr() == gate.element_size()
-    signature = gate.is_cuda and ("act", _placed(gate), _placed(up), adjacent, format, rounding, layout, gating)
+) -> Callable[..., reference.Quantized]:
+    gating = activation, limit, alpha, beta
+    signature = gate.is_cuda and ("act", described(gate), described(up), format, rounding, layout, gating)
     if (call := calls.find(signature)) is None:
         element = checks.producer("gate", gate, format, rounding, layout)
         _check_act(gate, up, activation, limit, alpha)
         if not gate.is_cuda:
-            return reference.quantize(reference.act_mul(gate, up, *gating), element, rounding, layout)
+            return lambda gate, up, *settings: reference.quantize(
+                reference.act_mul(gate, up, *gating), element, rounding, layout
+            )
         call = calls.remember(signature, _kernels().act_mul_quantizer(gate, up, element, rounding, layout, gating))
-    return call(gate, up)
+    return call
 
 
-def _norm(
+def _reference_add_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, format: str, rounding: str, layout: str
-) -> Any:
-    added = None if residual is None else _placed(residual)
-    signature = x.is_cuda and ("norm", _placed(x), added, _like(weight), format, rounding, layout)
+) -> tuple[Tensor, ...]:
+    normed, total = reference.rms_norm(x, weight, eps, residual)
+    return *reference.quantize(normed, formats.get_format(format), rounding, layout), total
+
+
+def _reference_norm(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return _reference_add_norm(x, None, *rest)[:2]
+
+
+def _bind_add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, format: str, rounding: str, layout: str
+) -> Callable[..., tuple[Tensor, ...]]:
+    signature = x.is_cuda and ("norm", described(x), described(residual), described(weight), format, rounding, layout)
     if (call := calls.find(signature)) is None:
         element = checks.producer("x", x, format, rounding, layout)
         if residual is not None:
             checks.alike("residual", residual, "x", x)
         checks.vector("weight", weight, x.shape[-1], "x", x)
         if not x.is_cuda:
-            normed, total = reference.rms_norm(x, weight, eps, residual)
-            quantized = reference.quantize(normed, element, rounding, layout)
-            return quantized if residual is None else (*quantized, total)
+            return _reference_norm if residual is None else _reference_add_norm
         call = calls.remember(signature, _kernels().norm_quantizer(x, residual, weight, element, rounding, layout))
-    return call(x, residual, weight, eps)
+    return call
+
+
+def _bind_norm(x: Tensor, *rest: Any) -> Callable[..., tuple[Tensor, ...]]:
+    return _bind_add_norm(x, None, *rest)
 
 
 def _rms_norm_and_quant_fake(
@@ -167,23 +196,11 @@ def _rms_norm_and_quant_fake(
     return quantized
 
 
-def _rms_norm_and_quant(
-    x: Tensor, weight: Tensor, eps: float, format: str, rounding: str, layout: str
-) -> tuple[Tensor, Tensor]:
-    return _norm(x, None, weight, eps, format, rounding, layout)
-
-
 def _add_rms_norm_and_quant_fake(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, format: str, rounding: str, layout: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     checks.alike("residual", residual, "x", x)
     return *_rms_norm_and_quant_fake(x, weight, eps, format, rounding, layout), x.new_empty(x.shape)
-
-
-def _add_rms_norm_and_quant(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, format: str, rounding: str, layout: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _norm(x, residual, weight, eps, format, rounding, layout)
 
 
 def _dequantize_fake(payload: Tensor, scales: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
@@ -215,7 +232,7 @@ def _gemm_fake(
     return payload.new_empty((*payload.shape[:-1], n), dtype=out_dtype)
 
 
-def _gemm(
+def _bind_gemm(
     payload: Tensor,
     scales: Tensor,
     weight: Tensor,
@@ -226,25 +243,31 @@ def _gemm(
     out_dtype: torch.dtype,
     backend: str,
     options: str,
-) -> Tensor:
+) -> Callable[..., Tensor]:
     """``backend`` is "auto", to choose by M on each call, or the backend that the lowering chose for every M.
 
     ``options`` holds settings that override the environment's, as ``options.from_json`` reads them.
     """
     tensors = payload, scales, weight, weight_scales, bias
-    likes = _like(payload), _like(scales), _like(weight), _like(weight_scales), None if bias is None else _like(bias)
-    signature = likes, layout, weight_layout, out_dtype, backend, options, settings.environment(options)
+    signature = (
+        *map(described, tensors),
+        layout,
+        weight_layout,
+        out_dtype,
+        backend,
+        options,
+        settings.environment(options),
+    )
     if (call := calls.find(signature)) is None:
         out = _gemm_fake(*tensors, layout, weight_layout, out_dtype, backend, options)
-        call = calls.gemm(payload, layout, weight, weight_layout, out, backend, settings.from_json(options))
+        call = calls.gemm(tensors, layout, weight_layout, out, backend, settings.from_json(options))
         calls.remember(signature, call)
-        del out
-    return call(*tensors)
+    return call
 
 
-quantize: Callable[..., reference.Quantized] = _inference_operator(_quantize, _quantize_fake)
-act_mul_and_quant = _inference_operator(_act_mul_and_quant, _act_mul_and_quant_fake)
-rms_norm_and_quant = _inference_operator(_rms_norm_and_quant, _rms_norm_and_quant_fake)
-add_rms_norm_and_quant = _inference_operator(_add_rms_norm_and_quant, _add_rms_norm_and_quant_fake)
+quantize = bound_operator(_bind_quantize, _quantize_fake)
+act_mul_and_quant = bound_operator(_bind_act_mul_and_quant, _act_mul_and_quant_fake)
+rms_norm_and_quant = bound_operator(_bind_norm, _rms_norm_and_quant_fake)
+add_rms_norm_and_quant = bound_operator(_bind_add_norm, _add_rms_norm_and_quant_fake)
 dequantize = _inference_operator(_dequantize, _dequantize_fake)
-gemm = _inference_operator(_gemm, _gemm_fake)
+gemm = bound_operator(_bind_gemm, _gemm_fake)

@@ -1,18 +1,18 @@
 """Remembers what an operator does for each signature, so that a call only allocates and launches.
 
-A signature holds all that the checks and the choice of kernels read: shapes, dtypes, devices and settings, and never a
-tensor. A call that fails its checks is not remembered.
+A signature holds all that the checks and the choice of kernels read: shapes, strides, dtypes, devices and settings, and
+never a tensor or an address. A call that fails its checks is not remembered.
 """
 
 import functools
 import importlib
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from mx_kernels.backends import Operands, aligned, allocator, on_device
+from mx_kernels.backends import Fused, Operands, Problem, aligned, allocator
 from mx_kernels.build import machine
 from mx_kernels.plan import dispatch
 from mx_kernels.plan.options import Options
@@ -22,6 +22,7 @@ from mx_kernels.spec.formats import FOLDED
 MAX_REMEMBERED = 1 << 14
 _calls: dict[Hashable, Callable[..., Any]] = {}
 find = _calls.get
+_sites: list["Sites"] = []
 
 
 def remember(signature: Hashable, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,11 +33,29 @@ def remember(signature: Hashable, call: Callable[..., Any]) -> Callable[..., Any
     return call
 
 
+class Sites(dict[Hashable, Callable[..., Any]]):
+    """An operator's calls, by keys that stand for whole signatures. Generated code has those at no cost."""
+
+    def __init__(self, bind: Callable[..., Callable[..., Any]]) -> None:
+        self.bind = bind
+        _sites.append(self)
+
+    def __missing__(self, key: Hashable) -> Callable[..., Any]:
+        def first(*arguments: object) -> Any:
+            if len(self) >= MAX_REMEMBERED:
+                self.clear()
+            call = self[key] = self.bind(*arguments)
+            return call(*arguments)
+
+        return first
+
+
 def forget() -> None:
     """Makes later calls decide everything again."""
-    _calls.clear()
-    dispatch.plan.cache_clear()
-    dispatch.buckets.cache_clear()
+    for remembered in (_calls, *_sites):
+        remembered.clear()
+    for function in (dispatch.plan, dispatch.fused_plan, dispatch.buckets):
+        function.cache_clear()
 
 
 def _converter(payload: Tensor, layout: str, wanted: str) -> Callable[[Tensor, Tensor], reference.Quantized]:
@@ -52,19 +71,18 @@ def _converter(payload: Tensor, layout: str, wanted: str) -> Callable[[Tensor, T
     )
 
 
-def gemm(
-    payload: Tensor, layout: str, weight: Tensor, weight_layout: str, out: Tensor, backend: str, options: Options
+def _gemm(
+    plan: dispatch.Plan, backend: str, tensors: Sequence[Any], layout: str, weight_layout: str, out: Tensor
 ) -> Callable[..., Tensor]:
-    """The ``gemm`` operator, as a function of its five tensors, for checked arguments and a result like these."""
     m, n, allocate = math.prod(out.shape[:-1]), out.shape[-1], allocator(out)
-    problem = dispatch.problem_of(machine.device_arch(out.device), payload, weight, weight_layout, n, out.dtype)
-    plan = dispatch.plan(problem, options, out.device)
     if out.numel() == 0:
-        return lambda *tensors: allocate()
+        return lambda *arguments: allocate()
     launch, wanted = plan.at(m, backend), plan.buckets.high.layout or layout
-    convert, merge = _converter(payload, layout, wanted) if wanted != layout else None, out.dim() != 2
+    convert, merge = _converter(tensors[0], layout, wanted) if wanted != layout else None, out.dim() != 2
 
-    def call(payload: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
+    def general(
+        payload: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, *settings: object
+    ) -> Tensor:
         if convert:
             payload, scales = convert(payload, scales)
         payload, scales = aligned(payload), scales.contiguous()
@@ -76,4 +94,42 @@ def gemm(
         launch(Operands(payload, scales, wanted, aligned(weight), aligned(weight_scales), weight_layout, bias, rows))
         return out
 
-    return on_device(out.device, call)
+    ready = not convert and n % 8 == 0 and all(each is None or each.is_contiguous() for each in tensors)
+    if not ready or (direct := plan.direct(m, backend, getattr(tensors[4], "dtype", None))) is None:
+        return general
+
+    def call(
+        payload: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, *settings: object
+    ) -> Tensor:
+        x, w, w_scales = payload.data_ptr(), weight.data_ptr(), weight_scales.data_ptr()
+        if (x | w | w_scales) & 15:
+            return general(payload, scales, weight, weight_scales, bias)
+        out = allocate()
+        direct(x, scales.data_ptr(), w, w_scales, 0 if bias is None else bias.data_ptr(), out.data_ptr())
+        return out
+
+    return call
+
+
+def problem(tensors: Sequence[Any], weight_layout: str, out: Tensor) -> Problem:
+    """The problem of the ``gemm`` operator's five tensors, and its result."""
+    arch = machine.device_arch(out.device)
+    return dispatch.problem_of(arch, tensors[0], tensors[2], weight_layout, out.shape[-1], out.dtype)
+
+
+def gemm(
+    tensors: Sequence[Any], layout: str, weight_layout: str, out: Tensor, backend: str, options: Options
+) -> Callable[..., Tensor]:
+    """The ``gemm`` operator, for five checked tensors and a result like these. Their device must be current."""
+    plan = dispatch.plan(problem(tensors, weight_layout, out), options, out.device)
+    return _gemm(plan, backend, tensors, layout, weight_layout, out)
+
+
+def fused_gemm(
+    problem: Fused, tensors: Sequence[Any], layout: str, out: Tensor, options: Options
+) -> Callable[..., Tensor] | None:
+    """Like ``gemm``, or None if separate kernels are faster at this M. Either way, any other M is ready afterwards."""
+    plan, spans = dispatch.fused_plan(problem, options, out.device)
+    if not any(math.prod(out.shape[:-1]) in span for span in spans):
+        return None
+    return _gemm(plan, "auto", tensors, layout, problem.weight_layout, out)

@@ -3,13 +3,14 @@
 import functools
 import importlib
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 
-from mx_kernels.backends import Launcher, Problem
+from mx_kernels.backends import Direct, Fused, Launcher, Problem
 from mx_kernels.backends.hopper.layout import prepared_format
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options as settings
@@ -94,16 +95,19 @@ def choose(problem: Problem, options: Options, missing: Callable[[str], str | No
     return Buckets(low, high, tuning.low_m_max(problem, options) if low != high else 0, passed_over)
 
 
+def _fall_back(message: str, options: Options) -> None:
+    if options.strict:
+        raise RuntimeError(f"strict mode: {message}")
+    logger.warning(message)
+
+
 @functools.cache
 def buckets(problem: Problem, options: Options) -> Buckets:
     """The buckets on this machine. A fallback is logged once, or is an error in strict mode."""
     chosen = choose(problem, options, machine.missing)
     if chosen.fell_back:
         names = " and ".join(dict.fromkeys([chosen.low.name, chosen.high.name]))
-        message = f"{_describe(problem)} fall back to {names} ({'; '.join(chosen.passed_over)})"
-        if options.strict:
-            raise RuntimeError(f"strict mode: {message}")
-        logger.warning(message)
+        _fall_back(f"{_describe(problem)} fall back to {names} ({'; '.join(chosen.passed_over)})", options)
     return chosen
 
 
@@ -166,6 +170,23 @@ def load_backend(module: str) -> Any:
     return importlib.import_module(f"mx_kernels.backends.{module}")
 
 
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def fusing(problem: Fused, chosen: Buckets, options: Options) -> dict[Candidate, range]:
+    """The backends that take on a neighbouring step, each with the M at which it does. This needs no GPU."""
+    if options.batch_invariant or "epilogue" in options.disable:
+        return {}
+    spans, cut = {}, chosen.low_m_max + 1
+    for each, bucket in ((chosen.low, range(1, cut)), (chosen.high, range(cut, sys.maxsize))):
+        # Asking the others would import their vendors' packages.
+        fuses = each.layout == formats.FOLDED and getattr(load_backend(each.module), "fuses", None)
+        if fuses and (span := overlap(bucket, fuses(replace(problem, weight_layout=formats.FOLDED)))):
+            spans[each] = span
+    return spans
+
+
 @dataclass(frozen=True)
 class Plan:
     """How a problem runs on a device. Every kernel is loaded, so that a launch never compiles or synchronises."""
@@ -173,26 +194,50 @@ class Plan:
     buckets: Buckets
     launchers: dict[str, Callable[[int], Launcher]]
     """For each backend's name, its launcher at a given M."""
+    binders: dict[str, Callable[[int, torch.dtype | None], Direct]]
+    """The same, given the bias's dtype too, for the backends that take addresses."""
+
+    def _name(self, m: int, backend: str) -> str:
+        if backend == "auto":
+            return self.buckets.at(m).name
+        formats.check_choice("backend", backend, self.launchers)
+        return backend
 
     def at(self, m: int, backend: str = "auto") -> Launcher:
         """Runs a call of this M on the current device. For experts M is the mean tokens per expert."""
-        if backend == "auto":
-            return self.launchers[self.buckets.at(m).name](m)
-        formats.check_choice("backend", backend, self.launchers)
-        return self.launchers[backend](m)
+        return self.launchers[self._name(m, backend)](m)
+
+    def direct(self, m: int, backend: str, bias_dtype: torch.dtype | None) -> Direct | None:
+        bind = self.binders.get(self._name(m, backend))
+        return bind(m, bias_dtype) if bind else None
+
+    def add(self, candidate: Candidate, problem: Problem, options: Options, device: torch.device) -> None:
+        name, backend = candidate.name, load_backend(candidate.kernels or candidate.module)
+        if hasattr(backend, "prepare"):
+            launch = backend.prepare(problem, options, device, name)
+            self.launchers[name] = lambda m: launch
+            return
+        gemm = backend.Gemm(problem, options, device)
+        # The low-M kernel divides a fused problem in its own way, which no table has measured.
+        untuned = isinstance(problem, Fused) and name == "cutedsl"
+        choose_tile = gemm.default if untuned else tuning.tile_chooser(gemm, options, name)
+        exact = untuned or problem.weights in formats.EXPERT_FORMATS
+
+        def tile(m: int) -> Any:
+            return choose_tile(m if exact else tuning.bucket(m))
+
+        self.launchers[name] = lambda m: functools.partial(gemm.run, tile(m))
+        if hasattr(gemm, "bind"):
+            self.binders[name] = lambda m, bias_dtype: gemm.bind(tile(m), m, bias_dtype)
 
 
-def _launchers(
-    candidate: Candidate, problem: Problem, options: Options, device: torch.device
-) -> Callable[[int], Launcher]:
-    backend = load_backend(candidate.kernels or candidate.module)
-    if hasattr(backend, "prepare"):
-        launch = backend.prepare(problem, options, device, candidate.name)
-        return lambda m: launch
-    gemm = backend.Gemm(problem, options, device)
-    tile = tuning.tile_chooser(gemm, options, candidate.name)
-    at = functools.cache(lambda m: functools.partial(gemm.run, tile(m)))
-    return at if problem.weights in formats.EXPERT_FORMATS else lambda m: at(tuning.bucket(m))
+def _load(
+    chosen: Buckets, needed: Iterable[Candidate], problem: Problem, options: Options, device: torch.device
+) -> Plan:
+    loaded = Plan(chosen, {}, {})
+    for each in needed:
+        loaded.add(each, problem, replace(options, low_m_max=chosen.low_m_max), device)
+    return loaded
 
 
 @functools.cache
@@ -201,5 +246,16 @@ def plan(problem: Problem, options: Options, device: torch.device) -> Plan:
     chosen = buckets(problem, options)
     # The gemm operator may name either backend, even one that no M reaches.
     needed = chosen.reached if problem.weights in formats.EXPERT_FORMATS else dict.fromkeys([chosen.low, chosen.high])
-    settled = replace(options, low_m_max=chosen.low_m_max)
-    return Plan(chosen, {each.name: _launchers(each, problem, settled, device) for each in needed})
+    return _load(chosen, needed, problem, options, device)
+
+
+@functools.cache
+def fused_plan(problem: Fused, options: Options, device: torch.device) -> tuple[Plan, tuple[range, ...]]:
+    """A plan that serves only some ranges of M, and those. Each M keeps the backend that the plain problem gives it."""
+    chosen = buckets(Problem(*(getattr(problem, each.name) for each in fields(Problem))), options)
+    spans = fusing(problem, chosen, options)
+    for each in list(spans):
+        if reason := _lack(each, problem, options, machine.missing):
+            _fall_back(f"{_describe(problem)} fall back to {each.name}'s unfused kernel ({reason})", options)
+            del spans[each]
+    return _load(chosen, spans, problem, options, device), tuple(spans.values())

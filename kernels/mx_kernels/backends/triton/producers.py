@@ -1,7 +1,7 @@
 """Launches the producers. A width's first call builds the kernels for every M.
 
-Each ``*_quantizer`` returns a function of the tensors alone. It takes any that have the same shapes, strides, dtypes
-and device as those given, and the same addresses modulo 16. Gate and up must also be adjacent if they were.
+Each ``*_quantizer`` returns a function of its operator's arguments, which reads only the tensors and eps. It takes any
+with the same shapes, strides, dtypes and device as those given, and that device must be current.
 """
 
 import functools
@@ -91,13 +91,12 @@ def _plan(
 
 
 def _access(inputs: Sequence[Tensor], may_interleave: bool) -> str:
-    if all(x.stride(1) == 1 and x.stride(0) % 8 == 0 and x.data_ptr() % 16 == 0 for x in inputs):
+    """The fastest that the strides allow. A call whose addresses do not allow it too is "strided"."""
+    strides = {x.stride() for x in inputs}
+    if all(stride % 8 == 0 and step == 1 for stride, step in strides):
         return "dense"
-    if may_interleave:
-        gate, up = inputs
-        adjacent = up.data_ptr() == gate.data_ptr() + gate.element_size() and up.stride() == gate.stride()
-        if adjacent and gate.stride(1) == 2 and gate.stride(0) % 8 == 0 and gate.data_ptr() % 16 == 0:
-            return "interleaved"
+    if may_interleave and len(strides) == 1 and all(stride % 8 == 0 and step == 2 for stride, step in strides):
+        return "interleaved"
     return "strided"
 
 
@@ -117,18 +116,30 @@ def _producer(
     inputs = [each if each.dim() == 2 else each.reshape(-1, k) for each in tensors]
     rows, device, dtype = len(inputs[0]), inputs[0].device, inputs[0].dtype
     access = _access(inputs, producer == "act")
-    plans = _plan(producer, device, dtype, k, format.name, layout, access, more_types, more_constants)
+
+    def plan(access: str) -> _Plan:
+        return _plan(producer, device, dtype, k, format.name, layout, access, more_types, more_constants)[
+            rows <= FEW_ROWS
+        ]
+
+    fastest, programs_per_row = plan(access)
     if not rows:
         return lambda *arguments: (new_payload(), new_scales())
-    run, programs_per_row = plans[rows <= FEW_ROWS]
     padding = 0 if layout == FOLDED else ceil_div(-rows % formats.SCALE_PADDING[layout][0], _PADDING_ROWS)
     grid, carry = ((rows + padding) * programs_per_row, 1, 1), formats.scale_carry(format, rounding)
-    (stride, step), second_strides = inputs[0].stride(), inputs[-1].stride()
+    (stride, step), (second_stride, second_step) = inputs[0].stride(), inputs[-1].stride()
+    gap = dtype.itemsize if access == "interleaved" else 0
 
     def produce(x: Tensor, second: Tensor | None = None, *more: object) -> Quantized:
-        payload, scales = new_payload(), new_scales()
-        rest = () if second is None else (second.data_ptr(), *second_strides, *more)
-        run(grid, payload.data_ptr(), scales.data_ptr(), rows, carry, x.data_ptr(), stride, step, *rest)
+        payload, scales, first = new_payload(), new_scales(), x.data_ptr()
+        if second is None:
+            run = plan("strided").launch if first & 15 else fastest
+            run(grid, payload.data_ptr(), scales.data_ptr(), rows, carry, first, stride, step)
+        else:
+            other = second.data_ptr()
+            run = plan("strided").launch if first & 15 or (other - first != gap if gap else other & 15) else fastest
+            inputs = first, stride, step, other, second_stride, second_step
+            run(grid, payload.data_ptr(), scales.data_ptr(), rows, carry, *inputs, *more)
         return payload, scales
 
     def produce_from_copies(x: Tensor, second: Tensor | None = None, *more: object) -> Quantized:
@@ -138,34 +149,37 @@ def _producer(
     return produce if leading_axes_merge else produce_from_copies
 
 
-def quantizer(x: Tensor, format: Format, rounding: str, layout: str) -> Callable[[Tensor], Quantized]:
-    return _producer("quantize", [x], format, rounding, layout)
+def quantizer(x: Tensor, format: Format, rounding: str, layout: str) -> Callable[..., Quantized]:
+    produce = _producer("quantize", [x], format, rounding, layout)
+    return lambda x, *settings: produce(x)
 
 
 def act_mul_quantizer(
     gate: Tensor, up: Tensor, format: Format, rounding: str, layout: str, gating: tuple[object, ...]
-) -> Callable[[Tensor, Tensor], Quantized]:
+) -> Callable[..., Quantized]:
     """``gating`` is the activation, limit, alpha and beta."""
-    return _producer("act", [gate, up], format, rounding, layout, more_constants=gating)
+    produce = _producer("act", [gate, up], format, rounding, layout, more_constants=gating)
+    return lambda gate, up, *settings: produce(gate, up)
 
 
 def norm_quantizer(
     x: Tensor, residual: Tensor | None, weight: Tensor, format: Format, rounding: str, layout: str
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """A function of x, the residual, the weight and eps. With a residual, its results end with the sum."""
+    """With a residual, its results end with the sum."""
     inputs, types = [x, x if residual is None else residual], norm_types(x.dtype, weight.dtype)
     produce = _producer("norm", inputs, format, rounding, layout, types, (residual is not None,))
     new_total = allocator(x)
 
-    def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
+    def norm(x: Tensor, weight: Tensor, eps: float, *settings: str) -> tuple[Tensor, ...]:
         weight = aligned(weight)
         address = weight.data_ptr()
-        if residual is None:  # The kernel leaves alone what stands in for the residual and the sum.
-            return produce(x, x, address, address, eps)
-        total = new_total()
-        return *produce(x, residual, address, total.data_ptr(), eps), total
+        return produce(x, x, address, address, eps)  # The kernel leaves alone what stands in for the residual and sum.
 
-    return norm
+    def add_and_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, *settings: str) -> tuple[Tensor, ...]:
+        weight, total = aligned(weight), new_total()
+        return *produce(x, residual, weight.data_ptr(), total.data_ptr(), eps), total
+
+    return norm if residual is None else add_and_norm
 
 
 @functools.cache
