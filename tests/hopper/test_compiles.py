@@ -8,12 +8,14 @@ import pytest
 import torch
 import triton
 
-from mx_kernels.backends import Problem
+from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.hopper import cutedsl as cutedsl_sm90
 from mx_kernels.backends.hopper import cutlass as cutlass_sm90
+from mx_kernels.backends.hopper.cutedsl import grouped as cutedsl_grouped
 from mx_kernels.backends.hopper.cutlass import grouped
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options
+from mx_kernels.spec.experts import SILU
 from mx_kernels.spec.formats import FOLDED
 from tests.matrix import matrix
 from tests.moe.test_compiles import layer_of
@@ -49,4 +51,14 @@ def test_every_cutlass_variant_loads_and_spills_no_registers(weights):
 def test_cutedsl(weights, which, dtype):
     for path in built(cutedsl_sm90, weights, which, dtype):
         assert b"sm_90a" in path.read_bytes() and b"mx_cutedsl_gemm" in path.read_bytes()
-        assert callable(cutedsl_sm90._load(path))
+        assert callable(cutedsl_sm90.library.load(path))
+
+
+@pytest.mark.parametrize(
+    "weights", ["nvfp4", *(pytest.param(each, marks=pytest.mark.full) for each in ("mxfp8", "mxfp4"))]
+)
+def test_cutedsl_with_fusions_and_for_experts(weights):
+    problem = Fused("sm_90", weights, "mxfp8", 4096, 4096, FOLDED, gating=SILU, rounding="rceil")
+    builds = [*cutedsl_sm90.builds(problem), *cutedsl_grouped.builds(layer_of("sm_90", weights, FOLDED))]
+    for path, kernel in zip(jit.ensure(builds, options.resolve().cache_dir), (b"gemm", b"down"), strict=True):
+        assert b"mx_cutedsl_" + kernel in path.read_bytes() and callable(cutedsl_sm90.library.load(path))

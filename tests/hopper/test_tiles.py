@@ -5,12 +5,16 @@ import dataclasses
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mx_kernels.backends import Problem
+from mx_kernels.backends import Fused, Problem
+from mx_kernels.backends.hopper import cutedsl
+from mx_kernels.backends.hopper.cutedsl import grouped as few
 from mx_kernels.backends.hopper.cutedsl import tiles as low
 from mx_kernels.backends.hopper.cutlass import grouped
 from mx_kernels.backends.hopper.cutlass import tiles as high
-from mx_kernels.plan import tuning
+from mx_kernels.plan import dispatch, options, tuning
+from mx_kernels.spec.experts import SILU
 from mx_kernels.spec.formats import FOLDED, ceil_div
+from tests.moe.test_compiles import layer_of
 
 H100 = (132, 66, 39, 30, 22, 17, 15, 15)
 SMALL_SLICE = (16, 8, 5, 4, 3, 2, 2, 0)
@@ -33,6 +37,40 @@ def test_low_m_tiles(problem, m, sms):
         assert 2 <= tile.stages <= 63, "the header has room for 127 barriers"
         assert 1 <= tile.split <= min(8, ceil_div(problem.k, 256))
         assert tile.row_blocks == row_tiles if tile.split > 1 else 1 <= tile.row_blocks <= min(row_tiles, 65535)
+
+
+@seeded
+@given(problems, rows, st.sampled_from([16, 132]), st.sampled_from([{"gating": SILU}, {"rounding": "rceil"}]))
+def test_fused_low_m_tiles(problem, m, sms, fusion):
+    problem = Fused(**vars(problem) | {"n": problem.n * 128}, **fusion)
+    m, row_tiles = min(m, len(cutedsl.fuses(problem))), problem.n // (128 if problem.gating else 64)
+    for tile in low.candidates(problem, m, sms) if m else ():
+        assert tile.shared_bytes(problem, m) <= 227 * 1024 and tile.tokens in low.widths(problem)
+        assert 2 <= tile.stages <= 63 and 1 <= tile.split <= min(8, ceil_div(problem.k, 256))
+        assert tile.row_blocks == row_tiles if tile.split > 1 else 1 <= tile.row_blocks <= min(row_tiles, 65535)
+
+
+@seeded
+@given(st.sampled_from(["mxfp8", "mxfp4", "nvfp4"]), st.integers(1, 8), st.integers(1, 2048), st.integers(1, 8))
+def test_tiles_of_experts_with_few_tokens(weights, top_k, blocks, tokens):
+    layer = layer_of("sm_90", weights, FOLDED, top_k=top_k, intermediate=32 * blocks)
+    tile = few.default(layer, tokens, 132)
+    for down, (split, stages, _) in enumerate((tile.gate_up, tile.down)):
+        assert few.shared_bytes(layer, down, split, stages) <= 227 * 1024 and 1 <= stages <= 63
+        assert 1 <= split <= min(8 // (top_k if down else 1), ceil_div(layer.shape(down)[1], 256))
+
+
+def test_which_layers_of_experts_have_a_path_for_few_tokens():
+    def chosen(layer, missing=None, **settings):
+        return dispatch.choose(layer, options.resolve(**settings), {"hopper.cutedsl": missing}.get)
+
+    layer = layer_of("sm_90", "mxfp4", FOLDED, top_k=4)
+    assert chosen(layer).few_tokens and "cutedsl" in chosen(layer).for_experts()
+    assert not chosen(layer, batch_invariant=True).few_tokens and not chosen(layer, gemm_backend="cutlass").few_tokens
+    assert chosen(layer, "not installed").passed_over == ("cutedsl: not installed",)
+    for change in ({"top_k": 9}, {"activations": "mxfp4"}, {"weights": "fp8-experts"}, {"arch": "sm_100"}):
+        other = chosen(dataclasses.replace(layer, **change), "not installed")
+        assert not other.few_tokens and not other.fell_back
 
 
 @seeded

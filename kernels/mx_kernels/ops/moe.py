@@ -171,7 +171,7 @@ def _runner(
     plan = dispatch.plan(layer, settings.from_json(experts.options), x.device)
     if len(x) == 0:
         return lambda *given: None
-    launch = plan.at(layer.tokens_per_expert(len(x)))
+    launch = plan.for_tokens(layer, len(x))
     return on_device(x.device, lambda *given: launch(call_of(*given)))
 
 

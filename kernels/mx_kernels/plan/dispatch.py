@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from mx_kernels.backends import Direct, Fused, Launcher, Problem
+from mx_kernels.backends.experts import Layer
 from mx_kernels.backends.hopper.layout import prepared_format
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options as settings
@@ -30,6 +31,8 @@ class Buckets:
     high: Candidate
     low_m_max: int
     passed_over: tuple[str, ...] = ()
+    few_tokens: int = 0
+    """Up to this many tokens, a layer of experts goes to ``support.FEW_TOKENS`` instead."""
 
     def at(self, m: int) -> Candidate:
         return self.low if m <= self.low_m_max else self.high
@@ -43,7 +46,7 @@ class Buckets:
     @property
     def reached(self) -> tuple[Candidate, ...]:
         """The backends that some M goes to."""
-        return tuple(dict.fromkeys([self.at(1), self.high]))
+        return (*dict.fromkeys([self.at(1), self.high]), *[support.FEW_TOKENS] * bool(self.few_tokens))
 
     @property
     def layout(self) -> str:
@@ -57,7 +60,8 @@ class Buckets:
     def for_experts(self) -> str:
         """In words, where M is the mean tokens for an expert."""
         low = f"{self.low.name} up to {self.low_m_max} tokens an expert, then " if self.low_m_max else ""
-        return low + self.high.name
+        few = f", or {support.FEW_TOKENS.name} for a batch of up to {self.few_tokens}" if self.few_tokens else ""
+        return low + self.high.name + few
 
 
 def _describe(problem: Problem) -> str:
@@ -92,7 +96,11 @@ def choose(problem: Problem, options: Options, missing: Callable[[str], str | No
         raise RuntimeError(f"no backend can run {_describe(problem)}: {'; '.join(passed_over)}")
     high = next((each for each in usable if each.name == "cutlass"), usable[0])
     low = high if options.batch_invariant else usable[0]
-    return Buckets(low, high, tuning.low_m_max(problem, options) if low != high else 0, passed_over)
+    low_m_max = tuning.low_m_max(problem, options) if low != high else 0
+    few = 0 if options.batch_invariant or low_m_max else support.few_tokens(problem)
+    if few and (reason := missing(support.FEW_TOKENS.module)):
+        few, passed_over = 0, (*passed_over, f"{support.FEW_TOKENS.name}: {reason}")
+    return Buckets(low, high, low_m_max, passed_over, few)
 
 
 def _fall_back(message: str, options: Options) -> None:
@@ -229,6 +237,11 @@ class Plan:
         self.launchers[name] = lambda m: functools.partial(gemm.run, tile(m))
         if hasattr(gemm, "bind"):
             self.binders[name] = lambda m, bias_dtype: gemm.bind(tile(m), m, bias_dtype)
+
+    def for_tokens(self, layer: Layer, tokens: int) -> Launcher:
+        if tokens <= self.buckets.few_tokens:
+            return self.at(tokens, support.FEW_TOKENS.name)
+        return self.at(layer.tokens_per_expert(tokens))
 
 
 def _load(

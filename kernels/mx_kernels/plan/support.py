@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mx_kernels.backends import Problem
+from mx_kernels.backends.experts import Layer
 from mx_kernels.spec.formats import EXPERT_FORMATS, FOLDED, WEIGHT_FORMATS
 
 
@@ -71,6 +72,15 @@ _GROUPED_CUTLASS = Candidate(
     "cutlass", "hopper.cutlass", _half_output, FOLDED, EXPERT_FORMATS, "hopper.cutlass.grouped"
 )
 _GROUPED = {"sm_90": (_GROUPED_TRITON, _GROUPED_CUTLASS)}
+FEW_TOKENS = Candidate(
+    "cutedsl",
+    "hopper.cutedsl",
+    _half_output,
+    FOLDED,
+    tuple(f"{name}-experts" for name in WEIGHT_FORMATS),
+    "hopper.cutedsl.grouped",
+)
+"""Takes a layer of experts up to ``few_tokens``. It cannot take more, and so cannot be forced."""
 
 
 def canonical_arch(arch: str) -> str:
@@ -96,3 +106,12 @@ def refusal(candidate: Candidate, problem: Problem) -> str | None:
     if candidate.layout not in (None, problem.weight_layout):
         return f"it reads weights in layout {candidate.layout}, and this one was prepared in {problem.weight_layout}"
     return None
+
+
+def few_tokens(problem: Problem) -> int:
+    """The most tokens that ``FEW_TOKENS`` takes. It reads an expert once for each pair, so few may share one."""
+    if not isinstance(problem, Layer) or problem.arch != "sm_90" or refusal(FEW_TOKENS, problem):
+        return 0
+    if problem.activations != "mxfp8" or problem.top_k > 8:  # a cluster holds a token's slots
+        return 0
+    return max(1, min(2, (problem.mapped or problem.experts) // (4 * problem.top_k)))

@@ -80,10 +80,10 @@ class Kernels:
         self.needed |= dict.fromkeys(moe.variants(layer, cutlass_grouped.activates(layer)).values())
         for backend in dispatch.choose(layer, self.options).reached:
             _require(backend.module)
-            is_triton = backend.module == "triton"
-            self.needed |= dict.fromkeys(
-                grouped.variants(layer).values() if is_triton else cutlass_grouped.builds(layer)
-            )
+            if backend.module == "triton":
+                self.needed |= dict.fromkeys(grouped.variants(layer).values())
+            else:
+                self.needed |= dict.fromkeys(dispatch.load_backend(backend.kernels or backend.module).builds(layer))
 
     def _add_gemm(self, problem: Problem) -> None:
         chosen = dispatch.choose(problem, self.options)

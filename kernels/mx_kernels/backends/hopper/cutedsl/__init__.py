@@ -1,59 +1,49 @@
-"""Builds, loads and launches the low-M Hopper GEMM of ``kernel.py``."""
+"""The low-M Hopper GEMM of ``device/dense.py``, as the backend of dense layers."""
 
 import ctypes
 import functools
-import importlib.metadata
-import json
-import sys
-from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
-from mx_kernels.backends import DTYPE_CODES, Direct, Operands, Problem, Settings, stream_getter
-from mx_kernels.backends.hopper.cutedsl import tiles
+from mx_kernels.backends import DTYPE_CODES, Direct, Fused, Operands, Problem, Settings, stream_getter
+from mx_kernels.backends.hopper.cutedsl import library, tiles
 from mx_kernels.backends.hopper.cutedsl.tiles import Tile
+from mx_kernels.backends.hopper.layout import TILE_N
 from mx_kernels.build import jit
+from mx_kernels.spec import formats
+from mx_kernels.spec.experts import SILU
 
-_SOURCE = Path(__file__).with_name("kernel.py")
 
-
-def _build(problem: Problem, tokens: int) -> jit.Build:
-    half = problem.out_dtype == torch.float16
-    variant = json.dumps({"fp4": problem.weights == "mxfp4", "tokens": tokens, "half": half})
-    versions = map(importlib.metadata.version, ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
-    return jit.Build(
-        name=f"cutedsl-{problem.weights}-{tokens}-{'fp16' if half else 'bf16'}",
-        suffix=".o",
-        command=(sys.executable, "-P", str(_SOURCE), variant),
-        sources=(_SOURCE,),
-        key=(variant, *versions),
-        environment=(("CUTE_DSL_ARCH", "sm_90a"),),
-    )
+def fuses(problem: Fused) -> range:
+    if problem.gating and (problem.n % (2 * TILE_N) or problem.gating.activation not in formats.ACTIVATIONS):
+        return range(0)
+    if problem.rounding:
+        return range(1, 1 + min(2, tiles.most_quantized(problem.k)))
+    return range(1, 1 + tiles.TOKENS[-1])
 
 
 def builds(problem: Problem) -> list[jit.Build]:
-    return [_build(problem, tokens) for tokens in tiles.TOKENS]
-
-
-@functools.cache
-def _load(path: Path) -> Callable[..., None]:
-    import cutlass.cute
-
-    return cutlass.cute.runtime.load_module(str(path), enable_tvm_ffi=True)["launch"]
+    gated, quantizes = tiles.fusions(problem)
+    kind, dtype = "quantizing-" * quantizes + "gated-" * gated, problem.out_dtype
+    return [
+        library.build(f"{kind}{tokens}", problem.weights, dtype, tokens=tokens, gated=gated, quantizes=quantizes)
+        for tokens in tiles.widths(problem)
+    ]
 
 
 class Gemm:
     """One problem on one device."""
 
     def __init__(self, problem: Problem, options: Settings, device: torch.device) -> None:
-        self.problem, self.device = problem, device
+        self.problem, self.device, self.stream = problem, device, stream_getter(device)
         self.sms = torch.cuda.get_device_properties(device).multi_processor_count
-        self.kernels = dict(zip(tiles.TOKENS, map(_load, jit.ensure(builds(problem), options.cache_dir)), strict=True))
-        self.constants, self.stream = functools.cache(self._constants), stream_getter(device)
-
-    def _constants(self, tile: Tile) -> tuple[int, ...]:
-        return self.problem.k, tile.split, tile.stages, tile.row_blocks, tile.prefetch, tile.shared_bytes(self.problem)
+        kernels = map(library.load, jit.ensure(builds(problem), options.cache_dir))
+        self.kernels = dict(zip(tiles.widths(problem), kernels, strict=True))
+        gating, rounding = (problem.gating, problem.rounding) if isinstance(problem, Fused) else (None, None)
+        self.gate, self.width = library.gate_arguments(gating or SILU), problem.n // 2 if gating else problem.n
+        self.carry = formats.scale_carry(formats.MXFP8, rounding) if rounding else 0
+        self.most = tiles.most_quantized(problem.k) if rounding else None
+        self.bind = functools.lru_cache(maxsize=1024)(self._bind)
 
     def default(self, m: int) -> Tile:
         return tiles.default(self.problem, m, self.sms)
@@ -64,9 +54,13 @@ class Gemm:
     def candidates(self, m: int) -> list[Tile]:
         return tiles.candidates(self.problem, m, self.sms)
 
-    def bind(self, tile: Tile, m: int, bias_dtype: torch.dtype | None) -> Direct:
-        kernel, stream, pointer = self.kernels[tile.tokens], self.stream, ctypes.c_void_p
-        code, sizes = DTYPE_CODES[bias_dtype] if bias_dtype else 0, (m, self.problem.n, *self.constants(tile))
+    def _bind(self, tile: Tile, m: int, bias_dtype: torch.dtype | None) -> Direct:
+        problem, kernel, stream, pointer = self.problem, self.kernels[tile.tokens], self.stream, ctypes.c_void_p
+        if self.most is not None and m > self.most:
+            raise ValueError(f"M={m} is more than the {self.most} tokens of K={problem.k} that a GEMM can quantize")
+        code, shift = DTYPE_CODES[bias_dtype] if bias_dtype else 0, (m - 1).bit_length() if self.most else 0
+        grid = tile.split, tile.stages, tile.row_blocks, tile.prefetch, tile.shared_bytes(problem, m)
+        sizes = m, self.width, problem.k, shift, self.carry, *grid, *self.gate
 
         def launch(x: int, x_scales: int, weight: int, weight_scales: int, bias: int, out: int) -> None:
             kernel(x, x_scales, weight, weight_scales, bias, code, out, *sizes, pointer(stream()))

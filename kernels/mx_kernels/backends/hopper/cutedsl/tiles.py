@@ -4,12 +4,46 @@ import bisect
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mx_kernels.backends import Problem
+from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.hopper.layout import TILE_BYTES, TILE_K, TILE_N
 from mx_kernels.spec.formats import ceil_div, round_up, weight_format
 
 TOKENS = (8, 16, 32, 64)
-_HEADER_BYTES, _DEPTH, _WARPS = 1024, 2, 4  # as in kernel.py, which is too slow to import
+_HEADER_BYTES, _DEPTH, _WARPS = 1024, 2, 4  # as in device/streaming.py, which is too slow to import
+_MOST_HELD = 1 << 16
+"""The bytes of its own quantized tokens that a block may have to hold."""
+
+
+def fusions(problem: Problem) -> tuple[bool, bool]:
+    """Whether the kernel applies a gate, and whether it quantizes its input."""
+    return (bool(problem.gating), bool(problem.rounding)) if isinstance(problem, Fused) else (False, False)
+
+
+def widths(problem: Problem) -> tuple[int, ...]:
+    return TOKENS[:1] if fusions(problem)[1] else TOKENS
+
+
+def most_quantized(k: int) -> int:
+    """The most tokens that a kernel can quantize itself."""
+    return max(group for group in (0, 1, 2, 4, 8) if group * k <= _MOST_HELD)
+
+
+def steps_of(k: int) -> int:
+    return ceil_div(k, _DEPTH * TILE_K)
+
+
+def stage_bytes(weights: str) -> int:
+    return _DEPTH * TILE_BYTES[weight_format(weights)]
+
+
+def held_bytes(k: int, split: int, m: int) -> int:
+    """Those of the tokens that a block quantizes, with their units."""
+    return round_up(ceil_div(steps_of(k), split) << (m - 1).bit_length(), 8) * (_DEPTH * TILE_K + 4)
+
+
+def fixed_bytes(parts: int, columns: int) -> int:
+    """Those of the barriers, and of the sums that the blocks of a cluster exchange."""
+    return _HEADER_BYTES + (round_up(_WARPS, parts) * 64 * columns if parts > 1 else 0)
 
 
 @dataclass(frozen=True)
@@ -23,13 +57,13 @@ class Tile:
     prefetch: int
     """Further stages that are fetched into L2 while the preceding kernel runs."""
 
-    def shared_bytes(self, problem: Problem) -> int:
-        stage = _DEPTH * (self.tokens * TILE_K + TILE_BYTES[weight_format(problem.weights)])
-        exchange = round_up(_WARPS, self.split) * 64 * self.tokens if self.split > 1 else 0
-        return _HEADER_BYTES + self.stages * stage + exchange
+    def shared_bytes(self, problem: Problem, m: int = 1) -> int:
+        gated, quantizes = fusions(problem)
+        x = held_bytes(problem.k, self.split, m) if quantizes else self.stages * _DEPTH * TILE_K * self.tokens
+        return fixed_bytes(self.split, (1 + gated) * self.tokens) + self.stages * stage_bytes(problem.weights) + x
 
 
-class _Policy(NamedTuple):
+class Policy(NamedTuple):
     blocks_per_sm: float
     kib: int
     prefetch: int
@@ -49,26 +83,28 @@ _POLICIES = {
 """For weights with few, more and many elements, as ``_SIZES`` divides them; searched over seven models' decoder layers.
 
 A small weight gains most from leaving room for its neighbours, and a large one from a deep pipeline. MXFP4 wants more
-blocks, because one warpgroup decodes more slowly than its share of the memory delivers.
+blocks, because one warpgroup decodes more slowly than its share of the memory delivers. NVFP4 follows MXFP4.
 """
 _OTHERS = ((1, 220, 4), (2, 54, 4), (2, 110, 4), (3, 72, 4), (4, 36, 2), (4, 54, 2), (64, 54, 2))
 
 
-def _make(problem: Problem, m: int, sms: int, tokens: int, policy: _Policy) -> Tile:
-    blocks = max(1, int(policy.blocks_per_sm * sms) // ceil_div(m, tokens))
-    row_tiles, steps = ceil_div(problem.n, TILE_N), ceil_div(problem.k, _DEPTH * TILE_K)
-    split, rounds = max(1, min(8, blocks // row_tiles, ceil_div(steps, 2))), ceil_div(row_tiles, blocks)
-    fixed, one = (Tile(tokens, split, stages, 0, 0).shared_bytes(problem) for stages in (0, 1))
-    stages = min((policy.kib * 1024 - fixed) // (one - fixed), ceil_div(steps, split) * rounds)
+def _make(problem: Problem, m: int, sms: int, tokens: int, policy: Policy) -> Tile:
+    """With a gate, a block takes a row tile of the gate and one of up, which count as one."""
+    blocks, sides = max(1, int(policy.blocks_per_sm * sms) // ceil_div(m, tokens)), 1 + fusions(problem)[0]
+    row_tiles, steps = ceil_div(problem.n, sides * TILE_N), steps_of(problem.k)
+    split, rounds = max(1, min(8, blocks // row_tiles, ceil_div(sides * steps, 2), steps)), ceil_div(row_tiles, blocks)
+    fixed, one = (Tile(tokens, split, stages, 0, 0).shared_bytes(problem, m) for stages in (0, 1))
+    stages = min((policy.kib * 1024 - fixed) // (one - fixed), ceil_div(steps, split) * sides * rounds)
     return Tile(tokens, split, max(2, stages), ceil_div(row_tiles, rounds), policy.prefetch)
 
 
 def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
     """The rule's tile comes first."""
     tokens = next((each for each in TOKENS if m <= each), TOKENS[-1])
-    rule = _POLICIES[problem.weights, tokens][bisect.bisect(_SIZES, problem.n * problem.k)]
+    kind = "mxfp8" if problem.weights == "mxfp8" else "mxfp4"
+    rule = _POLICIES[kind, tokens][bisect.bisect(_SIZES, problem.n * problem.k)]
     policies = (rule, *_OTHERS) if m <= 2 * tokens else (rule,)
-    return list(dict.fromkeys(_make(problem, m, sms, tokens, _Policy(*each)) for each in policies))
+    return list(dict.fromkeys(_make(problem, m, sms, tokens, Policy(*each)) for each in policies))
 
 
 def default(problem: Problem, m: int, sms: int) -> Tile:

@@ -1,0 +1,152 @@
+"""The low-M GEMM of a dense layer, which may quantize its own input and may apply a gate to its result."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+from cutlass.cute.nvgpu import cpasync
+
+from .access import global_tensor, global_vector, load_float
+from .gates import Gate, act_mul
+from .streaming import E4M3, SEGMENT, STAGE_K, TILE_N, WARPS, Block, Streamer, warp_index
+
+
+class Operands(NamedTuple):
+    x: Int64
+    x_scales: Int64
+    weight: Int64
+    row_scales: Int64
+    bias: Int64
+    bias_kind: Int32
+    out: Int64
+    m: Int32
+    n: Int32
+    """The columns of ``out``, which with a gate are half of the weight's rows."""
+    k: Int32
+    shift: Int32
+    carry: Int32
+
+
+class LowMGemm(Streamer):
+    """The split, the pipeline depth and the grid are chosen at launch."""
+
+    @cute.jit
+    def __call__(
+        self,
+        x: Int64,
+        x_scales: Int64,
+        weight: Int64,
+        row_scales: Int64,
+        bias: Int64,
+        bias_kind: Int32,
+        out: Int64,
+        m: Int32,
+        n: Int32,
+        k: Int32,
+        shift: Int32,
+        carry: Int32,
+        split: Int32,
+        stages: Int32,
+        row_blocks: Int32,
+        prefetch: Int32,
+        shared_bytes: Int32,
+        gate_kind: Int32,
+        limit: Float32,
+        slope: Float32,
+        beta: Float32,
+        stream: Any,
+    ) -> None:
+        x_atom, x_coordinates = None, None
+        if cutlass.const_expr(not self.quantizes):
+            x_atom, x_coordinates = cpasync.make_tiled_tma_atom(
+                cpasync.CopyBulkTensorTileG2SOp(),
+                global_tensor(E4M3, x, cute.make_layout((m, k), stride=(cute.assume(Int64(k), 16), 1)), 16),
+                self.swizzled(self.tokens, STAGE_K, 1),
+                (self.tokens, STAGE_K),
+            )
+        given = Operands(x, x_scales, weight, row_scales, bias, bias_kind, out, m, n, k, shift, carry)
+        gate = Gate(gate_kind, limit, slope, beta)
+        kernel = self.mx_cutedsl_gemm(self.make_mma(), x_atom, x_coordinates, given, gate, split, stages, prefetch)
+        self.start(kernel, cute.ceil_div(m, self.tokens), split, row_blocks, shared_bytes, stream)
+
+    @cute.kernel
+    def mx_cutedsl_gemm(
+        self,
+        mma: cute.TiledMma,
+        x_atom: Any,
+        x_coordinates: Any,
+        given: Operands,
+        gate: Gate,
+        split: Int32,
+        stages: Int32,
+        prefetch: Int32,
+    ) -> None:
+        block = self.place(given.k, cute.arch.block_idx_in_cluster(), split, split, stages, 1 << given.shift)
+        self.make_barriers(block)
+        cute.arch.griddepcontrol_launch_dependents()
+        if warp_index() == WARPS:
+            x_copy, tiles = self.x_copy(block, x_atom, x_coordinates), cute.ceil_div(given.n, TILE_N)
+            first, stride = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
+            self.produce(block, given.weight, first, tiles, stride, prefetch, x_copy)
+            self.meet_cluster(block)
+        else:
+            self.meet_cluster(block)
+            cute.arch.griddepcontrol_wait()
+            self.consume(block, mma, given, gate)
+
+    def x_copy(self, block: Block, atom: Any, coordinates: Any) -> tuple[Any, ...] | None:
+        """The atom that fetches quantized tokens, their place by step, and their place by stage."""
+        if self.quantizes:
+            return None
+        cpasync.prefetch_descriptor(atom)
+        tiles = self.staged(block.x, self.tokens, STAGE_K)
+        source = cute.local_tile(coordinates, (self.tokens, STAGE_K), (cute.arch.cluster_idx()[0], None))
+        by_stage, by_step = cpasync.tma_partition(
+            atom, 0, cute.make_layout(1), cute.group_modes(tiles, 0, 2), cute.group_modes(source, 0, 2)
+        )
+        return atom, by_step, by_stage
+
+    @cute.jit
+    def consume(self, block: Block, mma: cute.TiledMma, given: Operands, gate: Gate) -> None:
+        thread, warp, m, n = cute.arch.thread_idx()[0], warp_index(), given.m, given.n
+        segments = cute.ceil_div(given.k, SEGMENT)
+        scales = global_tensor(Float32, given.x_scales, cute.make_layout((m, segments), stride=(Int64(segments), 1)))
+        result = global_tensor(self.dtype, given.out, cute.make_layout((m, n), stride=(Int64(n), 1)))
+        token = cute.arch.cluster_idx()[0] * self.tokens + thread % 4 * 2
+        if cutlass.const_expr(self.quantizes):
+            self.quantize_tokens(block, given.x, m, given.shift, given.carry, None)
+        stage, phase = Int32(0), Int32(0)
+        for tile in range(cute.arch.block_idx()[1], cute.ceil_div(n, TILE_N), cute.arch.grid_dim()[1], unroll=1):
+            row = tile * TILE_N + warp * 16 + thread % 32 // 4
+            rows = [cutlass.min(row + index % 2 * 8, n - 1) + index // 2 * n for index in range(2 + 2 * self.gated)]
+            factors = [global_vector(Float32, given.row_scales)[each] for each in rows]
+            offsets = [load_float(given.bias, given.bias_kind, each) for each in rows]
+            totals = cute.make_rmem_tensor((self.tokens // 2, 1 + self.gated), Float32)
+            for side in cutlass.range_constexpr(1 + self.gated):
+                if cutlass.const_expr(self.quantizes):
+                    stage, phase = self.multiply_own(block, mma, totals[None, side], given.shift, stage, phase)
+                else:
+                    stage, phase = self.multiply(block, mma, totals[None, side], scales, token, stage, phase)
+            if block.parts > 1:
+                self.add_parts(block, totals)
+            if warp % block.parts == block.part:
+                self.finish(totals, factors, offsets, gate)
+                self.store(totals, result, token, row)
+
+    def finish(self, totals: cute.Tensor, factors: Sequence[Float32], offsets: Sequence[Float32], gate: Gate) -> None:
+        """Leaves the results in the first total. A gate sees its operands rounded, as if they had been stored."""
+        for index in range(self.sums):
+            row = index // (self.tokens // 2) * 2 + index // 2 % 2
+            value = totals[index] * factors[row] + offsets[row]
+            totals[index] = value.to(self.dtype).to(Float32) if self.gated else value
+        if self.gated:
+            act_mul(gate, totals[None, 0], totals[None, 1])
+
+    @cute.jit
+    def store(self, totals: cute.Tensor, result: cute.Tensor, token: Int32, row: Int32) -> None:
+        for index in cutlass.range_constexpr(self.tokens // 2):
+            at = (token + index // 4 * 8 + index % 2, row + index // 2 % 2 * 8)
+            if (at[0] < result.shape[0]) & (at[1] < result.shape[1]):
+                result[at] = totals[index].to(self.dtype)

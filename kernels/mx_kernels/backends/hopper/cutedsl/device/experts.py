@@ -1,0 +1,239 @@
+"""A layer of experts for very few tokens, in two launches. Nothing is sorted: each pair streams its own expert.
+
+- In gate_up, a cluster has one row tile of one pair. It quantizes the token, and applies the gate.
+- In down, a cluster has one row tile of one token, and its blocks share out the token's slots. It quantizes each slot's
+  input, and adds their weighted results in order.
+
+Gate_up lets down start only once it has itself waited for the kernels before. So down can read the routing, and fetch
+its weights, while gate_up runs.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from . import gates
+from .access import evaluate, global_vector, load_float
+from .gates import Gate
+from .quantizer import RCEIL_CARRY
+from .streaming import TILE_N, WARPS, Block, Streamer, warp_index
+
+
+class Routing(NamedTuple):
+    ids: Int64
+    expert_map: Int64
+    weights: Int64
+    id_bytes: Int32
+    map_bytes: Int32
+    weight_kind: Int32
+    experts: Int32
+    mapped: Int32
+    top_k: Int32
+    weight_on_input: Int32
+
+
+class Matrix(NamedTuple):
+    """One of the two GEMMs."""
+
+    x: Int64
+    weight: Int64
+    scales: Int64
+    bias: Int64
+    out: Int64
+    scale_stride: Int32
+    n: Int32
+    k: Int32
+    split: Int32
+    stages: Int32
+    prefetch: Int32
+
+
+@cute.jit
+def _load_index(address: Int64, size: Int32, index: Int32, count: Int32) -> Int32:
+    """An int32 or an int64, or -1 unless it is below ``count``. Down has not waited yet, so this avoids L1."""
+    value = Int64(0)
+    if size == 8:
+        value = evaluate(Int64, "ld.relaxed.gpu.global.s64 $0, [$1];", "=l,l", address + Int64(index) * 8, pure=False)
+    else:
+        value = evaluate(Int64, "ld.relaxed.gpu.global.s32 $0, [$1];", "=l,l", address + Int64(index) * 4, pure=False)
+    found = Int32(-1)
+    if (value >= 0) & (value < Int64(count)):
+        found = Int32(value)
+    return found
+
+
+@cute.jit
+def _expert_of(routing: Routing, pair: Int32) -> Int32:
+    """The local expert, or -1."""
+    known = Int32(cutlass.select_(routing.mapped > 0, routing.mapped, routing.experts))
+    expert = _load_index(routing.ids, routing.id_bytes, pair, known)
+    if (routing.mapped > 0) & (expert >= 0):
+        expert = _load_index(routing.expert_map, routing.map_bytes, expert, routing.experts)
+    return cute.arch.make_warp_uniform(expert)
+
+
+def _for_expert(block: Block, expert: Int32) -> Block:
+    """With no local expert there are no steps."""
+    return replace(block, end=Int32(cutlass.select_(expert < 0, block.begin, block.end)))
+
+
+@cute.jit
+def _row_terms(matrix: Matrix, expert: Int32, row: Int32) -> tuple[Float32, Float32]:
+    """A row's scale and bias."""
+    factor, offset, at = Float32(0), Float32(0), cutlass.min(row, matrix.n - 1)
+    if expert >= 0:
+        factor = global_vector(Float32, matrix.scales + Int64(expert) * matrix.scale_stride * 4)[at]
+        if matrix.bias != 0:
+            offset = global_vector(Float32, matrix.bias + Int64(expert) * matrix.n * 4)[at]
+    return factor, offset
+
+
+class LowMExperts(Streamer):
+    def __init__(self, weights: str, half: bool) -> None:
+        super().__init__(weights, 8, half, gated=False, quantizes=True)
+        self.resident = 5 if weights == "nvfp4" else 6  # down's blocks need room beside gate_up's
+
+    @cute.jit
+    def __call__(
+        self,
+        x: Int64,
+        inner: Int64,
+        out: Int64,
+        ids: Int64,
+        expert_map: Int64,
+        weights: Int64,
+        gate_up: Int64,
+        gate_up_scales: Int64,
+        gate_up_bias: Int64,
+        gate_up_stride: Int32,
+        down: Int64,
+        down_scales: Int64,
+        down_bias: Int64,
+        down_stride: Int32,
+        tokens: Int32,
+        id_bytes: Int32,
+        map_bytes: Int32,
+        weight_kind: Int32,
+        experts: Int32,
+        mapped: Int32,
+        top_k: Int32,
+        weight_on_input: Int32,
+        width: Int32,
+        hidden: Int32,
+        intermediate: Int32,
+        gate_kind: Int32,
+        limit: Float32,
+        slope: Float32,
+        beta: Float32,
+        gate_size: Float32,
+        up_size: Float32,
+        gate_up_split: Int32,
+        gate_up_stages: Int32,
+        gate_up_prefetch: Int32,
+        gate_up_bytes: Int32,
+        down_split: Int32,
+        down_stages: Int32,
+        down_prefetch: Int32,
+        down_bytes: Int32,
+        stream: Any,
+    ) -> None:
+        mma, gate = self.make_mma(), Gate(gate_kind, limit, slope, beta)
+        routing = Routing(
+            ids, expert_map, weights, id_bytes, map_bytes, weight_kind, experts, mapped, top_k, weight_on_input
+        )
+        sizes = width, hidden, gate_up_split, gate_up_stages, gate_up_prefetch
+        first = Matrix(x, gate_up, gate_up_scales, gate_up_bias, inner, gate_up_stride, *sizes)
+        sizes = hidden, intermediate, down_split, down_stages, down_prefetch
+        second = Matrix(inner, down, down_scales, down_bias, out, down_stride, *sizes)
+        kernel = self.mx_cutedsl_gate_up(mma, routing, first, gate, (gate_size, up_size))
+        self.start(kernel, tokens * top_k, gate_up_split, cute.ceil_div(width, TILE_N), gate_up_bytes, stream)
+        kernel = self.mx_cutedsl_down(mma, routing, second)
+        self.start(kernel, tokens, top_k * down_split, cute.ceil_div(hidden, TILE_N), down_bytes, stream)
+
+    def produce_expert(self, block: Block, matrix: Matrix, expert: Int32) -> None:
+        tile = expert * cute.arch.grid_dim()[1] + cute.arch.block_idx()[1]
+        self.produce(_for_expert(block, expert), matrix.weight, tile, tile + 1, Int32(1), matrix.prefetch, None)
+        self.meet_cluster(block)
+
+    @cute.kernel
+    def mx_cutedsl_gate_up(
+        self, mma: cute.TiledMma, routing: Routing, matrix: Matrix, gate: Gate, sizes: tuple[Float32, Float32]
+    ) -> None:
+        pair, warp, lane = cute.arch.cluster_idx()[0], warp_index(), cute.arch.lane_idx()
+        block = self.place(matrix.k, cute.arch.block_idx_in_cluster(), matrix.split, matrix.split, matrix.stages, 1)
+        self.make_barriers(block)
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+        if warp == WARPS:
+            self.produce_expert(block, matrix, _expert_of(routing, pair))
+        else:
+            gain = Float32(1)
+            if routing.weight_on_input != 0:
+                gain = load_float(routing.weights, routing.weight_kind, pair)
+            x = matrix.x + Int64(pair // routing.top_k) * matrix.k * 2
+            self.quantize_tokens(block, x, 1, 0, Int32(RCEIL_CARRY), gain)
+            expert, row = _expert_of(routing, pair), cute.arch.block_idx()[1] * TILE_N + warp * 16 + (lane >> 2)
+            # The thread's two rows are a column's gate and its up, or with no gate two columns.
+            column, apart = row, Int32(8)
+            if gate.kind != gates.RELU2:
+                column, apart = (row >> 4) * 8 + (lane >> 2), matrix.n >> 1
+            terms = [_row_terms(matrix, expert, column + half * apart) for half in range(2)]
+            total = cute.make_rmem_tensor(4, Float32)
+            self.multiply_own(_for_expert(block, expert), mma, total, 0, Int32(0), Int32(0))
+            self.meet_cluster(block)
+            if block.parts > 1:
+                self.add_parts(block, total)
+            if (warp % block.parts == block.part) & ((lane & 3) == 0) & (row < matrix.n):
+                values = cute.make_rmem_tensor((1, 2), Float32)
+                for half in cutlass.range_constexpr(2):
+                    values[half] = (total[2 * half] * terms[half][0] + terms[half][1]).to(self.dtype).to(Float32)
+                self.activate(matrix, gate, sizes, values, pair, column)
+
+    @cute.jit
+    def activate(self, matrix: Matrix, gate: Gate, sizes: Any, values: cute.Tensor, pair: Int32, column: Int32) -> None:
+        if gate.kind == gates.RELU2:
+            for half in cutlass.range_constexpr(2):
+                self.store(matrix, pair, matrix.n, column + 8 * half, gates.relu2(values[half]))
+        else:
+            if gate.kind == gates.SITU:
+                values[0] = gates.situ(values[0], values[1], sizes)
+            else:
+                gates.act_mul(gate, values[None, 0], values[None, 1])
+            self.store(matrix, pair, matrix.n >> 1, column, values[0])
+
+    def store(self, matrix: Matrix, row: Int32, width: Int32, column: Int32, value: Float32) -> None:
+        global_vector(self.dtype, matrix.out + Int64(row) * width * 2)[column] = value.to(self.dtype)
+
+    @cute.kernel
+    def mx_cutedsl_down(self, mma: cute.TiledMma, routing: Routing, matrix: Matrix) -> None:
+        token, warp, lane = cute.arch.cluster_idx()[0], warp_index(), cute.arch.lane_idx()
+        part, parts = cute.arch.block_idx_in_cluster(), routing.top_k * matrix.split
+        pair, piece = token * routing.top_k + part // matrix.split, part % matrix.split
+        expert = _expert_of(routing, pair)
+        block = self.place(matrix.k, piece, matrix.split, parts, matrix.stages, 1)
+        self.make_barriers(block)
+        cute.arch.griddepcontrol_launch_dependents()
+        if warp == WARPS:
+            self.produce_expert(block, matrix, expert)
+        else:
+            row = cute.arch.block_idx()[1] * TILE_N + warp * 16 + (lane >> 2)
+            own, terms = _for_expert(block, expert), [_row_terms(matrix, expert, row + 8 * half) for half in range(2)]
+            self.meet_cluster(block)
+            cute.arch.griddepcontrol_wait()
+            self.quantize_tokens(own, matrix.x + Int64(pair) * matrix.k * 2, 1, 0, Int32(RCEIL_CARRY), None)
+            gain = Float32(1)
+            if (routing.weight_on_input == 0) & (expert >= 0):
+                gain = load_float(routing.weights, routing.weight_kind, pair)
+            total = cute.make_rmem_tensor(4, Float32)
+            self.multiply_own(own, mma, total, 0, Int32(0), Int32(0))
+            for half in cutlass.range_constexpr(2):
+                offset = Float32(cutlass.select_(piece == 0, terms[half][1], Float32(0)))
+                total[2 * half] = (total[2 * half] * terms[half][0] + offset) * gain
+            if parts > 1:
+                self.add_parts(block, total)
+            if (warp % parts == part) & ((lane & 3) == 0) & (row < matrix.n):
+                for half in cutlass.range_constexpr(2):
+                    self.store(matrix, token, matrix.n, row + 8 * half, total[2 * half])

@@ -1,0 +1,352 @@
+"""What the low-M kernels share. Their time is that of reading the weight, so they keep that stream full:
+
+- The operands are swapped. The consumer warpgroup puts a 64-row weight tile on wgmma's M side and the tokens on N.
+- Blocks are small, so that several share a multiprocessor: they hide each other's latency, and leave room for the
+  next kernels to start.
+- A producer warp fills the whole pipeline with weights while the preceding kernel still runs.
+- A narrow weight is split along K over a cluster, whose blocks add their sums in a fixed order through shared memory.
+
+Every stage's product is promoted to float32, so the FP8 accumulator's truncation never builds up.
+
+Quantized tokens pass through the pipeline beside the weights. Those that a block quantizes itself stay in shared
+memory, and fill all eight rows of its token tiles: with a *group* of 1, 2, 4 or 8 tokens, the block's step s of token t
+is row ``s * group + t``. A stage multiplies a whole tile, and keeps the columns of the product that are its own.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+
+from .access import global_tensor, ptx, shared_vector
+from .decoding import DECODERS
+from .quantizer import quantize
+
+E4M3 = cutlass.Float8E4M3FN
+TILE_N, TILE_K, SEGMENT = 64, 128, 4096
+TILE_BYTES = {"mxfp8": 8192, "mxfp4": 4224, "nvfp4": 4608}
+DEPTH = 2
+"""The K tiles in a pipeline stage."""
+STAGE_K = DEPTH * TILE_K
+WARPS = 4
+"""The consumers. One more warp is the producer."""
+HEADER_BYTES = 1024
+"""The barriers' share of shared memory. It keeps what follows aligned for the 128-byte swizzle."""
+EVICT_FIRST = 0x12F0000000000000
+_BATCH = 4
+"""The rows that a warp reads before it quantizes the first."""
+
+Position = tuple[Int32, Int32]
+"""A stage of the pipeline, and the phase of its barriers."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """A block's steps of K, its place among the ``parts`` of its cluster, and its shared memory."""
+
+    k: Int32
+    begin: Int32
+    end: Int32
+    part: Int32
+    parts: Int32
+    stages: Int32
+    summed: cute.Pointer
+    full: cute.Pointer
+    empty: cute.Pointer
+    x: Int32
+    weights: Int32
+    units: Int32
+    exchange: Int32
+
+
+def copy_bulk(target: Int32, source: Int64, size: int, barrier: cute.Pointer) -> None:
+    code = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], $4;"
+    ptx(code, "r,l,r,r,l", target, source, Int32(size), Int32(barrier.toint()), Int64(EVICT_FIRST))
+
+
+def warp_index() -> Int32:
+    return cute.arch.make_warp_uniform(cute.arch.warp_idx())
+
+
+class Streamer:
+    """One variant. With ``gated``, a block multiplies two row tiles in turn and has a total for each."""
+
+    def __init__(self, weights: str, tokens: int, half: bool, gated: bool, quantizes: bool) -> None:
+        self.tokens, self.gated, self.quantizes, self.decode = tokens, gated, quantizes, DECODERS.get(weights)
+        self.dtype = cutlass.Float16 if half else cutlass.BFloat16
+        self.tile_bytes = TILE_BYTES[weights]
+        self.slot_bytes = DEPTH * self.tile_bytes  # the weights in a stage
+        self.sums = (1 + gated) * tokens // 2  # of a thread
+        # Caps the registers, at the most blocks to a multiprocessor that need no spill.
+        residents = (
+            {8: 4 + quantizes, 16: 4, 32: 3, 64: 2} if self.decode else {8: 6, 16: 6, 32: 5 - gated, 64: 3 - gated}
+        )
+        self.resident = residents[tokens]
+
+    def make_mma(self) -> cute.TiledMma:
+        source = warpgroup.OperandSource.RMEM if self.decode else warpgroup.OperandSource.SMEM
+        major = OperandMajorMode.K
+        return cute.make_tiled_mma(
+            warpgroup.MmaF8Op(E4M3, E4M3, Float32, (TILE_N, self.tokens, 32), source, major, major)
+        )
+
+    def start(self, kernel: Any, clusters: Int32, parts: Int32, rows: Int32, shared_bytes: Int32, stream: Any) -> None:
+        kernel.launch(
+            grid=(clusters * parts, rows, 1),
+            block=(32 * (WARPS + 1), 1, 1),
+            cluster=(parts, 1, 1),
+            smem=shared_bytes,
+            stream=stream,
+            min_blocks_per_mp=self.resident,
+            preferred_smem_carveout=100,
+            use_pdl=True,
+        )
+
+    def swizzled(self, rows: int, columns: int, slots: int) -> cute.ComposedLayout:
+        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, E4M3)
+        return cute.tile_to_shape(atom, (rows, columns, slots), order=(0, 1, 2))
+
+    def staged(self, address: Int32, rows: int, columns: int) -> cute.Tensor:
+        """Swizzled e4m3 tiles, one after another, in shared memory. Their number bounds no access."""
+        layout = self.swizzled(rows, columns, 128)
+        pointer = cute.make_ptr(E4M3, address, cute.AddressSpace.smem, assumed_align=1024)
+        return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype=E4M3), layout.outer)
+
+    def place(self, k: Int32, piece: Int32, split: Int32, parts: Int32, stages: Int32, group: Int32 | int) -> Block:
+        """A block that takes one ``piece`` of ``split`` along K. ``tiles.shared_bytes`` adds up the same sizes."""
+        steps = cute.ceil_div(k, STAGE_K)
+        slots = (cute.ceil_div(steps, split) * group + 7) >> 3 if self.quantizes else stages
+        barriers = cute.arch.get_dyn_smem(Int64, alignment=1024)
+        x = Int32(barriers.toint()) + HEADER_BYTES
+        weights = x + slots * (self.tokens * STAGE_K)
+        units = weights + stages * self.slot_bytes
+        exchange = units + slots * 32 if self.quantizes else units
+        span, part = (steps * piece // split, steps * (piece + 1) // split), cute.arch.block_idx_in_cluster()
+        pointers = barriers, barriers + 1, barriers + 1 + stages
+        return Block(k, *span, part, parts, stages, *pointers, x, weights, units, exchange)
+
+    @cute.jit
+    def make_barriers(self, block: Block) -> None:
+        """Every thread must later ``meet_cluster``."""
+        thread = cute.arch.thread_idx()[0]
+        if thread < block.stages:
+            cute.arch.mbarrier_init(block.full + thread, 1)
+            cute.arch.mbarrier_init(block.empty + thread, WARPS)
+        if thread == 0:
+            cute.arch.mbarrier_init(block.summed, 1)
+            owned_warps = (WARPS - block.part + block.parts - 1) // block.parts
+            cute.arch.mbarrier_arrive_and_expect_tx(block.summed, owned_warps * block.parts * (128 * self.sums))
+        cute.arch.mbarrier_init_fence()
+        cute.arch.sync_threads()
+        if block.parts > 1:
+            cute.arch.cluster_arrive_relaxed()
+
+    @cute.jit
+    def meet_cluster(self, block: Block) -> None:
+        """From here on, the other blocks' barriers exist."""
+        if block.parts > 1:
+            cute.arch.cluster_wait()
+
+    @cute.jit
+    def advance(self, block: Block, stage: Int32, phase: Int32) -> Position:
+        stage += 1
+        if stage == block.stages:
+            stage, phase = Int32(0), phase ^ 1
+        return stage, phase
+
+    def weight_address(self, block: Block, weight: Int64, tile: Int32, step: Int32) -> Int64:
+        return weight + (Int64(tile) * cute.ceil_div(block.k, TILE_K) + step * DEPTH) * self.tile_bytes
+
+    @cute.jit
+    def load_weights(self, block: Block, weight: Int64, stage: Int32, tile: Int32, step: Int32) -> None:
+        source, target = self.weight_address(block, weight, tile, step), block.weights + stage * self.slot_bytes
+        barrier, x_bytes = block.full + stage, 0 if cutlass.const_expr(self.quantizes) else self.tokens * STAGE_K
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, self.slot_bytes + x_bytes)
+            if block.k - step * STAGE_K > TILE_K:
+                copy_bulk(target, source, self.slot_bytes, barrier)
+            else:  # A lone last tile fills both halves. The second meets zeros, but stale bytes there could be NaN.
+                for half in cutlass.range_constexpr(DEPTH):
+                    copy_bulk(target + half * self.tile_bytes, source, self.tile_bytes, barrier)
+
+    @cute.jit
+    def locate(self, block: Block, tile: Int32, tiles: Int32, step: Int32) -> tuple[Int32, Int32]:
+        """A gated block's steps run on past its end, into the row tile of up, which is ``tiles`` after the gate's."""
+        if cutlass.const_expr(self.gated):  # noqa: SIM102
+            if step >= block.end:
+                tile, step = tile + tiles, step - (block.end - block.begin)
+        return tile, step
+
+    @cute.jit
+    def produce(
+        self, block: Block, weight: Int64, first: Int32, tiles: Int32, stride: Int32, prefetch: Int32, x_copy: Any
+    ) -> None:
+        """Streams the row tiles of ``range(first, tiles, stride)``, and with ``x_copy`` the tokens too."""
+        begin = block.begin
+        end = begin + (block.end - begin) * (1 + self.gated)
+        early = cutlass.min(block.stages, end - begin)
+        for index in range(early, unroll=1):
+            self.load_weights(block, weight, index, *self.locate(block, first, tiles, begin + index))
+        # What shared memory cannot hold yet goes to L2, so that memory stays busy until the tokens come.
+        for index in range(begin + early, cutlass.min(begin + early + prefetch, end), unroll=1):
+            ahead = self.locate(block, first, tiles, index)
+            size = cutlass.min(cute.ceil_div(block.k, TILE_K) - ahead[1] * DEPTH, DEPTH) * self.tile_bytes
+            with cute.arch.elect_one():
+                ptx(
+                    "cp.async.bulk.prefetch.L2.global [$0], $1;",
+                    "l,r",
+                    self.weight_address(block, weight, *ahead),
+                    size,
+                )
+        if cutlass.const_expr(not self.quantizes):
+            cute.arch.griddepcontrol_wait()
+
+        stage, phase = Int32(0), Int32(1)
+        for tile in range(first, tiles, stride, unroll=1):
+            for index in range(begin, end, unroll=1):
+                at = self.locate(block, tile, tiles, index)
+                if early <= 0:
+                    cute.arch.mbarrier_wait(block.empty + stage, phase)
+                    self.load_weights(block, weight, stage, *at)
+                if cutlass.const_expr(not self.quantizes):
+                    cute.copy(x_copy[0], x_copy[1][None, at[1]], x_copy[2][None, stage], tma_bar_ptr=block.full + stage)
+                early -= 1
+                stage, phase = self.advance(block, stage, phase)
+
+    @cute.jit
+    def quantize_tokens(self, block: Block, x: Int64, m: Any, shift: Any, carry: Int32, gain: Any) -> None:
+        """The consumers quantize the block's part of ``m`` tokens, times ``gain``, in groups of ``1 << shift``."""
+        lane, rows = cute.arch.lane_idx(), (block.end - block.begin) << shift
+        for first in range(warp_index(), rows, WARPS * _BATCH, unroll=1):
+            held = cute.make_rmem_tensor((4, _BATCH), Int32)
+            held.fill(0)
+            for turn in cutlass.range_constexpr(_BATCH):
+                row = first + turn * WARPS
+                token, column = row & ((1 << shift) - 1), (block.begin + (row >> shift)) * STAGE_K + 8 * lane
+                if (row < rows) & (token < m) & (column < block.k):
+                    source = global_tensor(Int32, x + Int64(token * block.k + column) * 2, cute.make_layout(4), 16)
+                    cute.autovec_copy(source, held[None, turn])
+            for turn in cutlass.range_constexpr(_BATCH):
+                if first + turn * WARPS < rows:
+                    self.quantize_row(block, held[None, turn], first + turn * WARPS, carry, gain)
+        ptx("fence.proxy.async.shared::cta;", "~{memory}")
+        cute.arch.barrier(barrier_id=1, number_of_threads=32 * WARPS)
+
+    def quantize_row(self, block: Block, held: cute.Tensor, row: Int32, carry: Int32, gain: Float32 | None) -> None:
+        values, lane = cute.recast_tensor(held, self.dtype).load().to(Float32), cute.arch.lane_idx()
+        if gain is not None:
+            values = (values * gain).to(self.dtype).to(Float32)
+        words, unit = quantize([values[index] for index in range(8)], carry)
+        line = block.x + (row >> 3) * 2048 + (lane >> 4) * 1024 + (row & 7) * 128
+        ptx("st.shared.v2.b32 [$0], {$1, $2};", "r,r,r,~{memory}", line + ((lane & 15) * 8 ^ (row & 7) * 16), *words)
+        shared_vector(Float32, block.units + 4 * row, 1)[0] = unit
+
+    def multiply_stage(self, block: Block, mma: cute.TiledMma, product: cute.Tensor, stage: Int32, slot: Int32) -> None:
+        """``slot`` is that of the tokens."""
+        whole = mma.get_slice(0)
+        x_fragments = mma.make_fragment_B(whole.partition_B(self.staged(block.x, self.tokens, STAGE_K)))
+        atom = cute.make_mma_atom(mma.op)
+        for tile in range(DEPTH):
+            if self.decode:
+                fragments = mma.make_fragment_A(mma.partition_shape_A((TILE_N, TILE_K)))
+                address = block.weights + stage * self.slot_bytes + tile * self.tile_bytes
+                self.decode(address, cute.arch.thread_idx()[0], fragments)
+            else:
+                tiles = whole.partition_A(self.staged(block.weights, TILE_N, TILE_K))
+                fragments = mma.make_fragment_A(tiles)[None, None, None, stage * DEPTH + tile]
+            warpgroup.fence()
+            for part in range(4):
+                atom.set(warpgroup.Field.ACCUMULATE, tile + part > 0)
+                x_fragment = x_fragments[None, None, 4 * tile + part, slot]
+                cute.gemm(atom, product, fragments[None, None, part], x_fragment, product)
+            warpgroup.commit_group()
+        warpgroup.wait_group(0)
+
+    @cute.jit
+    def take_stage(
+        self, block: Block, mma: cute.TiledMma, product: cute.Tensor, slot: Int32, stage: Int32, phase: Int32
+    ) -> None:
+        cute.arch.mbarrier_wait(block.full + stage, phase)
+        self.multiply_stage(block, mma, product, stage, slot)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(block.empty + stage)
+
+    @cute.jit
+    def multiply(
+        self,
+        block: Block,
+        mma: cute.TiledMma,
+        total: cute.Tensor,
+        scales: cute.Tensor,
+        token: Int32,
+        stage: Int32,
+        phase: Int32,
+    ) -> Position:
+        """Sums this block's part of K. Element ``4 * j + 2 * half + i`` is row ``8 * half``, token ``8 * j + i``."""
+        begin, end, per_segment = block.begin, block.end, SEGMENT // STAGE_K
+        product = cute.make_rmem_tensor(mma.partition_shape_C((TILE_N, self.tokens)), Float32)
+        total.fill(0.0)
+        for segment in range(begin // per_segment, cute.ceil_div(end, per_segment), unroll=1):
+            factors = [
+                scales[cutlass.min(token + index // 2 * 8 + index % 2, scales.shape[0] - 1), segment]
+                for index in range(self.tokens // 4)
+            ]
+            first, last = cutlass.max(begin, segment * per_segment), cutlass.min(end, (segment + 1) * per_segment)
+            for _ in range(first, last, unroll=1):
+                self.take_stage(block, mma, product, stage, stage, phase)
+                for index in cutlass.range_constexpr(self.tokens // 2):
+                    total[index] += product[index] * factors[index // 4 * 2 + index % 2]
+                stage, phase = self.advance(block, stage, phase)
+        return stage, phase
+
+    @cute.jit
+    def multiply_own(
+        self, block: Block, mma: cute.TiledMma, total: cute.Tensor, shift: Any, stage: Int32, phase: Int32
+    ) -> Position:
+        """``multiply`` after ``quantize_tokens``. Only the sums of the group's tokens mean anything."""
+        group, column = Int32(1) << shift, (cute.arch.lane_idx() & 3) * 2
+        product = cute.make_rmem_tensor(mma.partition_shape_C((TILE_N, self.tokens)), Float32)
+        total.fill(0.0)
+        for row in range(0, (block.end - block.begin) << shift, group, unroll=1):
+            units = shared_vector(Float32, block.units + 4 * ((row & -8) + column), 2).load()
+            self.take_stage(block, mma, product, row >> 3, stage, phase)
+            for index in cutlass.range_constexpr(4):
+                own = ((column + index % 2) ^ (row & 7)) < group
+                total[index] = cutlass.select_(own, total[index] + product[index] * units[index % 2], total[index])
+            stage, phase = self.advance(block, stage, phase)
+        if group == 1:
+            total[0], total[2] = total[0] + total[1], total[2] + total[3]
+        for distance in cutlass.range_constexpr(1, 3):
+            if group <= 2 * distance:
+                for index in cutlass.range_constexpr(4):
+                    total[index] += cute.arch.shuffle_sync_bfly(total[index], distance)
+        return stage, phase
+
+    @cute.jit
+    def add_parts(self, block: Block, total: cute.Tensor) -> None:
+        """Sends each warp's sums to block ``warp % parts`` of the cluster, which adds them in the blocks' order."""
+        warp, warp_bytes = warp_index(), 128 * self.sums
+        owner = warp % block.parts
+        inbox = block.exchange + (warp - owner) * warp_bytes + cute.arch.lane_idx() * 16
+        for quad in cutlass.range_constexpr(self.sums // 4):
+            ptx(
+                "{ .reg .b32 data, barrier; mapa.shared::cluster.u32 data, $0, $2; "
+                "mapa.shared::cluster.u32 barrier, $1, $2; "
+                "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [data], {$3, $4, $5, $6}, [barrier]; }",
+                "r,r,r,f,f,f,f",
+                inbox + block.part * warp_bytes + quad * 512,
+                Int32(block.summed.toint()),
+                owner,
+                *[total[4 * quad + index] for index in range(4)],
+            )
+        if owner == block.part:
+            cute.arch.mbarrier_wait(block.summed, 0)
+            total.fill(0.0)
+            for sender in range(block.parts, unroll=1):
+                for quad in cutlass.range_constexpr(self.sums // 4):
+                    values = shared_vector(Float32, inbox + sender * warp_bytes + quad * 512, 4).load()
+                    for index in cutlass.range_constexpr(4):
+                        total[4 * quad + index] += values[index]
