@@ -138,7 +138,7 @@ def _trace_checkpoint(model: Model, depth: int | None, fusion: _PassForArch) -> 
     for name, layer in list(module.named_modules()):
         if type(layer) is torch.nn.Linear and layer is not head and layer.in_features % formats.BLOCK == 0:
             scheme = model.quantization.dense(name)
-            if scheme.is_mx and not scheme.rotated:
+            if scheme.is_supported and not scheme.rotated:
                 activations = dispatch.default_activations(fusion.named, scheme.weights, fusion.options)
                 module.set_submodule(name, mx.MXLinear.from_linear(layer, scheme.weights, activations))
     count = module.config.num_hidden_layers
@@ -160,7 +160,7 @@ def _as_stored(model: Model, depth: int | None, fusion: _PassForArch) -> bool:
     if model.tp == 1 and models.is_family(model.config, "deepseek_v41"):
         print("On several GPUs vLLM keeps this model's dense layers to itself; give --tp")
     obstacles = {
-        "no dense layer is MX": not (any(each.scheme.is_mx for each in dense) if dense else model.formats),
+        "no dense layer is MX": not (any(each.scheme.is_supported for each in dense) if dense else model.formats),
         "vLLM does not compile this model": not families.is_compiled(model.config) and depth is None,
         _NO_CLASS: not models.has_decoder(model.file),
     }

@@ -37,7 +37,7 @@ class Model:
     @property
     def formats(self) -> list[str]:
         """The MX formats that the checkpoint holds."""
-        return list(dict.fromkeys(each.weights for each in self.quantization.schemes if each.is_mx))
+        return list(dict.fromkeys(each.weights for each in self.quantization.schemes if each.is_supported))
 
     def _assumed(self, weights: str | None) -> Scheme | None:
         return None if weights is None or weights in self.formats else Scheme(weights)
@@ -88,7 +88,7 @@ def counted(lines: Iterable[str]) -> list[str]:
 def left_to_vllm(layers: Iterable[Placed]) -> list[str]:
     """One line for each kind of layer that is refused."""
     return counted(
-        f"{any_layer(each.name)}: {f'{each.scheme.weights}, but ' * each.scheme.is_mx}{each.refusal}"
+        f"{any_layer(each.name)}: {f'{each.scheme.weights}, but ' * each.scheme.is_supported}{each.refusal}"
         for each in layers
         if each.refusal
     )

@@ -62,7 +62,8 @@ def _group_scheme(group: Config, format: str) -> Scheme:
         return UNQUANTIZED
     bits, size, is_float = weights.get("num_bits", 8), weights.get("group_size"), weights.get("type") == "float"
     name = f"{'fp' if is_float else 'int'}{bits}"
-    if is_float and (weights.get("strategy") or "group") == "group" and weights.get("symmetric", True):
+    in_groups = (weights.get("strategy") or "group") in ("group", "tensor_group")
+    if is_float and in_groups and weights.get("symmetric", True):
         scales = weights.get("scale_dtype")
         powers = "uint8" in str(scales) if scales else (group.get("format") or format) != "float-quantized"
         if size == BLOCK and (bits == 4 or (bits == 8 and powers)):
@@ -117,6 +118,9 @@ def modelopt(config: Config, model: Config) -> Dialect:
     """MiniMax's ``mxfp8`` is this with other keys. An excluded name is any part of a layer's, or a wildcard."""
     inner = config.get("quantization") or config
     algorithm = "MXFP8" if config.get("quant_method") == "mxfp8" else inner["quant_algo"]
+    groups = (config.get("config_groups") or {}).values()
+    if algorithm == "NVFP4" and groups and not any(each.get("input_activations") for each in groups):
+        algorithm = "W4A16_NVFP4"
     excluded = _listed(inner, "ignore", "exclude_modules", "ignored_layers")
     mixed = {name: _algorithm(each["quant_algo"]) for name, each in (inner.get("quantized_layers") or {}).items()}
     dense, experts = _algorithm(algorithm), _algorithm(inner.get("moe_quant_algo") or algorithm)
@@ -135,7 +139,7 @@ def _quark_scheme(layer: Config) -> Scheme:
     if not (weight := layer.get("weight")):
         return UNQUANTIZED
     if not isinstance(weight, Mapping):
-        name = "nvfp4" if weight[0].get("group_size") == 16 else "Quark's two-stage format"
+        name = "Quark's NVFP4" if weight[0].get("group_size") == 16 else "Quark's two-stage format"
     else:
         in_groups = (weight.get("group_size"), weight.get("scale_format")) == (BLOCK, "e8m0")
         in_blocks = (weight.get("block_size") or [0])[-1] == BLOCK and weight.get("scale_type") == "float8_e8m0fnu"
@@ -166,7 +170,7 @@ def _inc_scheme(layer: Config) -> Scheme:
         return UNQUANTIZED
     kind, wide = layer.get("data_type", "int"), layer.get("act_bits")
     activations: Activations = "undeclared" if wide is None else "16-bit" if wide >= 16 else "quantized"
-    family = "mxfp" if "mx_fp" in kind else "nvfp" if "nv_fp" in kind else kind.rstrip("0123456789")
+    family = "mxfp" if "mx_fp" in kind else "AutoRound's NVFP" if "nv_fp" in kind else kind.rstrip("0123456789")
     return Scheme(f"{family}{bits}", activations)
 
 

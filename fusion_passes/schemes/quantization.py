@@ -35,7 +35,7 @@ def _well_formed() -> Iterator[None]:
 class Quantization:
     """A checkpoint's quantization. Layers go by vLLM's names for them, or by the checkpoint's.
 
-    A caller that knows which MX ``format`` a layer holds passes it, and gets a scheme of that format even if the name
+    A caller that knows which ``format`` a layer holds passes it, and gets a scheme of that format even if the name
     is unknown or leads elsewhere: the most cautious that the config declares, or that of a layer quantized at load.
     """
 

@@ -37,9 +37,12 @@ def _first(by_choice: dict[str, bool], fallbacks: dict[str, bool]) -> Refusal | 
     return next(refusals, None)
 
 
-def _not_mx(scheme: Scheme) -> dict[str, bool]:
-    what = "not quantized" if scheme.weights == UNQUANTIZED.weights else f"{scheme.weights}, not MXFP8 or MXFP4"
-    return {f"the weights are {what}": not scheme.is_mx}
+def _other_format(scheme: Scheme, arch: str) -> dict[str, bool]:
+    what = "not quantized" if scheme.weights == UNQUANTIZED.weights else f"{scheme.weights}, which we do not read"
+    return {
+        f"the weights are {what}": not scheme.is_supported,
+        f"NVFP4 is left alone on {arch}": scheme.weights == "nvfp4" and arch != "sm_90",
+    }
 
 
 def _partial_blocks(sizes: Sequence[int]) -> dict[str, bool]:
@@ -61,7 +64,8 @@ def dense_refusal(
     activations unquantized. ``sizes`` holds this rank's K, if it is known.
     """
     forced = options.gemm_backend != "auto" or options.activations not in ("auto", scheme.weights)
-    chosen = _not_mx(scheme) | {f"--linear-backend is {backend}": backend != "auto", _ASKED_16_BIT: wants_16_bit}
+    chosen = _other_format(scheme, arch)
+    chosen |= {f"--linear-backend is {backend}": backend != "auto", _ASKED_16_BIT: wants_16_bit}
     return _first(chosen, {WEIGHT_ONLY: scheme.weight_only and options.activations == "auto"}) or _first(
         {f"vLLM keeps its own GEMM on {arch}": arch != "sm_90" and not forced}, _partial_blocks(sizes)
     )
@@ -81,7 +85,7 @@ def experts_refusal(
 
     ``activation`` is vLLM's name for it, and ``sizes`` holds this rank's H and I. The rest is as for a dense layer.
     """
-    chosen = _not_mx(scheme) | {
+    chosen = _other_format(scheme, arch) | {
         "MX_FUSION_DISABLE names moe": "moe" in options.disable,
         f"the GPU is {arch}, not sm_90": arch != "sm_90",
         f"--moe-backend is {backend}": backend != "auto",

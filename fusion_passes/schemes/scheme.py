@@ -3,21 +3,23 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from mx_kernels.spec.formats import WEIGHT_FORMATS
+
 Activations = Literal["quantized", "16-bit", "undeclared"]
 
 
 @dataclass(frozen=True)
 class Scheme:
     weights: str
-    """``mxfp8``, ``mxfp4``, ``unquantized``, or a name for another format, such as ``nvfp4`` or ``int4``."""
+    """``mxfp8``, ``mxfp4``, ``nvfp4``, ``unquantized``, or a name for another format, such as ``int4``."""
     activations: Activations = "quantized"
     """What the checkpoint says about the layer's input."""
     rotated: bool = False
     """Whether the input may be rotated at run time, so that nothing before the layer can quantize it."""
 
     @property
-    def is_mx(self) -> bool:
-        return self.weights in ("mxfp8", "mxfp4")
+    def is_supported(self) -> bool:
+        return self.weights in WEIGHT_FORMATS
 
     @property
     def weight_only(self) -> bool:

@@ -153,7 +153,10 @@ def test_a_bad_config_is_named(config, message):
         (FP8, "sm_90", {"gemm_backend": "cutedsl"}, {}, None, ("no grouped GEMM", False)),
         (FP8, "sm_90", {}, {"sizes": (720,)}, ("720", True), ("720", True)),
         (ROTATED, "sm_90", {}, {}, None, ("rotated", True)),
-        (Scheme("nvfp4"), "sm_90", {}, {}, ("nvfp4", False), ("nvfp4", False)),
+        (Scheme("nvfp4"), "sm_90", {}, {}, None, None),
+        (Scheme("nvfp4", "16-bit"), "sm_90", {}, {}, ("weight-only", True), ("weight-only", True)),
+        (Scheme("nvfp4", "16-bit"), "sm_100", {"activations": "mxfp8"}, {}, *[("left alone on sm_100", False)] * 2),
+        (Scheme("int4"), "sm_90", {}, {}, ("int4", False), ("int4", False)),
         (NONE, "sm_90", {}, {}, ("not quantized", False), ("not quantized", False)),
     ],
 )

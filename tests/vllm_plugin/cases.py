@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 import safetensors.torch
 import torch
 
+import mx_kernels as mx
 from tests.checkpoints import compressed_tensors_config, quantize_projections
+from tests.vllm_plugin import oracle
 
 TOGGLE = "+act_mul_and_quant"
 OPS_ON = ("+rms_norm", "+silu_and_mul", TOGGLE)
@@ -119,10 +121,41 @@ def float_config(case):
     }
 
 
+def _nvfp4(source, tensors, spared):
+    """The quantization config, and the tensors. ``source`` may end in " weight-only"."""
+    is_modelopt, weight_only = source.startswith("modelopt"), source.endswith("weight-only")
+    if is_modelopt:
+        config = {"quant_method": "modelopt", "quant_algo": "W4A16_" * weight_only + "NVFP4", "group_size": 16}
+        config["ignore"] = [name.replace("re:.*", "*").rstrip("$") for name in spared]
+        names = "weight", "weight_scale", "weight_scale_2", "input_scale"
+    else:
+        weights = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
+        inputs = None if weight_only else weights | {"dynamic": "local"}
+        group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+        config = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized", "ignore": spared}
+        config["config_groups"] = {"group_0": group}
+        names = "weight_packed", "weight_scale", "weight_global_scale", "input_global_scale"
+    for layer in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+        matrix, overall = oracle.nvfp4(tensors.pop(f"{layer}.weight"), layer)
+        parts = matrix.payload, matrix.scales, overall if is_modelopt else 1 / overall[None], torch.ones(1)
+        tensors |= {f"{layer}.{name}": part for name, part in zip(names[: 4 - weight_only], parts, strict=False)}
+    return config, tensors
+
+
+def as_multiplied(case, name, weight):
+    """A projection's weight, once it has been through the case's format."""
+    if case.format == "nvfp4":
+        return oracle.nvfp4(weight, name)[0].values.to(weight.dtype)
+    return mx.dequantize(*mx.quantize(weight, case.format), case.format, dtype=weight.dtype)
+
+
 def quantized(case, config, tensors, spared):
     """A checkpoint in the form of the case's source. ``spared`` names the linear layers that stay in 16 bits."""
     if case.format is None or case.source == "online":
         return config, tensors
+    if case.format == "nvfp4":
+        quantization, tensors = _nvfp4(case.source, tensors, spared)
+        return config | {"quantization_config": quantization}, tensors
     quantization = QUANTIZATION[case.source](case.format)
     if case.source == "inc":
         quantization["extra_config"] = {name.removeprefix("re:"): {"bits": 16} for name in spared}

@@ -68,13 +68,11 @@ def transformers_model(case, quantized=True):
     weights = float_weights(case)
 
     def projection(name):
-        def rounded(x, format):
-            if quantized and (case.source != "experts-only" or ".experts." in name):
-                return mx.dequantize(*mx.quantize(x, format), format, dtype=x.dtype)
-            return x
-
-        weight = rounded(weights[f"{name}.weight"], case.format)
-        return lambda x: rounded(x, "mxfp8") @ weight.T
+        weight = weights[f"{name}.weight"]
+        if not quantized or (case.source == "experts-only" and ".experts." not in name):
+            return lambda x: x @ weight.T
+        weight = cases.as_multiplied(case, name, weight)
+        return lambda x: mx.dequantize(*mx.quantize(x, "mxfp8"), "mxfp8", dtype=x.dtype) @ weight.T
 
     def experts(name):
         def run(x, ids, shares):

@@ -1,4 +1,4 @@
-"""MX weights from random bytes, and what experts make of them in float64. Nothing here comes from the package."""
+"""MX weights from random bytes, NVFP4 ones, and what experts make of them. Nothing here comes from the package."""
 
 from typing import NamedTuple
 
@@ -27,6 +27,20 @@ def matrix(generator, format, shape, gain=1.0, rows_per_scale=1):
     exponents = middle + torch.randint(-1, 2, (*leading, n // rows_per_scale, k // 32), generator=generator)
     sizes = (2.0**exponents).repeat_interleave(32, -1).repeat_interleave(rows_per_scale, -2)
     return Matrix(payload, (exponents + 127).to(torch.uint8), elements * sizes)
+
+
+def nvfp4(weight, name):
+    """A matrix and its multiplying global scale, which the name sets apart from its neighbours' by up to five times.
+
+    The values are those that Hopper multiplies: each element times its block scale keeps four significant bits.
+    """
+    blocks, room = weight.double().unflatten(-1, (-1, 16)), {"k": 1.7, "v": 5.0, "up": 2.9}
+    overall = (blocks.abs().max() / 2688 * room.get(name.rpartition(".")[2].removesuffix("_proj"), 1)).float()
+    scales = (blocks.abs().amax(-1) / 6 / overall).clamp(2.0**-9, 448).float().to(torch.float8_e4m3fn)
+    codes = (blocks[..., None] / (scales.double() * overall)[..., None, None] - E2M1).abs().argmin(-1)
+    fraction, exponent = torch.frexp(E2M1[codes] * scales.double()[..., None])
+    values, codes = torch.ldexp((fraction * 16).round() / 16, exponent).flatten(-2) * overall, codes.flatten(-2)
+    return Matrix((codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8), scales, values), overall
 
 
 def spoil_last(experts):

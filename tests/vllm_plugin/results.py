@@ -108,6 +108,6 @@ def transformers_output(case, m, activations, rotate=None):
         for name, layer in model.named_modules():
             if name.endswith("_proj"):
                 turn = rotate if rotate and name.endswith("down_proj") else torch.clone
-                weight = rounded(turn(layer.weight), case.format)
+                weight = cases.as_multiplied(case, name, turn(layer.weight))
                 layer.forward = functools.partial(project, weight, adapter.get(name), turn)
         return model.model(cases.tokens(m)[None]).last_hidden_state[0].float()

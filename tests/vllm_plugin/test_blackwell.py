@@ -71,6 +71,10 @@ def test_a_weight_only_checkpoint_gets_no_quantized_activations_unsaid(gpu):
 def test_nvfp4_is_left_alone(gpu):
     before, after = gpu.call("snippets:nvfp4_graph")
     assert before == after and "vllm.flashinfer_mm_fp4.default" in after
+    forced = {"MX_FUSION_ACTIVATIONS": "mxfp8", "MX_FUSION_GEMM_BACKEND": "triton"}
+    result = gpu.run(Case("Qwen3", "nvfp4", rows=(), environment=forced))
+    assert result.kernels and not any(name.startswith("MxFusion") for name in result.kernels)
+    assert any("NVFP4 is left alone on sm_100" in line for line in result.lines("INFO"))
 
 
 @needs_new

@@ -238,7 +238,7 @@ def assert_refused(machine, case, reason, is_fallback):
 @pytest.mark.parametrize(
     ("case", "reason", "is_fallback"),
     [
-        (replace(EAGER, format=None), "UnquantizedFusedMoEMethod is not a source of MXFP8 or MXFP4 experts", False),
+        (replace(EAGER, format=None), "UnquantizedFusedMoEMethod is not a source of MX or NVFP4 experts", False),
         (replace(EAGER, environment={"MX_FUSION_DISABLE": "moe"}), "MX_FUSION_DISABLE names moe", False),
         (with_flags(EAGER, moe_backend="marlin"), "--moe-backend is marlin", False),
         pytest.param(
@@ -261,7 +261,7 @@ def test_other_layers_keep_vllms_kernel_and_the_log_says_why(gpu, case, reason, 
         ("dispatcher", "--all2all-backend deepep_low_latency does not deliver rows of tokens"),
         ("setting", "the layer sets tomorrows_feature, which we do not know"),
         ("class", "TomorrowsExperts is not a class of layer that we know"),
-        ("method", "TomorrowsMxMethod is not a source of MXFP8 or MXFP4 experts"),
+        ("method", "TomorrowsMxMethod is not a source of MX or NVFP4 experts"),
     ],
 )
 def test_what_is_not_on_our_lists_is_refused(gpu, change, reason):

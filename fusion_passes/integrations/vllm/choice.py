@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,20 +47,25 @@ class Engine:
             return None
         return Refusal(f"--load-format {name} delivers weights that are already prepared for it", is_fallback=True)
 
-    def scheme_as_asked(self, scheme: schemes.Scheme, requested: str | None) -> schemes.Scheme:
+    def scheme_as_asked(self, scheme: schemes.Scheme, requested: str | None, weight_only: bool) -> schemes.Scheme:
         """A request for the activations that we compute overrides a weight-only checkpoint."""
-        return replace(scheme, activations="quantized") if requested == self.activations(scheme.weights) else scheme
+        if requested == self.activations(scheme.weights):
+            return replace(scheme, activations="quantized")
+        return replace(scheme, activations="16-bit") if weight_only else scheme
 
-    def dense_refusal(self, layer: Any, format: str) -> Refusal | None:
-        """``layer`` is None for a GEMM that is not one of vLLM's linear layers."""
+    def dense_refusal(
+        self, layer: Any, format: str, weight_only: bool = False, sizes: Sequence[int] = ()
+    ) -> Refusal | None:
+        """``layer`` is None for a GEMM that is not one of vLLM's linear layers. ``weight_only`` is vLLM's own view."""
         name = getattr(layer, "prefix", None)
         requested = compat.requested_activations(self.config, layer, name, "linear")
         by_rule = schemes.dense_refusal(
-            self.scheme_as_asked(self.quantization.dense(name, format), requested),
+            self.scheme_as_asked(self.quantization.dense(name, format), requested, weight_only),
             self.arch,
             self.options,
-            backend=compat.linear_backend(self.config, format),
+            backend=compat.linear_backend(self.config, format, weight_only),
             wants_16_bit=requested == "16-bit",
+            sizes=sizes,
         )
         return self.against(requested, format) or by_rule or self.against_loader()
 

@@ -20,11 +20,14 @@ REQUIRED = (
     "vllm.compilation.passes.inductor_pass:get_pass_context",
     f"{_KERNELS}:Mxfp8LinearKernel",
     f"{_KERNELS}:MxFp4LinearKernel",
+    f"{_KERNELS}:NvFp4LinearKernel",
 )
 COMPILE_PIECE = "vllm.compilation.backends:CompilerManager.compile"
 WATCH_COMPILATION = "vllm.compilation.decorators:monitor_torch_compile"
 
 LOAD_MODEL = f"{_LOADERS}.base_loader:BaseModelLoader.load_model"
+CREATE_MODEL = f"{_LOADERS}.base_loader:initialize_model"
+READ_CHECKPOINT = f"{_LOADERS}.default_loader:DefaultModelLoader.get_all_weights"
 ON_DEVICE = f"{_LOADERS}.utils:device_loading_context"
 SAVERS = {
     "a sharded state": f"{_LOADERS}.sharded_state_loader:ShardedStateLoader.save_model",
@@ -37,6 +40,13 @@ OFFLOADED = "_vllm_is_uva_offloaded"
 """Marks a parameter that lies in host memory. vLLM moves it there again if processing takes the mark away."""
 
 CREATE_LINEAR = "vllm.model_executor.layers.linear:LinearBase.__init__"
+NVFP4_SOURCES = (
+    "CompressedTensorsW4A4Fp4",
+    "ModelOptLinearMethod",
+    "ModelOptNvFp4LinearMethod",
+    "ModelOptNvFp4W4A16LinearMethod",
+)
+"""The schemes and methods whose NVFP4 linear layers we read. The last two are 0.26's."""
 V41_PREFERS_BF16 = "vllm.models.deepseek_v41.nvidia.quantization:mxfp8_linear_as_bf16"
 MANUAL_TABLE = "vllm.model_executor.layers.fusion.fused_act_quant"
 """A module that 0.26 lacks."""
@@ -68,8 +78,10 @@ EXPERT_METHODS = {
     "Mxfp4MoEMethod": "mxfp4",
     "Mxfp4OnlineMoEMethod": "mxfp4",
     "QuarkOCP_MX_MoEMethod": "mxfp4",
+    "CompressedTensorsW4A4Nvfp4MoEMethod": "nvfp4",
+    "ModelOptNvFp4FusedMoE": "nvfp4",
 }
-"""The methods that load row-major MX weights. A subclass may not, so names must match."""
+"""The methods that load row-major weights. A subclass may not, so names must match."""
 EXPERT_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts", "DbrxExperts")
 """The classes of layer that add nothing to the experts' arithmetic."""
 DISPATCHERS = (
@@ -110,12 +122,24 @@ def declares_16_bit(kernel_config: Any) -> bool:
     return getattr(kernel_config, "activation_quant_key", True) is None
 
 
-def kernel_of(layer: nn.Module) -> Any:
-    """What runs a linear layer: a kernel, or a scheme that has none, such as 0.26's Quark."""
+def is_weight_only(source: Any) -> bool:
+    """Whether an NVFP4 scheme or method was told to leave activations in 16 bits."""
+    spec = getattr(source, "spec", None)
+    return spec.activation is None if spec else getattr(source, "use_a16", "W4A16" in type(source).__name__)
+
+
+def source_of(layer: nn.Module) -> Any:
+    """The scheme or method that creates a linear layer's weights."""
     holder = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
     while inner := getattr(holder, "quant_method", None) or getattr(holder, "scheme", None):  # a rotation's, or INC's
         holder = inner
-    return getattr(holder, "kernel", None) or getattr(holder, "ocp_mx_linear", None) or holder
+    return holder
+
+
+def kernel_of(layer: nn.Module) -> Any:
+    """What runs a linear layer: a kernel, or a scheme that has none, such as 0.26's Quark."""
+    source = source_of(layer)
+    return getattr(source, "kernel", None) or getattr(source, "ocp_mx_linear", None) or source
 
 
 def reads_16_bit_input(layer: nn.Module) -> bool:
@@ -123,10 +147,10 @@ def reads_16_bit_input(layer: nn.Module) -> bool:
     return getattr(layer, "requires_unquantized_input", False) or hasattr(layer.quant_method, "quant_method")
 
 
-def linear_backend(config: Any, format: str) -> str:
+def linear_backend(config: Any, format: str, weight_only: bool = False) -> str:
     """The backend that the user pinned for a format, or "auto"."""
-    kernels = config.kernel_config
-    return (getattr(kernels, "linear_backend_per_quant", None) or {}).get(format) or kernels.linear_backend
+    kernels, key = config.kernel_config, f"nvfp4_w4a{16 if weight_only else 4}" if format == "nvfp4" else format
+    return (getattr(kernels, "linear_backend_per_quant", None) or {}).get(key) or kernels.linear_backend
 
 
 def requested_activations(config: Any, layer: Any, name: str | None, kind: str) -> str | None:

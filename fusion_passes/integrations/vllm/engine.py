@@ -35,7 +35,7 @@ def _activate() -> None:
     for name in compat.REQUIRED:
         hooks.find(name)
 
-    from fusion_passes.integrations.vllm import linear, summary
+    from fusion_passes.integrations.vllm import linear, nvfp4, summary
 
     hooks.wrap(plugin.WORKER_HOOK, plugin.start_worker)
     hooks.wrap(compat.LOAD_MODEL, _load_model)
@@ -44,6 +44,7 @@ def _activate() -> None:
     for what, saver in compat.SAVERS.items():
         hooks.wrap(saver, functools.partial(_save_model, what))
     linear.register()
+    nvfp4.register()
 
 
 def switch_on(config: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.kernels.linear import MxFp4LinearKernel, Mxfp8LinearKernel
+from vllm.model_executor.kernels.linear import MxFp4LinearKernel, Mxfp8LinearKernel, NvFp4LinearKernel
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from fusion_passes.integrations.vllm import choice, compat, hooks, parameters
@@ -19,7 +19,7 @@ from mx_kernels.build import machine
 from mx_kernels.ops import dense
 from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
-from mx_kernels.spec.formats import BLOCK
+from mx_kernels.spec.formats import weight_format
 
 logger = logging.getLogger("fusion_passes")
 
@@ -39,9 +39,7 @@ def _refusal(format: str, declares_16_bit: bool = False) -> Refusal | None:
     """Why the layer that is being built keeps vLLM's kernel. The layer remembers that, for the log."""
     if (engine := choice.current()) is None:
         return Refusal("+act_mul_and_quant is not in custom_ops", is_fallback=False)
-    refusal = engine.dense_refusal(layer := next(iter(_building), None), format)
-    if refusal is None and declares_16_bit and engine.options.activations == "auto":
-        refusal = Refusal(WEIGHT_ONLY, is_fallback=True)
+    refusal = engine.dense_refusal(layer := next(iter(_building), None), format, declares_16_bit)
     if refusal and layer is not None:
         engine.accept(refusal, layer.prefix)
         layer.mx_refusal = refusal
@@ -53,7 +51,7 @@ def _v41_prefers_bf16(original: Callable[[], bool]) -> bool:
     return original() and _refusal("mxfp8") is not None
 
 
-class _Kernel:
+class Kernel:
     """Quantizes in the layout that the GEMM reads, then multiplies: two operators, for the pass to rewrite."""
 
     format: ClassVar[str]
@@ -65,13 +63,11 @@ class _Kernel:
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        refusal = _refusal(cls.format)
-        return refusal is None, refusal.reason if refusal else None
+        return True, None
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        refusal = _refusal(cls.format, declares_16_bit=compat.declares_16_bit(config))
-        return refusal is None, refusal.reason if refusal else None
+        return True, None
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
@@ -86,33 +82,35 @@ class _Kernel:
         engine = choice.engine_of(get_current_vllm_config())
         return quant_utils.kMxfp8Dynamic if engine.activations(cls.format) == "mxfp8" else quant_utils.kMxfp4Dynamic
 
-    def _in_layout(self, layer: Any, payload: Tensor, scales: Tensor) -> Weight:
+    def _in_layout(self, layer: Any, payload: Tensor, scales: Tensor, **more: Any) -> Weight:
         """The first weight chooses the layout. Later ones must keep it, for the graphs that were compiled."""
-        engine = self.engine
+        engine, given = self.engine, (payload, scales, self.format)
         if hasattr(layer, "mx_layout"):
-            return prepare_in_layout(
-                layer.mx_layout, payload, scales, self.format, **dataclasses.asdict(engine.options)
-            )
+            return prepare_in_layout(layer.mx_layout, *given, **more, **dataclasses.asdict(engine.options))
         if not engine.has_dummy_weights:
-            return prepare_weight(payload, scales, self.format, **dataclasses.asdict(engine.options))
-        problem = engine.arch, self.format, self.activations, len(payload), scales.shape[1] * BLOCK
+            return prepare_weight(*given, **more, **dataclasses.asdict(engine.options))
+        k = scales.shape[1] * weight_format(self.format).block
+        problem = engine.arch, self.format, self.activations, len(payload), k
         layout = dispatch.weight_layout(*problem, engine.options, machine.missing)
         with parameters.ignoring_errors(engine.options) as options:
-            return prepare_in_layout(layout, payload, scales, self.format, **options)
+            return prepare_in_layout(layout, *given, **more, **options)
 
-    def prepare(self, layer: Any, payload: Tensor, scales: Tensor) -> Weight:
+    def prepare(self, layer: Any, payload: Tensor, scales: Tensor, **more: Any) -> Weight:
         # While vLLM loads, large cached blocks are not split, so a weight would keep all of one that was left over.
         torch.cuda.empty_cache()
-        weight = self._in_layout(layer, payload, scales)
+        weight = self._in_layout(layer, payload, scales, **more)
         layer.mx_layout = weight.layout
         dtype = getattr(layer, "params_dtype", torch.bfloat16)
         problem = Problem(self.engine.arch, self.format, self.activations, weight.n, weight.k, weight.layout, dtype)
         dispatch.buckets(problem, self.engine.options)  # reports a fallback now, at load
         return weight
 
+    def as_loaded(self, layer: Any) -> dict[str, Any]:
+        return {"payload": layer.weight.data, "scales": layer.weight_scale.data.view(torch.uint8)}
+
     def process_weights_after_loading(self, layer: Any) -> None:
         """Replaces this rank's shard with its prepared form."""
-        weight = self.prepare(layer, layer.weight.data, layer.weight_scale.data.view(torch.uint8))
+        weight = self.prepare(layer, **self.as_loaded(layer))
         parameters.store(layer.weight, weight.data)
         parameters.store(layer.weight_scale, weight.scales)
 
@@ -131,11 +129,25 @@ class _Kernel:
         return gemm(payload, scales, *weight, bias, layout, layout, dtype, "auto", self.settings)
 
 
-class MxFusionMxfp8LinearKernel(_Kernel, Mxfp8LinearKernel):
+class _Selected(Kernel):
+    """Answers vLLM's selector for the layer that is being built."""
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        refusal = _refusal(cls.format)
+        return refusal is None, refusal.reason if refusal else None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        refusal = _refusal(cls.format, declares_16_bit=compat.declares_16_bit(config))
+        return refusal is None, refusal.reason if refusal else None
+
+
+class MxFusionMxfp8LinearKernel(_Selected, Mxfp8LinearKernel):
     format = "mxfp8"
 
 
-class MxFusionMxfp4LinearKernel(_Kernel, MxFp4LinearKernel):
+class MxFusionMxfp4LinearKernel(_Selected, MxFp4LinearKernel):
     format = "mxfp4"
 
 
@@ -151,18 +163,18 @@ def register_for(model_config: Any) -> None:
 
 
 def mx_layers(model: nn.Module) -> dict[str, tuple[Any, Any]]:
-    """Each dense MX layer, with what runs it."""
+    """Each dense MX or NVFP4 layer, with what runs it."""
     found = ((name, layer, compat.kernel_of(layer)) for name, layer in model.named_modules())
     return {
         name: (layer, kernel)
         for name, layer, kernel in found
-        if isinstance(kernel, Mxfp8LinearKernel | MxFp4LinearKernel)
+        if isinstance(kernel, Mxfp8LinearKernel | MxFp4LinearKernel | NvFp4LinearKernel)
         or (getattr(kernel, "weight_dtype", None) == "mxfp4" and hasattr(layer, "weight"))
     }
 
 
 def is_ours(kernel: Any) -> bool:
-    return isinstance(kernel, _Kernel)
+    return isinstance(kernel, Kernel)
 
 
 def layouts(model: nn.Module) -> dict[str, str]:
@@ -170,6 +182,9 @@ def layouts(model: nn.Module) -> dict[str, str]:
 
 
 def _quantizes(kernel: Any) -> bool:
+    """Whether its input becomes MXFP8 or MXFP4."""
+    if isinstance(kernel, NvFp4LinearKernel):
+        return is_ours(kernel)
     return type(kernel).__name__.startswith(_QUANTIZING) or not getattr(kernel, "emulate", True)
 
 
@@ -186,15 +201,21 @@ def report(model: nn.Module, engine: choice.Engine) -> str | None:
     Returns what stands in the way if nothing fuses.
     """
     if not (layers := list(mx_layers(model).values())):
-        return "the model has no dense MXFP8 or MXFP4 layers"
-    if any(is_ours(kernel) and kernel.format != kernel.activations == "mxfp8" for _, kernel in layers):
+        return "the model has no dense MXFP8, MXFP4 or NVFP4 layers"
+    widened = {kernel.format for _, kernel in layers if is_ours(kernel) and kernel.activations == "mxfp8"}
+    if "mxfp4" in widened:
         logger.info("mx-fusion: MXFP4 weights take MXFP8 activations; MX_FUSION_ACTIVATIONS=mxfp4 gives W4A4")
+    if "nvfp4" in widened:
+        logger.info("mx-fusion: NVFP4 weights take MXFP8 activations, so the checkpoint's input scales are not used")
     refused = [(kernel, _why_not_ours(engine, layer, kernel)) for layer, kernel in layers if not is_ours(kernel)]
     narrowed = {type(kernel).__name__ for kernel, why in refused if _quantizes(kernel) and why.reason == WEIGHT_ONLY}
     for name in narrowed:
         logger.warning("mx-fusion: the checkpoint is weight-only, but vLLM's %s quantizes its activations", name)
-    choice.report("dense MX", (refusal for kernel, refusal in refused if not _quantizes(kernel)))
+    kinds = ["NVFP4" if isinstance(kernel, NvFp4LinearKernel) else "MX" for kernel, _ in refused]
+    for kind in dict.fromkeys(kinds):
+        pairs = (pair for pair, own in zip(refused, kinds, strict=True) if own == kind)
+        choice.report(f"dense {kind}", (refusal for kernel, refusal in pairs if not _quantizes(kernel)))
     if any(_quantizes(kernel) for _, kernel in layers):
         return None
     names = sorted({type(kernel).__name__ for kernel, _ in refused})
-    return f"the MX layers run on vLLM's {' and '.join(names)}, since {refused[0][1]}"
+    return f"the {kinds[0]} layers run on vLLM's {' and '.join(names)}, since {refused[0][1]}"

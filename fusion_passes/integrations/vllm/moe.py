@@ -1,4 +1,4 @@
-"""Gives vLLM's MX mixture-of-experts layers our experts in place of its own.
+"""Gives vLLM's MX and NVFP4 mixture-of-experts layers our experts in place of its own.
 
 vLLM's quantization method still creates and loads the weights, and its router still chooses the experts. Routing
 lies inside an opaque operator, so none of this needs the graph pass.
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from vllm.distributed import get_ep_group
 
 from fusion_passes import schemes
-from fusion_passes.integrations.vllm import choice, compat, hooks, parameters, summary
+from fusion_passes.integrations.vllm import choice, compat, hooks, nvfp4, parameters, summary
 from fusion_passes.integrations.vllm.experts import INTERLEAVED, PARAMETERS, MxFusionExperts
 from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass
 from fusion_passes.schemes import Refusal
@@ -41,6 +41,7 @@ class _Method(_MethodBase):
     mx_experts: Any = None
     supports_eplb = True
     is_monolithic = supports_pre_processed_weights = skip_forward_padding = has_unpadded_output = False
+    accepts_quantized_input = False
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: Any, moe_parallel_config: Any
@@ -80,7 +81,10 @@ class _Method(_MethodBase):
             "interleaved": activation == INTERLEAVED,
             "gated": schemes.GATES[activation][1],
         }
-        if self.mx_experts is None and engine.has_dummy_weights:
+        is_dummy = self.mx_experts is None and engine.has_dummy_weights
+        for ours, theirs in (("gate_up", "w13_"), ("down", "w2_")) if self.mx_format == "nvfp4" else ():
+            given[f"{ours}_scales"], given[f"{ours}_global_scales"] = nvfp4.scales(layer, theirs, is_dummy)
+        if is_dummy:
             with parameters.ignoring_errors(engine.options) as options:
                 return prepare_in_layout(mx_layout(engine.arch, engine.options), **given, **options)
         return prepare_in_layout(getattr(layer, "mx_layout", None), **given, **dataclasses.asdict(engine.options))
@@ -158,13 +162,13 @@ def _refusal(engine: choice.Engine, layer: Any, method: Any) -> Refusal | None:
     format = compat.EXPERT_METHODS.get(name)
     if format is None or not getattr(method, "weight_dtype", format).endswith(format):
         is_mx = format is None and "mx" in name.lower() and engine.arch == "sm_90"
-        return Refusal(f"{name} is not a source of MXFP8 or MXFP4 experts that we read", is_fallback=is_mx)
+        return Refusal(f"{name} is not a source of MX or NVFP4 experts that we read", is_fallback=is_mx)
     requested = compat.requested_activations(engine.config, layer, layer.layer_name, "moe")
     scheme, shard = _scheme(engine, layer, format), moe.intermediate_size_per_partition
-    if moe.activation.value == INTERLEAVED and "Online" not in name:  # gpt-oss's loader shards in whole blocks.
-        shard = round_up(shard, BLOCK)
+    if moe.activation.value == INTERLEAVED and "Online" not in name and format != "nvfp4":
+        shard = round_up(shard, BLOCK)  # gpt-oss's loader shards in whole blocks.
     by_rule = schemes.experts_refusal(
-        engine.scheme_as_asked(scheme, requested),
+        engine.scheme_as_asked(scheme, requested, format == "nvfp4" and compat.is_weight_only(method)),
         engine.arch,
         engine.options,
         activation=moe.activation.value,

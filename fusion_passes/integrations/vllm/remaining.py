@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.kernels.linear import Mxfp8LinearKernel
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
@@ -23,16 +24,10 @@ PROJECTIONS = ("qkv_proj", "q_proj", "k_proj", "v_proj", "o_proj")
 """Those of plain attention. Latent attention reads some of its weights directly."""
 
 
-class MxFusionRequestedKernel(linear.MxFusionMxfp8LinearKernel):
+class MxFusionRequestedKernel(linear.Kernel, Mxfp8LinearKernel):
     """The user asked for it, so the checkpoint's scheme has no say."""
 
-    @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        return True, None
-
-    @classmethod
-    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        return True, None
+    format = "mxfp8"
 
 
 class MxFusionQuantizeMethod(QuantizeMethodBase):
