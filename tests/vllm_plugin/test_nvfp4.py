@@ -16,7 +16,7 @@ from tests.vllm_plugin.test_weights import DIRECT, EAGER, assert_reloads, fresh
 
 ARCH = "sm_90"
 OURS = {"MxFusionNvfp4LinearKernel"}
-DENSE = Case("Qwen3", "nvfp4", engine=EAGER, rows=(33,), environment=STRICT)
+DENSE = Case("Qwen3", "nvfp4", engine=EAGER, rows=(33,))
 full = pytest.mark.full
 each_source = pytest.mark.parametrize("source", ["compressed-tensors", "modelopt"])
 
@@ -104,8 +104,8 @@ def test_a_weight_only_checkpoint_is_ours_only_when_asked(gpu, source):
     for kind in (f"{GEMMS} dense NVFP4", f"{LAYERS} MoE"):
         assert f"{kind} layers keep vLLM's kernel, since the checkpoint is weight-only" in warnings
     assert result.kernels.isdisjoint(OURS)
-    with pytest.raises(RuntimeError, match="strict mode: .* since the checkpoint is weight-only"):
-        gpu.run(replace(DENSE, source=case.source))
+    with pytest.raises(RuntimeError, match=r"strict mode: .* since the checkpoint is weight-only"):
+        gpu.run(replace(DENSE, source=case.source, environment=STRICT))
     asked = replace(case, environment=STRICT | {"MX_FUSION_ACTIVATIONS": "mxfp8"}, rows=(33,))
     assert_qwen_right(result := run(gpu, asked), asked)
     assert result.kernels == OURS
@@ -125,7 +125,7 @@ def test_a_weight_only_checkpoint_is_ours_only_when_asked(gpu, source):
     ids=["pinned", "pinned by format", "half a block"],
 )
 def test_other_dense_layers_keep_vllms_kernel(gpu, changes, line):
-    result = gpu.run(replace(DENSE, environment={}, rows=(), **changes))
+    result = gpu.run(replace(DENSE, rows=(), **changes))
     assert re.search(line, "\n".join(result.lines("INFO", "WARNING"))) and result.kernels - OURS
 
 

@@ -14,9 +14,9 @@ from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from fusion_passes.integrations.vllm import choice, compat, hooks, parameters
 from fusion_passes.schemes import WEIGHT_ONLY, Refusal
+from mx_kernels import ops
 from mx_kernels.backends import Problem
 from mx_kernels.build import machine
-from mx_kernels.ops import dense
 from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
 from mx_kernels.spec.formats import weight_format
@@ -117,16 +117,18 @@ class Kernel:
     def apply_weights(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
         """``x`` is already quantized where it comes from vLLM's manual fusion table.
 
-        Only a trace needs the operators. An eager call runs their bodies, and saves two trips through the dispatcher.
+        Only a trace needs the two operators. An eager call runs one body, with no trip through the dispatcher.
         """
         layout, traced = layer.mx_layout, torch.compiler.is_compiling()
-        quantize, gemm = (dense.quantize, dense.gemm) if traced else (dense.quantize.body, dense.gemm.body)
-        if isinstance(x, Tensor):
-            (payload, scales), dtype = quantize(x, self.activations, "rceil", layout), x.dtype
+        weights = layer.weight, layer.weight_scale, bias
+        if not isinstance(x, Tensor):
+            quantized, dtype = (x.data, x.scale), x.orig_dtype
+        elif traced:
+            quantized, dtype = ops.quantize(x, self.activations, "rceil", layout), x.dtype
         else:
-            payload, scales, dtype = x.data, x.scale, x.orig_dtype
-        weight = layer.weight, layer.weight_scale
-        return gemm(payload, scales, *weight, bias, layout, layout, dtype, "auto", self.settings)
+            return ops.linear.body(x, *weights, self.activations, "rceil", layout, layout, self.settings)
+        gemm = ops.gemm if traced else ops.gemm.body
+        return gemm(*quantized, *weights, layout, layout, dtype, "auto", self.settings)
 
 
 class _Selected(Kernel):

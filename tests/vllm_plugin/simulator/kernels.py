@@ -165,6 +165,8 @@ def install(arch):
         if name.startswith(("Marlin", "Humming")) and name.endswith("Kernel"):
             kernel.process_weights_after_loading = lambda self, layer: None
             kernel.executed_activation_key = staticmethod(lambda key: None)  # Humming would ask the driver.
+        elif name.startswith("FlashInfer") and name.endswith("NvFp4LinearKernel"):
+            kernel.process_weights_after_loading = lambda self, layer: None
     invariant_norm = layernorm.rms_norm_batch_invariant
     layernorm.rms_norm_batch_invariant = lambda x, weight, eps, residual: (
         F.rms_norm(x, weight.shape, weight, eps) if residual is None else invariant_norm(x, weight, eps, residual)
