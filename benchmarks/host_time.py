@@ -4,6 +4,7 @@ Calls are queued without waiting for the GPU, and few enough that its queue neve
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -14,9 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
-from functorch.compile import make_boxed_func
 from torch import Tensor
 
 import mx_kernels as mx
@@ -25,9 +26,9 @@ from benchmarks.moe_layers import Checkpoint, Recipe, random_tokens
 from benchmarks.moe_models import FAMILIES
 from benchmarks.servers import QUIET
 from fusion_passes.cli import arguments
-from fusion_passes.fusion_pass import FusionPass
-from fusion_passes.inspection import through_post_grad
+from fusion_passes.fusion_pass import GENERATED
 from mx_kernels.ops.moe import fused_experts_into
+from mx_kernels.plan import calls
 
 CALLS, ROUNDS = 50, 15
 WIDTH = 4096
@@ -55,26 +56,32 @@ def _rows(tokens: int, device: torch.device) -> Tensor:
     return torch.randn(tokens, WIDTH, device=device, dtype=torch.bfloat16)
 
 
+def _as_generated(operator: Any, key: object, given: tuple[Any, ...]) -> Callable[[], object]:
+    return lambda: operator.sites[key](*given)
+
+
 def lowered(format: str, tokens: int, device: torch.device) -> Calls:
-    """Each of our operators in an MLP block's graph after the pass, called as the generated code calls it."""
-    found = {}
+    """Each of our operators in a compiled decoder layer, less its attention, called as the generated code calls it."""
+    sizes = {"o": WIDTH, "gate_up": 2 * WIDTH, "down": WIDTH, "qkv": WIDTH}
+    layers, gain = {name: _linear(n, format, device) for name, n in sizes.items()}, _rows(1, device)[0]
 
-    class Recorder(torch.fx.Interpreter):
-        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-            if getattr(target, "namespace", None) == "mx_kernels":
-                found[f"lowered {target.overloadpacket.__name__}"] = functools.partial(target.body, *args, **kwargs)
-            return super().call_function(target, args, kwargs)
+    def layer(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        x, residual = blocks.add_norm(*blocks.forward(layers, gain, layers["o"](x), residual), gain)
+        return layers["qkv"](x), residual
 
-    def compiler(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        return through_post_grad(module, inputs, FusionPass(), lambda graph: make_boxed_func(Recorder(graph).run))
-
-    layers = {"gate_up": _linear(2 * WIDTH, format, device), "down": _linear(WIDTH, format, device)}
-    gain, x, residual = _rows(1, device)[0], _rows(tokens, device), _rows(tokens, device)
-    for each in (x, residual):
+    inputs = _rows(tokens, device), _rows(tokens, device)
+    for each in inputs:
         torch._dynamo.maybe_mark_dynamic(each, 0)
-    torch._dynamo.reset()
-    torch.compile(blocks.forward, backend=compiler, fullgraph=True)(layers, gain, x, residual)
-    yield from found.items()
+    calls.forget()
+    with contextlib.ExitStack() as stack:
+        spies = {
+            each: stack.enter_context(mock.patch.object(each.sites, "bind", wraps=each.bind)) for each in GENERATED
+        }
+        torch.compile(layer, backend="mx_fusion", fullgraph=True)(*inputs)
+    for operator, spy in spies.items():
+        if spy.called:
+            key, given = next(iter(operator.sites)), spy.call_args_list[0].args
+            yield f"lowered {operator.overloadpacket.__name__}", _as_generated(operator, key, given)
 
 
 def eager(format: str, tokens: int, device: torch.device) -> Calls:
@@ -128,9 +135,9 @@ def run(args: argparse.Namespace, device: torch.device) -> dict[str, dict[int, f
             for format in ["fp8"] if group == "vllm" else args.formats:
                 for tokens in args.tokens:
                     with torch.no_grad():
-                        calls = list(GROUPS[group](format, tokens, device))
+                        found = list(GROUPS[group](format, tokens, device))
                     with torch.no_grad() if args.no_grad else torch.inference_mode():
-                        for name, call in calls:
+                        for name, call in found:
                             results.setdefault(f"{name}, {format}", {})[tokens] = round(microseconds(call, device), 1)
         except Exception as failure:
             print(f"{group} failed: {failure!r:.500}", flush=True)

@@ -1,4 +1,4 @@
-"""The post-grad pass: share, fuse, lower. An integration subclasses it to add its own operators."""
+"""The post-grad pass: share, fuse, lower, join. An integration subclasses it to add its own operators."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 import mx_kernels
-from fusion_passes import codegen, fusion, lowering, patterns, sites
+from fusion_passes import codegen, epilogues, fusion, lowering, patterns, sites
 from fusion_passes.graph import Editor
 from fusion_passes.report import Report
 from mx_kernels import ops
@@ -26,7 +26,8 @@ from mx_kernels.plan import options as settings
 
 logger = logging.getLogger("fusion_passes")
 
-codegen.call_directly((*lowering.QUANTIZERS, ops.gemm, ops.linear, ops.gated_mlp))
+GENERATED = (*lowering.QUANTIZERS, ops.gemm, ops.linear, ops.gated_mlp)
+codegen.call_directly(GENERATED)
 
 
 @functools.cache
@@ -79,6 +80,7 @@ class FusionPass(CustomGraphPass):
         for node in list(graph.nodes):
             if gemm := next(filter(None, (lower(editor, node, target) for lower in lowerings)), None):
                 gemms[node] = gemm
+        epilogues.join(editor, gemms, target)
         report.gemms += gemms.values()
         for site, users in found:
             report.add(dataclasses.replace(site, gemms=tuple(gemms[user] for user in users if user in gemms)))
@@ -91,7 +93,8 @@ class FusionPass(CustomGraphPass):
             logger.info("skipped %s", site)
         if self.options.strict and not report.fused:
             backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
-            if not backward and not any(node.target in lowering.FUSED_OPERATORS for node in graph.nodes):
+            fused = (*lowering.FUSED_OPERATORS, ops.gated_mlp)
+            if not backward and not any(node.target in fused for node in graph.nodes):
                 raise RuntimeError(f"strict mode: nothing was fused: {report.tally().why_nothing_fused()}")
 
     def __call__(self, graph: Graph) -> None:

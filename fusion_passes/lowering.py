@@ -49,7 +49,7 @@ def traced_range(m: Any) -> tuple[int, float]:
     return int(max(1, bounds.lower)), float(bounds.upper)
 
 
-def _buckets(gemm: Node, target: Target) -> tuple[Problem, dispatch.Buckets] | None:
+def buckets_of(gemm: Node, target: Target) -> tuple[Problem, dispatch.Buckets] | None:
     """None if N or K is symbolic."""
     given, out = arguments(gemm), value(gemm)
     payload, weight = value(given["payload"]), value(given["weight"])
@@ -60,7 +60,7 @@ def _buckets(gemm: Node, target: Target) -> tuple[Problem, dispatch.Buckets] | N
     return problem, target.buckets(problem, target.options_for(given["options"]))
 
 
-def _sole_gemms(producer: Node) -> list[Node]:
+def sole_gemms(producer: Node) -> list[Node]:
     """The GEMMs that read a producer's payload and scales, as a pair and row for row; none if anything else does."""
     uses = [use for index in (0, 1) for node in results(producer, index) for use in readers(node)]
     for user, _ in uses:
@@ -78,8 +78,8 @@ def _sole_gemms(producer: Node) -> list[Node]:
 
 def write_wanted_layout(editor: Editor, producer: Node, target: Target) -> None:
     """Spares the GEMMs a conversion on every call, where only they can see the layout and they agree on it."""
-    given, gemms = arguments(producer), _sole_gemms(producer)
-    chosen = [each for gemm in gemms if (each := _buckets(gemm, target))]
+    given, gemms = arguments(producer), sole_gemms(producer)
+    chosen = [each for gemm in gemms if (each := buckets_of(gemm, target))]
     wanted = {buckets.layout for _, buckets in chosen}
     if len(chosen) != len(gemms) or len(wanted) != 1 or (layout := wanted.pop()) == given["layout"]:
         return
@@ -105,7 +105,7 @@ def lower_gemm(editor: Editor, node: Node, target: Target) -> Gemm | None:
     if node.target is not ops.gemm:
         return None
     editor.update(node, options=target.options_for(arguments(node)["options"]).to_json())
-    if (chosen := _buckets(node, target)) is None:
+    if (chosen := buckets_of(node, target)) is None:
         return None
     problem, buckets = chosen
     backend = buckets.over(*target.m_range(math.prod(value(node).shape[:-1])))

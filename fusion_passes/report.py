@@ -1,6 +1,7 @@
 """What the pass did to a graph."""
 
 import re
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,17 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARIES = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, mx_kernels))
 
 
+def _in_words(spans: tuple[range, ...]) -> str:
+    starts, stops = {each.start for each in spans}, {each.stop for each in spans}
+    words = []
+    for start, stop in zip(sorted(starts - stops), sorted(stops - starts), strict=True):
+        if stop == sys.maxsize:
+            words.append(f"M >= {start}")
+        else:
+            words.append(f"M <= {stop - 1}" if start == 1 else f"{start} <= M <= {stop - 1}")
+    return " and ".join(words)
+
+
 @dataclass(frozen=True)
 class Gemm:
     """A lowered GEMM. ``lowered`` is its backend for every M that the graph takes, or "auto" if M is read on a call."""
@@ -23,6 +35,10 @@ class Gemm:
     k: int
     buckets: Buckets
     lowered: str
+    gates: tuple[range, ...] = ()
+    """The M at which it applies the activation that follows it."""
+    quantizes: tuple[range, ...] = ()
+    """The M at which it quantizes its own input."""
 
     def backend(self, m: int) -> str:
         """The backend that dispatch gives ``m`` rows."""
@@ -34,8 +50,14 @@ class Gemm:
         cut = self.buckets.low_m_max
         return f"{high} at every M" if low == high or cut == 0 else f"{low} for M <= {cut}, {high} above"
 
+    @property
+    def steps(self) -> list[str]:
+        """What it does beside multiplying."""
+        named = {"the activation": self.gates, "the input's quantization": self.quantizes}
+        return [f"with {name} for {_in_words(spans)}" for name, spans in named.items() if spans]
+
     def __str__(self) -> str:
-        return f"N={self.n} K={self.k}: {self.backends}"
+        return "; ".join([f"N={self.n} K={self.k}: {self.backends}", *self.steps])
 
 
 @dataclass(frozen=True)
@@ -58,12 +80,13 @@ class Site:
 @dataclass
 class Tally:
     """What a report's summary needs, as text that JSON can hold: each fused site's kind, each other site's reason, and
-    each GEMM's backends."""
+    each GEMM's backends and further steps."""
 
     fused: list[str]
     skipped: list[str]
     plain: list[str]
     gemms: list[str]
+    steps: list[str] = field(default_factory=list)
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(**{name: entries + getattr(other, name) for name, entries in vars(self).items()})
@@ -71,7 +94,8 @@ class Tally:
     def summary(self) -> str:
         kinds = Counter(self.fused)
         counts = f"fused {kinds['act']} activation and {kinds['norm']} norm sites, skipped {len(self.skipped)}"
-        return "; ".join([counts, *(f"{count} GEMMs on {text}" for text, count in Counter(self.gemms).items())])
+        gemms = Counter([*(f"on {each}" for each in self.gemms), *self.steps])
+        return "; ".join([counts, *(f"{count} GEMMs {text}" for text, count in gemms.items())])
 
     def why_nothing_fused(self) -> str:
         return "; ".join(dict.fromkeys(self.skipped or self.plain)) or "the graph has no MX quantization"
@@ -95,7 +119,8 @@ class Report:
 
     def tally(self) -> Tally:
         skipped, plain = ([f"{site.reason} ({site.source})" for site in sites] for sites in (self.skipped, self.plain))
-        return Tally([site.kind for site in self.fused], skipped, plain, [gemm.backends for gemm in self.gemms])
+        backends, steps = [gemm.backends for gemm in self.gemms], [each for gemm in self.gemms for each in gemm.steps]
+        return Tally([site.kind for site in self.fused], skipped, plain, backends, steps)
 
     def summary(self) -> str:
         return self.tally().summary()

@@ -118,8 +118,10 @@ def test_random_weights_have_a_trained_models_size():
 def test_host_times_cover_the_operators_that_a_compiled_block_calls(monkeypatch):
     for name, value in {"WIDTH": 32, "EXPERTS": Shape(2, 1, 32, 32), "CALLS": 1, "ROUNDS": 1}.items():
         monkeypatch.setattr(host_time, name, value)
+    monkeypatch.setattr("fusion_passes.codegen.DEVICES", ("cpu",))
+    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
     arguments = host_time.parse(["--only", "lowered", "eager", "experts", "--tokens", "3"])
     assert [name.removesuffix(", mxfp4") for name in host_time.run(arguments, torch.device("cpu"))] == [
-        *("lowered add_rms_norm_and_quant", "lowered gemm", "lowered act_mul_and_quant"),
+        *("lowered quantize", "lowered act_mul_and_quant", "lowered add_rms_norm_and_quant", "lowered gemm"),
         *("MXLinear", "fused_experts", "fused_experts_into"),
     ]

@@ -13,13 +13,15 @@ import mx_kernels as mx
 from fusion_passes import inspection
 from fusion_passes.cli import arguments, experts, families, models, placement
 from fusion_passes.cli.placement import Model, Placed, any_layer, counted, print_section
+from fusion_passes.cli.projections import Linear
 from fusion_passes.fusion_pass import FusionPass
 from fusion_passes.report import Gemm, Report, Site
-from mx_kernels.backends import Problem
+from mx_kernels.backends import Fused, Problem
 from mx_kernels.build import machine
 from mx_kernels.plan import dispatch
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats
+from mx_kernels.spec.experts import Gating
 
 _NO_CLASS = "transformers has no class for this model's decoder"
 
@@ -49,6 +51,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=arguments.positive, help="trace only this many layers, which is quicker")
 
 
+def _gemm(layer: Linear, problem: Problem, model: Model, fusion: _PassForArch) -> Gemm:
+    """With the steps that it takes on. Only the pass moves an activation, and it does not see shared experts."""
+
+    def spans(plain: Problem, **step: Any) -> tuple[range, ...]:
+        chosen = fusion.buckets(plain, fusion.options)
+        return tuple(dispatch.fusing(Fused(**vars(plain), **step), chosen, fusion.options).values())
+
+    gemm = Gemm(problem.n, problem.k, fusion.buckets(problem, fusion.options), "auto")
+    rounds = spans(problem, rounding="rceil") if problem.activations == "mxfp8" else ()
+    if layer.after is None:
+        return dataclasses.replace(gemm, quantizes=rounds)
+    in_halves = layer.label in ("gate_up", "down") and families.activation(model.config) != "swigluoai"
+    gating = families.gating(model.config) if in_halves else None
+    if not gating or not families.is_compiled(model.config) or "act" in fusion.options.disable:
+        return gemm
+    if layer.label == "gate_up":
+        return dataclasses.replace(gemm, gates=spans(problem, gating=Gating(*gating)))
+    gates = spans(dataclasses.replace(problem, n=2 * problem.k, k=problem.n), gating=Gating(*gating))
+    return dataclasses.replace(gemm, quantizes=dispatch.overlaps(rounds, gates))
+
+
 def _describe(layer: Placed, model: Model, fusion: _PassForArch) -> str:
     arch, options, weights = fusion.named, fusion.options, layer.scheme.weights
     activations = dispatch.default_activations(arch, weights, options)
@@ -60,9 +83,7 @@ def _describe(layer: Placed, model: Model, fusion: _PassForArch) -> str:
         sizes = f"{shard.experts} experts of H={shard.hidden} I={shard.intermediate}, top {shard.top_k}"
         how = f"{sizes}, {families.activation(model.config)}: fused_experts on {chosen.for_experts()}"
     elif shape := layer.linear.shape:
-        how = str(
-            Gemm(*shape, fusion.buckets(Problem(arch, weights, activations, *shape, "row_major"), options), "auto")
-        )
+        how = str(_gemm(layer.linear, Problem(arch, weights, activations, *shape, "row_major"), model, fusion))
     else:
         how = "the config does not give the shapes of this block"
     remarks = ", which the checkpoint does not ask for" * (layer.scheme.activations != "quantized")

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from fusion_passes import schemes
 from fusion_passes.cli.models import is_family, size
+from mx_kernels.spec import formats
 
 _ACTIVATIONS = {
     "swish": "silu",
@@ -75,6 +77,12 @@ def clamp(config: Any) -> tuple[float | None, float, float]:
     if activation(config) == "swigluoai_uninterleave":
         return float(limit or 7), float(getattr(config, "swiglu_alpha", 1.702)), 1.0
     return float(limit) if limit and activation(config) == "silu" else None, 1.0, 0.0
+
+
+def gating(config: Any) -> tuple[str, float | None, float, float] | None:
+    """The arguments with which ``act_mul_and_quant`` does a dense MLP's activation, if it can."""
+    name = schemes.GATES.get(activation(config), [None])[0]
+    return (name, *clamp(config)) if name in formats.ACTIVATIONS else None
 
 
 def expert_count(config: Any) -> int:

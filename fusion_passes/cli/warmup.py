@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from fusion_passes import schemes
 from fusion_passes.cli import arguments, experts, families, placement
 from fusion_passes.cli.projections import Linear
 from mx_kernels.build import jit, machine
@@ -41,8 +40,7 @@ def _after(layer: Linear, config: Any) -> list[Any]:
     if layer.after == "any":
         return ["norm", *((name, None, 1.0, 0.0) for name in formats.ACTIVATIONS)]
     if layer.after == "act":
-        name = schemes.GATES.get(families.activation(config), [None])[0]
-        return [(name, *families.clamp(config))] if name in formats.ACTIVATIONS else []
+        return [gating] if (gating := families.gating(config)) else []
     return [layer.after] if layer.after else []
 
 

@@ -1,11 +1,15 @@
 import pytest
 import torch
+import triton
 from torch import nn
 
+import fusion_passes
 import mx_kernels as mx
 from fusion_passes.cli import main
 from fusion_passes.cli.demo import GatedMLP
 from fusion_passes.cli.recording import kernels_of
+from mx_kernels import ops
+from mx_kernels.build import jit
 from mx_kernels.spec import reference
 from tests.passes.helpers import error
 
@@ -28,8 +32,8 @@ def build(weights="mxfp8", activations="mxfp8"):
     return model
 
 
-def rows(m):
-    x = torch.randn(m, HIDDEN, device=DEVICE, dtype=torch.bfloat16)
+def rows(m, width=HIDDEN):
+    x = torch.randn(m, width, device=DEVICE, dtype=torch.bfloat16)
     torch._dynamo.maybe_mark_dynamic(x, 0)
     return x
 
@@ -76,6 +80,65 @@ def test_manual_capture_after_one_warm_up_at_a_large_m():
         graph.replay()
         assert torch.equal(y, compiled(x))
         assert_matches_oracle(y, model, x)
+
+
+class Layer(nn.Module):
+    """What follows attention, wide enough for every GEMM that takes on a step."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.o, self.mlp = nn.Linear(1024, 1024), GatedMLP(1024, 8192)
+        mx.quantize_model(self.to(DEVICE, torch.bfloat16), weights)
+
+    def forward(self, x):
+        return self.mlp(self.o(x))
+
+
+def without_guards(model, **options):
+    """One graph for every M, as in vLLM, after its first call."""
+    options = fusion_passes.inductor_options(strict=True, low_m_max=32, **options)
+    options["guard_filter_fn"] = lambda guards: [False] * len(guards)
+
+    def run(x):
+        return model(x)
+
+    run.__code__ = run.__code__.replace()  # Dynamo keeps its graphs on the code.
+    (compiled := torch.compile(run, options=options))(rows(100, 1024))
+    return compiled
+
+
+def launches(run, x):
+    return [name for name, times in kernels_of(lambda: run(x), DEVICE).items() for _ in times]
+
+
+@pytest.mark.parametrize("weights", ["mxfp8", "mxfp4"])
+def test_gemms_take_on_their_neighbours_where_the_report_says(weights, monkeypatch):
+    model = Layer(weights)
+    joined, separate = without_guards(model), without_guards(model, disable="epilogue")
+    o, gate_up, down = fusion_passes.explain(model, rows(8, 1024), low_m_max=32).gemms
+    assert all(any(1 in span for span in spans) for spans in (o.quantizes, gate_up.gates, down.quantizes))
+    assert any(2049 in span for span in gate_up.gates)
+    for module, builder in ((jit, "ensure"), (triton, "compile")):
+        monkeypatch.setattr(module, builder, None)
+    for m in (1, 2, 3, 32, 33, 2049):
+        graph, x = torch.cuda.CUDAGraph(), rows(m, 1024)
+        with torch.cuda.graph(graph):
+            y = joined(x)
+        graph.replay()
+        assert torch.equal(y, joined(x))
+        # Another tile's order of summation moves a few values across a rounding boundary of MXFP8.
+        assert error(y.float(), separate(x).float()) < 2e-2
+        ours, theirs = launches(joined, x), launches(separate, x)
+        assert len(ours) == len(theirs) - sum(m in span for span in (*o.quantizes, *down.quantizes))
+        assert any("act_mul" in name for name in ours) != any(m in span for span in gate_up.gates)
+        assert m > 1 or len(ours) == 4
+    assert ops.linear.sites and ops.gated_mlp.sites
+
+
+def test_a_site_takes_an_input_that_is_not_aligned():
+    compiled, x = without_guards(Layer("mxfp8")), rows(2, 1024)
+    shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    assert torch.equal(compiled(x), compiled(shifted))
 
 
 def test_doctor(capsys):

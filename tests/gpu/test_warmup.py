@@ -24,10 +24,10 @@ access, cache = os.access, os.environ["MX_FUSION_CACHE_DIR"]
 os.access = lambda path, mode, **rest: access(path, mode, **rest) and not (mode & os.W_OK and cache in str(path))
 ran = []
 for backend in (cutedsl, cutlass):
-    def watched(self, tile, call, run=backend.Gemm.run, backend=backend):
-        ran.append(backend)
-        run(self, tile, call)
-    backend.Gemm.run = watched
+    def watched(self, *settings, bind=backend.Gemm.bind, backend=backend):
+        launch = bind(self, *settings)
+        return lambda *addresses: (ran.append(backend), launch(*addresses))
+    backend.Gemm.bind = watched
 
 torch.manual_seed(0)
 on_cpu = GatedMLP(512, 512).bfloat16()

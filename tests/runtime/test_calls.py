@@ -81,6 +81,26 @@ def test_one_row_needs_no_kernel_that_many_did_not_build(launches, monkeypatch):
         assert {each.constants[-1] for each in built} == {"strided"}
 
 
+@pytest.mark.parametrize(
+    ("gate", "up", "step", "access"),
+    [
+        (0, 128, 1, "dense"),
+        (1, 128, 1, "strided"),
+        (0, 129, 1, "strided"),
+        (8, 9, 2, "interleaved"),
+        (0, 17, 2, "strided"),
+        (1, 2, 2, "strided"),
+    ],
+)
+def test_a_bound_producer_chooses_its_kernel_by_each_calls_addresses(launches, monkeypatch, gate, up, step, access):
+    x = torch.ones(3, 256)
+    monkeypatch.setattr(launch, "load", lambda variant, device: lambda *_: launches.append(variant.constants[5]))
+    first = (x[:, :64], x[:, 64:128]) if step == 1 else (x[:, :128:2], x[:, 1:128:2])
+    call = ops.act_mul_and_quant.bind(*first, "mxfp8", "rceil", "row_major")
+    call(*(x[:, start::step][:, :64] for start in (gate, up)))
+    assert launches == [access]
+
+
 def test_a_call_that_needs_no_gradient_is_dispatched_once():
     x = torch.ones(1, 32, requires_grad=True)
     with mock.patch.object(type(ops.quantize), "redispatch", side_effect=AssertionError), torch.no_grad():

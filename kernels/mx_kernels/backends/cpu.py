@@ -1,12 +1,15 @@
-"""The reference GEMM as a backend. It reads every layout."""
+"""The reference GEMM as a backend. It reads every layout, and defines what a ``Fused`` problem computes."""
+
+import functools
 
 import torch
 
-from mx_kernels.backends import Launcher, Operands, Problem, Settings
+from mx_kernels.backends import Fused, Launcher, Operands, Problem, Settings
 from mx_kernels.backends.hopper import folding
 from mx_kernels.backends.hopper.layout import prepared_format
 from mx_kernels.spec import nvfp4, reference
-from mx_kernels.spec.formats import FOLDED, NVFP4
+from mx_kernels.spec.experts import Gating, activate
+from mx_kernels.spec.formats import FOLDED, MXFP8, NVFP4
 
 
 def dequantize_weight(
@@ -22,11 +25,17 @@ def dequantize_weight(
     return reference.dequantize(data, scales, layout, dtype)
 
 
-def _launch(call: Operands) -> None:
-    x = reference.dequantize(call.payload, call.scales, call.layout, torch.float64)
+def _launch(gating: Gating | None, rounding: str | None, call: Operands) -> None:
+    quantized = (
+        reference.quantize(call.payload, MXFP8, rounding, call.layout) if rounding else (call.payload, call.scales)
+    )
+    x = reference.dequantize(*quantized, call.layout, torch.float64)
     weight = dequantize_weight(call.weight, call.weight_scales, call.weight_layout, x.shape[1], torch.float64)
-    call.out.copy_(reference.gemm(x, weight, call.bias, call.out.dtype))
+    result = reference.gemm(x, weight, call.bias, call.out.dtype)
+    call.out.copy_(activate(result, gating) if gating else result)
 
 
 def prepare(problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
-    return _launch
+    return functools.partial(
+        _launch, *((problem.gating, problem.rounding) if isinstance(problem, Fused) else (None, None))
+    )

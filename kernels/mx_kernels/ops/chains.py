@@ -17,6 +17,11 @@ from mx_kernels.spec import formats
 from mx_kernels.spec.experts import Gating
 
 
+def may_round(format: str, layout: str) -> bool:
+    """Whether a quantization is the one that a GEMM can do itself."""
+    return formats.get_format(format) == formats.MXFP8 and layout == formats.FOLDED
+
+
 def _linear_fake(
     x: Tensor,
     weight: Tensor,
@@ -39,7 +44,7 @@ def _linear(
     tensors = *dense._quantize_fake(x, format, rounding, layout), *weights
     rest = layout, weight_layout, x.dtype, "auto", options
     quantize, gemm = dense.quantize.bind(x, format, rounding, layout), dense.gemm.bind(*tensors, *rest)
-    if formats.get_format(format) == formats.MXFP8 and layout == formats.FOLDED:
+    if may_round(format, layout):
         out = dense._gemm_fake(*tensors, *rest)
         problem = Fused(**vars(calls.problem(tensors, weight_layout, out)), rounding=rounding)
         if fused := calls.fused_gemm(problem, (x, x, *weights), layout, out, settings.from_json(options)):

@@ -4,7 +4,7 @@ import functools
 import importlib
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -178,8 +178,8 @@ def load_backend(module: str) -> Any:
     return importlib.import_module(f"mx_kernels.backends.{module}")
 
 
-def overlap(first: range, second: range) -> range:
-    return range(max(first.start, second.start), min(first.stop, second.stop))
+def overlaps(first: Iterable[range], second: Sequence[range]) -> tuple[range, ...]:
+    return tuple(filter(None, (range(max(a.start, b.start), min(a.stop, b.stop)) for a in first for b in second)))
 
 
 def fusing(problem: Fused, chosen: Buckets, options: Options) -> dict[Candidate, range]:
@@ -190,8 +190,8 @@ def fusing(problem: Fused, chosen: Buckets, options: Options) -> dict[Candidate,
     for each, bucket in ((chosen.low, range(1, cut)), (chosen.high, range(cut, sys.maxsize))):
         # Asking the others would import their vendors' packages.
         fuses = each.layout == formats.FOLDED and getattr(load_backend(each.module), "fuses", None)
-        if fuses and (span := overlap(bucket, fuses(replace(problem, weight_layout=formats.FOLDED)))):
-            spans[each] = span
+        if fuses and (both := overlaps([bucket], [fuses(replace(problem, weight_layout=formats.FOLDED))])):
+            spans[each] = both[0]
     return spans
 
 

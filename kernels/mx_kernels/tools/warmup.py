@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mx_kernels.backends import Problem
+from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.experts import Layer
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
 from mx_kernels.backends.triton import gemm, grouped, launch, moe, producers
@@ -16,6 +16,7 @@ from mx_kernels.build import jit, machine
 from mx_kernels.plan import dispatch
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats
+from mx_kernels.spec.experts import Gating
 
 VENDORS = {"flashinfer": "FlashInfer", "aiter": "AITER"}
 """The backends that build their own kernels, on a GPU."""
@@ -41,7 +42,10 @@ class Kernels:
     """The vendors whose GEMMs are needed too."""
 
     def add(self, weights: str, n: int, k: int, after: Collection[Producer]) -> None:
-        """Adds a projection. ``after`` is what may be fused with its quantization."""
+        """Adds a projection. ``after`` is what may be fused with its quantization.
+
+        One that follows an activation is taken for an MLP's down, whose gate_up may apply that activation.
+        """
         activations = dispatch.default_activations(self.arch, weights, self.options)
         layout = dispatch.weight_layout(self.arch, weights, activations, n, k, self.options)
         for each in (layout, "row_major") if self._may_stay_exact(layout) else (layout,):
@@ -63,13 +67,18 @@ class Kernels:
         self, weights: str, activations: str, n: int, k: int, layout: str, after: Collection[Producer]
     ) -> None:
         stored = formats.payload_format(formats.get_format(activations), layout).name
-        self._add_gemm(Problem(self.arch, weights, stored, n, k, layout, self.dtype))
+        self._add_gemm(problem := Problem(self.arch, weights, stored, n, k, layout, self.dtype))
+        if activations == "mxfp8":
+            self._add_fused(problem, rounding="rceil")
 
         written = self.dtype, k, activations, layout
         variants = producers.variants("quantize", *written)
         variants += producers.variants("quantize", self.dtype, k, weights, "row_major")  # quantize_model's
         for gating in (each for each in after if isinstance(each, tuple)):
             variants += producers.variants("act", *written, more_constants=gating)
+            self._add_fused(
+                dataclasses.replace(problem, n=2 * k, k=formats.round_up(n, formats.BLOCK)), gating=Gating(*gating)
+            )
         for weight_dtype in (self.dtype, torch.float32) if "norm" in after else ():  # Gemma's 1 + w is float32
             types = producers.norm_types(self.dtype, weight_dtype)
             for residual in (False, True):
@@ -97,6 +106,11 @@ class Kernels:
             else:
                 backend: Any = dispatch.load_backend(module)
                 self.needed |= dict.fromkeys(backend.builds(problem))
+
+    def _add_fused(self, plain: Problem, **step: Any) -> None:
+        problem = Fused(**vars(plain), **step)
+        for each in dispatch.fusing(problem, dispatch.choose(plain, self.options), self.options):
+            self.needed |= dict.fromkeys(dispatch.load_backend(each.module).builds(problem))
 
     def _build_one(self, kernel: jit.Build | Variant) -> None:
         if isinstance(kernel, Variant):
