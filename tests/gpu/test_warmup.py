@@ -15,19 +15,18 @@ pytestmark = pytest.mark.gpu
 START = """
 import copy, os, torch, mx_kernels as mx
 from fusion_passes.cli.demo import GatedMLP
-from mx_kernels.backends.hopper import cutedsl, cutlass
 from mx_kernels.build import machine
+from mx_kernels.plan import dispatch
 
 machine.nvcc = lambda: None
 # Permissions do not bind root, so this says what a read-only mount would.
 access, cache = os.access, os.environ["MX_FUSION_CACHE_DIR"]
 os.access = lambda path, mode, **rest: access(path, mode, **rest) and not (mode & os.W_OK and cache in str(path))
 ran = []
-for backend in (cutedsl, cutlass):
-    def watched(self, *settings, bind=backend.Gemm.bind, backend=backend):
-        launch = bind(self, *settings)
-        return lambda *addresses: (ran.append(backend), launch(*addresses))
-    backend.Gemm.bind = watched
+def watched(plan, m, backend, bias_dtype, direct=dispatch.Plan.direct):
+    launch = direct(plan, m, backend, bias_dtype)
+    return launch and (lambda *addresses: (ran.append(plan.buckets.at(m).name), launch(*addresses)))
+dispatch.Plan.direct = watched
 
 torch.manual_seed(0)
 on_cpu = GatedMLP(512, 512).bfloat16()
@@ -35,7 +34,7 @@ model = copy.deepcopy(on_cpu).cuda()
 mx.quantize_model(on_cpu), mx.quantize_model(model)
 with torch.no_grad():
     for run in (torch.compile(model, backend="mx_fusion"), model):
-        for m, backend in ((300, cutlass), (2, cutedsl)):
+        for m, backend in ((300, "cutlass"), (2, "cutedsl")):
             ran.clear()
             x = torch.randn(m, 512, dtype=torch.bfloat16)
             out, expected = run(x.cuda()).float().cpu(), on_cpu(x).float()
