@@ -24,6 +24,6 @@ def arch(text: str) -> str:
 
 
 def add_formats(parser: argparse.ArgumentParser) -> None:
-    choices = list(formats.FORMATS)
-    parser.add_argument("--weights", type=name, choices=choices, default="mxfp8", help="default: %(default)s")
+    weights, choices = list(formats.WEIGHT_FORMATS), list(formats.FORMATS)
+    parser.add_argument("--weights", type=name, choices=weights, default="mxfp8", help="default: %(default)s")
     parser.add_argument("--activations", type=name, choices=choices, help="default: the best for the GPU")

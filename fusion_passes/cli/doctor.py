@@ -12,8 +12,9 @@ import mx_kernels as mx
 from mx_kernels import ops
 from mx_kernels.backends import Problem
 from mx_kernels.build import machine
+from mx_kernels.ops.functional import dequantize_stored, quantize_weight
 from mx_kernels.plan import dispatch, options, support
-from mx_kernels.spec import formats, reference
+from mx_kernels.spec import formats, nvfp4, reference
 
 _PACKAGES = (
     "mx-fusion-passes",
@@ -54,14 +55,17 @@ def _exact(payload: torch.Tensor, scales: torch.Tensor, layout: str = "row_major
 
 def _gemm_error(backend: str, weights: str, activations: str, device: torch.device) -> float:
     """The worst row's relative error against the float64 product."""
-    payload, scales = mx.quantize(_data(_N, torch.device("cpu")), weights)
+    payload, scales, *overall = stored = quantize_weight(_data(_N, torch.device("cpu")), weights)
     forced = backend if backend in options.GEMM_BACKENDS else "auto"
     settings = {"gemm_backend": forced, "activations": activations}
-    weight = mx.prepare_weight(payload.to(device), scales.to(device), weights, **settings)
-    errors = []
+    weight = mx.prepare_weight(
+        payload.to(device), scales.to(device), weights, global_scale=next(iter(overall), None), **settings
+    )
+    is_rounded = overall and weight.layout == formats.FOLDED
+    values, errors = nvfp4.rounded(*stored) if is_rounded else dequantize_stored(stored, torch.float64), []
     for rows in _ROWS:
         x = mx.quantize(_data(rows, device), activations)
-        expected = _exact(*x) @ _exact(payload, scales).T
+        expected = _exact(*x) @ values.T
         y = ops.gemm(
             *x, weight.data, weight.scales, None, "row_major", weight.layout, torch.bfloat16, backend, weight.options
         )
@@ -95,9 +99,10 @@ def _check(label: str, measure: Callable[[], float], bound: float) -> bool:
 
 def _self_check(arch: str, device: torch.device, usable: list[support.Candidate]) -> bool:
     passed = []
-    for weights in formats.FORMATS:
+    for weights in formats.WEIGHT_FORMATS:
         activations = dispatch.default_activations(arch, weights, options.Options())
-        for layout in dict.fromkeys(each.layout or "row_major" for each in usable if device.type != "cpu"):
+        has_quantizers = device.type != "cpu" and weights in formats.FORMATS
+        for layout in dict.fromkeys(each.layout or "row_major" for each in usable if has_quantizers):
             measure = functools.partial(_quantizer_error, weights, layout, device)
             passed.append(_check(f"quantizers, {weights} in {layout}", measure, 1e-3))
         for each in usable:

@@ -45,8 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face name, a folder or a config file")
     parser.add_argument("--arch", type=arguments.arch, help="such as sm_100 or gfx950; default: this GPU, or sm_90")
     placement.add_ranks(parser, with_experts=True)
-    choices = list(formats.FORMATS)
-    parser.add_argument("--weights", type=arguments.name, choices=choices, help="default: the checkpoint's, or mxfp8")
+    weights, choices = list(formats.WEIGHT_FORMATS), list(formats.FORMATS)
+    parser.add_argument("--weights", type=arguments.name, choices=weights, help="default: the checkpoint's, or mxfp8")
     parser.add_argument("--activations", type=arguments.name, choices=choices, help="default: the best for the GPU")
     parser.add_argument("--layers", type=arguments.positive, help="trace only this many layers, which is quicker")
 

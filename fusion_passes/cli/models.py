@@ -10,8 +10,6 @@ import torch
 from mx_kernels.models import files
 from mx_kernels.models.names import transformers
 
-_MODELOPT = "hf_quant_config.json"
-
 
 class UnknownLayoutError(ValueError):
     """The config does not give a layer's shape in a way that we know."""
@@ -29,10 +27,10 @@ def read_config(model: str) -> dict[str, Any]:
     if not path.exists():
         download = transformers().utils.cached_file
         path = Path(download(model, files.CONFIG))
-        download(model, _MODELOPT, _raise_exceptions_for_missing_entries=False)
+        download(model, files.MODELOPT, _raise_exceptions_for_missing_entries=False)
     config = files.read_json(path := path / files.CONFIG if path.is_dir() else path)
-    if not config.get("quantization_config") and path.name == files.CONFIG and path.with_name(_MODELOPT).exists():
-        config["quantization_config"] = files.read_json(path.with_name(_MODELOPT))
+    if not config.get("quantization_config") and path.name == files.CONFIG and path.with_name(files.MODELOPT).exists():
+        config["quantization_config"] = files.read_json(path.with_name(files.MODELOPT))
     return config
 
 

@@ -121,7 +121,11 @@ def add_arguments(parser: argparse.ArgumentParser, with_experts: bool) -> None:
     parser.add_argument("--unmerged", action="store_true", help="separate q, k, v, gate and up, as in transformers")
     parser.add_argument("--shape", type=_shape, nargs="+", default=[], metavar="NxK", help="further weight shapes")
     parser.add_argument(
-        "--weights", type=arguments.name, choices=_BOTH, nargs="+", help="default: the checkpoint's, or else both"
+        "--weights",
+        type=arguments.name,
+        choices=list(formats.WEIGHT_FORMATS),
+        nargs="+",
+        help="default: the checkpoint's, or else both MX formats",
     )
 
 

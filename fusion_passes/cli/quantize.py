@@ -1,4 +1,4 @@
-"""Write an MXFP8 or MXFP4 copy of a Hugging Face model, for vLLM, transformers and load_model."""
+"""Write an MXFP8, MXFP4 or NVFP4 copy of a Hugging Face model, for vLLM, transformers and load_model."""
 
 import argparse
 from collections import defaultdict
@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     parser.add_argument("model", help="a Hugging Face name or folder, with safetensors weights")
     parser.add_argument("output", help="a folder that is empty or does not exist")
-    choice("--weights", list(formats.FORMATS), "mxfp8", "default: %(default)s")
-    choice("--rounding", list(formats.ROUNDINGS), "even", "the rule for the weights' scales; default: %(default)s")
+    choice("--weights", list(formats.WEIGHT_FORMATS), "mxfp8", "default: %(default)s")
+    choice("--rounding", list(formats.ROUNDINGS), None, "the rule for MX weights' scales; default: even")
     parser.add_argument(
         "--ignore",
         nargs="+",
@@ -46,11 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda: PyTorch sees no GPU")
+    if args.weights == "nvfp4" and args.rounding:
+        raise ValueError("--rounding applies to MX weights only; NVFP4's block scales round to nearest")
     outcome = quantize_checkpoint(
         args.model,
         args.output,
         args.weights,
-        args.rounding,
+        args.rounding or "even",
         ignore=args.ignore,
         only_experts=args.only == "experts",
         expert_names=_EXPERT_NAMES[args.expert_names],
@@ -59,6 +61,8 @@ def run(args: argparse.Namespace) -> None:
     )
     before, after = (tqdm.format_sizeof(size, "B") for size in (outcome.bytes_before, outcome.bytes_after))
     print(f"Wrote {args.output}: {after}, from {before}. {len(outcome.errors)} layers are {args.weights}.")
+    if args.weights == "nvfp4":
+        print("It declares 16-bit activations, so serve it with MX_FUSION_ACTIVATIONS=mxfp8 to use our kernels.")
     layers = defaultdict(list)
     for name, reason in outcome.left.items():
         layers[reason].append(name)

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     work = placement.from_arguments(args, arch, settings)
     config = work.model and work.model.config
     if not work.formats:
-        print("The quantization_config has no MXFP8 or MXFP4 layer, so there is nothing to build")
+        print("The quantization_config has no MXFP8, MXFP4 or NVFP4 layer, so there is nothing to build")
         return
 
     from mx_kernels.tools import warmup  # It imports Triton, which the other commands can do without.

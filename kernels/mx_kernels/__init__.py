@@ -1,4 +1,4 @@
-"""MXFP8 and MXFP4 quantization and GEMM operators. Importing this needs no GPU and no compiler."""
+"""MXFP8, MXFP4 and NVFP4 quantization and GEMM operators. Importing this needs no GPU and no compiler."""
 
 from mx_kernels.linear import MXLinear
 from mx_kernels.models.checkpoint import load_model

@@ -66,12 +66,16 @@ class Holder(nn.Module):
         return getattr(self, next(iter(self.KEYS))).device
 
     def _move(self, device: torch.device) -> None:
-        # Only to_empty leads away from the meta device.
-        move = torch.zeros_like if self._held_on().type == "meta" else Tensor.to
-        self._hold(self._prepare({name: move(each, device=device) for name, each in self._unpack().items()}))
+        # Only to_empty leads away from the meta device. It gives zeros, which a global scale may not be.
+        def move(name: str, tensor: Tensor) -> Tensor:
+            return torch.full_like(tensor, "global" in name, device=device) if tensor.is_meta else tensor.to(device)
+
+        self._hold(self._prepare({name: move(name, each) for name, each in self._unpack().items()}))
 
     def _saved(self) -> Tensors:
         """Bytes that are not the buffers themselves go to the host, so that the GPU keeps one copy."""
+        if self.weights == formats.NVFP4.name:  # Views of one buffer in two dtypes cannot be saved.
+            return {name: each if each.is_meta else each.to("cpu", copy=True) for name, each in self._unpack().items()}
         return {name: each if self._residue is None else each.cpu() for name, each in self._unpack().items()}
 
     @contextlib.contextmanager
@@ -125,7 +129,7 @@ class Holder(nn.Module):
         else:
             hook.weights_map = _Renamed(hook.weights_map, self.KEYS)
         # The bytes arrive anew for each call, so they are multiplied as they are.
-        self._hold(self._prepare(form, "row_major"))
+        self._hold((form, self._prepare(form, "row_major")[1]))
         self._non_persistent_buffers_set.clear()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -159,7 +163,7 @@ class Holder(nn.Module):
             try:
                 self._load(keys, state_dict, local_metadata.get("assign_to_params_buffers", False))
             except (TypeError, ValueError) as problem:
-                error_msgs.append(str(problem))
+                error_msgs.append(str(problem) if str(problem).startswith(prefix) else f"{prefix[:-1]}: {problem}")
                 return
         rest = {key: value for key, value in state_dict.items() if key not in keys.values()}
         with self._buffers_hidden():

@@ -14,10 +14,11 @@ from mx_kernels import ops
 from mx_kernels.backends.cpu import dequantize_weight
 from mx_kernels.build import machine
 from mx_kernels.holder import Holder, Prepared, Tensors
+from mx_kernels.ops.functional import quantize_weight
 from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
-from mx_kernels.spec import checks, formats
+from mx_kernels.spec import checks, formats, nvfp4
 
 logger = logging.getLogger("mx_kernels")
 
@@ -112,11 +113,14 @@ class MXLinear(Holder):
     ``weight`` is an ``[N, K]`` float8_e4m3fn or ``[N, K / 2]`` uint8 payload and ``weight_scale`` its ``[N, K / 32]``
     E8M0 bytes; ``state_dict`` gives both back unchanged. ``activations`` defaults to the best format for the device,
     and ``rounding`` is their scale rule. ``dtype`` is that of the ``weight`` attribute: the output has the input's.
+
+    An NVFP4 weight has ``[N, K / 16]`` e4m3 scales, and a ``global_scale`` that multiplies them: one, or one a row.
     """
 
-    KEYS: ClassVar = {"packed": "weight", "packed_scales": "weight_scale"}
+    KEYS: ClassVar = {"packed": "weight", "packed_scales": "weight_scale", "global_scale": "global_scale"}
     packed: Tensor
     packed_scales: Tensor
+    global_scale: Tensor
     in_features: int
     out_features: int
     activations: str
@@ -130,15 +134,19 @@ class MXLinear(Holder):
         activations: str | None = None,
         rounding: str = "rceil",
         dtype: torch.dtype = torch.bfloat16,
+        global_scale: Tensor | float | None = None,
         **options: object,
     ) -> None:
         super().__init__()
         formats.check_choice("rounding", rounding, formats.ROUNDINGS)
         checks.float_dtype("dtype", dtype)
         self.weights = formats.format_of(weight, "weight").name
+        standard = {"packed": weight, "packed_scales": weight_scale}
+        if global_scale is not None or (self.weights, weight_scale.dtype) == ("mxfp4", nvfp4.SCALE_DTYPE):
+            self.weights, standard["global_scale"] = "nvfp4", nvfp4.check_global("global_scale", global_scale)
         self.rounding, self.dtype = rounding, dtype
         self.options = settings.encode(activations=activations, **options)
-        self._hold(self._prepare({"packed": weight, "packed_scales": weight_scale}))
+        self._hold(self._prepare(standard))
         if bias is not None:
             checks.vector("bias", bias, self.out_features, "weight", weight)
         self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
@@ -150,17 +158,34 @@ class MXLinear(Holder):
         weights: str = "mxfp8",
         activations: str | None = None,
         rounding: str = "rceil",
+        *,
+        global_scale: Tensor | float | None = None,
         **options: Any,
     ) -> Self:
-        """Quantizes a layer on its own device, leaving it as it was. ``rounding`` applies to the weight too."""
+        """Quantizes a layer on its own device, leaving it as it was. ``rounding`` applies to an MX weight too.
+
+        NVFP4's ``global_scale`` follows from the weight's largest value, unless layers are to share a given one.
+        """
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear is a {type(linear).__name__}; expected a torch.nn.Linear")
-        formats.get_format(weights, "weights")
-        checks.producer("linear.weight", linear.weight, weights, rounding, "row_major")
-        payload, scales = ops.quantize(linear.weight.detach(), weights, rounding, "row_major")
+        checks.producer("linear.weight", linear.weight, "mxfp8", rounding, "row_major")
+        overall = None
+        if formats.weight_format(weights) == formats.NVFP4:
+            own = nvfp4.global_scale_for([("linear.weight", linear.weight)])
+            overall = own if global_scale is None else nvfp4.row_scales("global_scale", global_scale, 1)[0]
+        elif global_scale is not None:
+            raise ValueError(f"global_scale applies to weights='nvfp4' only, not to weights={weights!r}")
+        payload, scales, *_ = quantize_weight(linear.weight.detach(), weights, rounding, overall)
         bias = None if linear.bias is None else linear.bias.detach().clone()
         layer = cls(
-            payload, scales, bias, activations=activations, rounding=rounding, dtype=linear.weight.dtype, **options
+            payload,
+            scales,
+            bias,
+            activations=activations,
+            rounding=rounding,
+            dtype=linear.weight.dtype,
+            global_scale=overall,
+            **options,
         )
         return layer.train(linear.training)
 
@@ -168,7 +193,7 @@ class MXLinear(Holder):
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.in_features}]")
         payload, scales = ops.quantize(x, self.activations, self.rounding, self.layout)
-        operands = payload, scales, self.packed, self.packed_scales, self.bias
+        operands = payload, scales, *self._operands(), self.bias
         out = ops.gemm(*operands, self.layout, self.layout, x.dtype, "auto", self.options)
         if torch.is_grad_enabled() and x.requires_grad and not payload.is_floating_point():
             return _NoGradient.apply(out, x)
@@ -188,8 +213,17 @@ class MXLinear(Holder):
             f"weights={self.weights}, activations={self.activations}"
         )
 
+    def _is_standard_nvfp4(self) -> bool:
+        """So it is while the layer is offloaded, and its bytes arrive for each call."""
+        return self.weights == "nvfp4" and self.packed.dim() == 2
+
+    def _operands(self) -> tuple[Tensor, Tensor]:
+        if self._is_standard_nvfp4():
+            return nvfp4.prepared(self.packed, self.packed_scales, self.global_scale)
+        return self.packed, self.packed_scales
+
     def _dequantized(self) -> Tensor:
-        return dequantize_weight(self.packed, self.packed_scales, self.layout, self.in_features, self.dtype)
+        return dequantize_weight(*self._operands(), self.layout, self.in_features, self.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -198,21 +232,27 @@ class MXLinear(Holder):
 
     def _form(self) -> Tensors:
         values = torch.empty(self.out_features, self.in_features, device="meta")
-        payload, scales = formats.empty_quantized(values, formats.get_format(self.weights), "row_major")
-        return {"packed": payload, "packed_scales": scales}
+        payload, scales = formats.empty_quantized(values, formats.weight_format(self.weights), "row_major")
+        overall = {"global_scale": self.global_scale.to("meta")} if self.weights == "nvfp4" else {}
+        return {"packed": payload, "packed_scales": scales, **overall}
 
     def _unpack(self) -> Tensors:
         n, k = self.out_features, self.in_features
-        weight = Weight(self.packed, self.packed_scales, self.weights, self.layout, n, k, residue=self._residue)
-        return dict(zip(self.KEYS, weight.unpack(), strict=True))
+        weight = Weight(*self._operands(), self.weights, self.layout, n, k, residue=self._residue)
+        overall = [self.global_scale] if self.weights == "nvfp4" else []
+        return dict(zip(self.KEYS, (*weight.unpack(), *overall), strict=False))
 
     def _prepare(self, standard: Tensors, layout: str | None = None) -> Prepared:
         prepare = prepare_weight if layout is None else functools.partial(prepare_in_layout, layout)
-        weight = prepare(standard["packed"], standard["packed_scales"], self.weights, **json.loads(self.options))
+        given, overall = (standard["packed"], standard["packed_scales"], self.weights), standard.get("global_scale")
+        weight = prepare(*given, global_scale=overall, **json.loads(self.options))
+        buffers = {"packed": weight.data, "packed_scales": weight.scales}
+        if overall is not None:
+            buffers["global_scale"] = overall.to(weight.data.device, torch.float32, copy=True).squeeze()
         attributes = {"out_features": weight.n, "in_features": weight.k, "layout": weight.layout}
         if layout is None:
             arch, resolved = machine.device_arch(weight.data.device), settings.from_json(self.options)
             attributes["activations"] = activations = dispatch.default_activations(arch, self.weights, resolved)
-            if activations != self.weights and resolved.activations == "auto" and arch != "cpu":
+            if (self.weights, activations) == ("mxfp4", "mxfp8") and resolved.activations == "auto" and arch != "cpu":
                 _log_wider_activations(arch)
-        return {"packed": weight.data, "packed_scales": weight.scales}, {**attributes, "_residue": weight.residue}
+        return buffers, {**attributes, "_residue": weight.residue}

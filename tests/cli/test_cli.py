@@ -77,6 +77,7 @@ def test_demo_compiles_a_hugging_face_model_once(run, config):
         (["--arch", "SM90"], "N=128 K=256: cutedsl for M <= "),
         (["--arch", "sm_100"], "N=128 K=256: cutedsl for M <= 32, cutlass above"),
         (["--arch", "gfx950", "--weights", "mxfp4"], "silu*mul -> mxfp4 model.layers.*.mlp"),
+        (["--arch", "sm_90", "--weights", "nvfp4"], "silu*mul -> mxfp8 model.layers.*.mlp"),
         (["--arch", "sm_80"], "14 GEMMs on triton at every M"),
     ],
 )

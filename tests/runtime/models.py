@@ -69,6 +69,9 @@ def build_multimodal(model_type):
 
 
 def rounded(x, format="mxfp8", rounding="rceil"):
+    """With no format, the values as they are."""
+    if format is None:
+        return x.detach().double()
     return mx.dequantize(*mx.quantize(x.detach(), format, rounding), format, dtype=torch.float64)
 
 

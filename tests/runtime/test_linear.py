@@ -16,7 +16,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import mx_kernels as mx
 from mx_kernels import linear
 from mx_kernels.build import machine
-from mx_kernels.spec.formats import FOLDED
+from mx_kernels.ops.functional import dequantize_stored, quantize_weight
+from mx_kernels.spec import nvfp4
+from mx_kernels.spec.formats import FOLDED, WEIGHT_FORMATS
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
 
 
@@ -26,13 +28,19 @@ def arch(request, simulate):
     return request.param
 
 
-@pytest.fixture(params=FORMATS)
+@pytest.fixture(params=WEIGHT_FORMATS)
 def saved(request):
-    """MX bytes of which folding alters a few."""
+    """Bytes of which folding alters a few."""
     weight = varied(160, 128, spread=1)
     weight[0, :32] *= 2.0**-16
-    payload, scales = mx.quantize(weight, request.param)
-    return {"weight": payload, "weight_scale": scales, "bias": torch.randn(160).bfloat16()}
+    stored = zip(("weight", "weight_scale", "global_scale"), quantize_weight(weight, request.param), strict=False)
+    return {**dict(stored), "bias": torch.randn(160).bfloat16()}
+
+
+def values_of(layer, saved):
+    *stored, _ = saved.values()
+    is_rounded = (layer.weights, layer.layout) == ("nvfp4", FOLDED)
+    return nvfp4.rounded(*stored).float() if is_rounded else dequantize_stored(stored, torch.float32)
 
 
 @pytest.fixture
@@ -51,10 +59,11 @@ def assert_holds(layer, saved):
 
 
 def test_forward_is_the_product_of_the_mx_operands(arch, layer, saved, x):
-    assert layer.layout == {"cpu": "row_major", "sm_90": FOLDED, "sm_100": "swizzle_128x4"}[arch]
-    assert layer.activations == (layer.weights if arch == "sm_100" else "mxfp8")
+    native = arch == "sm_100" and layer.weights in FORMATS
+    assert layer.layout == (FOLDED if arch == "sm_90" else "swizzle_128x4" if native else "row_major")
+    assert layer.activations == (layer.weights if native else "mxfp8")
     values = mx.dequantize(*mx.quantize(x, layer.activations), layer.activations)
-    weight = mx.dequantize(saved["weight"], saved["weight_scale"], layer.weights)
+    weight = values_of(layer, saved)
     assert layer(x).dtype == x.dtype
     assert row_error(layer(x), values @ weight.T + saved["bias"]) < 5e-3
 
@@ -82,7 +91,8 @@ def test_state_dict_round_trip(layer, saved, x):
     assert_holds(layer, saved)
     other = mx.MXLinear.from_linear(nn.Linear(128, 160, dtype=torch.bfloat16), layer.weights)
     address = other.packed.data_ptr()
-    other.load_state_dict(layer.state_dict())
+    torch.save(layer.state_dict(), file := io.BytesIO())
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert_holds(other, saved)
     assert torch.equal(other(x), layer(x))
     assert other.packed.data_ptr() == address
@@ -147,7 +157,7 @@ def test_the_weight_attribute_reads_like_a_linears(layer, saved):
     weight = layer.weight
     assert (weight.shape, weight.dtype, weight.device) == ((160, 128), torch.bfloat16, torch.device("cpu"))
     assert (layer.out_features, layer.in_features) == (160, 128)
-    assert row_error(weight.float(), mx.dequantize(saved["weight"], saved["weight_scale"], layer.weights)) < 1e-3
+    assert row_error(weight.float(), values_of(layer, saved).bfloat16()) < 1e-3
     for write in (weight.zero_, weight.data.zero_, lambda: weight[0].zero_(), lambda: weight.T.mul_(2)):
         with pytest.raises(RuntimeError, match="read-only"):
             write()

@@ -247,7 +247,10 @@ def test_save_pretrained_refuses_and_spoils_no_checkpoint(tmp_path, how):
     assert set(tmp_path.rglob("*.safetensors")) <= before.keys()
 
 
-@pytest.mark.parametrize(("model_type", "arch", "weights"), [("llama", "cpu", "mxfp8"), ("gpt_oss", "sm_90", "mxfp4")])
+@pytest.mark.parametrize(
+    ("model_type", "arch", "weights"),
+    [("llama", "cpu", "mxfp8"), ("gpt_oss", "sm_90", "mxfp4"), ("gpt_oss", "cpu", "nvfp4")],
+)
 @torch.no_grad()
 def test_accelerate_offloads_mx_layers_and_brings_them_back(tmp_path, simulate, model_type, arch, weights):
     import accelerate

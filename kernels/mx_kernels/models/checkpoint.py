@@ -1,4 +1,4 @@
-"""Loads an MX checkpoint into a transformers model, without the compressed-tensors package."""
+"""Loads an MX or NVFP4 checkpoint into a transformers model, without the compressed-tensors package."""
 
 import logging
 import os
@@ -13,36 +13,71 @@ from mx_kernels.linear import MXLinear
 from mx_kernels.models import experts, files, selection
 from mx_kernels.models.convert import guard_saving
 from mx_kernels.models.names import Matrix, Names, read_skeleton, transformers
+from mx_kernels.ops.functional import Stored
 from mx_kernels.plan import options as settings
-from mx_kernels.spec import checks, formats
-from mx_kernels.spec.reference import Quantized
+from mx_kernels.spec import checks, formats, nvfp4
 
 logger = logging.getLogger("mx_kernels")
 
 _FUSED_TRANSFORMS = ("weight_input", "weight_output")
-Parts = dict[str, tuple[Matrix, Quantized]]
+_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
+_GLOBAL_SCALES = ("_global_scale", "_scale_2")
+"""What follows a weight's key. compressed-tensors divides by the first, and ModelOpt multiplies by the second."""
+Parts = dict[str, tuple[Matrix, Stored]]
 """A layer's MX matrices, by the key that each would have unquantized."""
 
 
-def _check_scheme(folder: Path, scheme: Any) -> None:
+def _declaration(format: formats.Format) -> dict[str, Any]:
+    return {"type": "float", "num_bits": 8 // format.per_byte, "group_size": format.block}
+
+
+def _check_scheme(folder: Path, scheme: Any) -> list[dict[str, Any]]:
+    """Returns what compressed-tensors' groups declare of their weights."""
     if not isinstance(scheme, dict):
         raise ValueError(f"{folder / files.CONFIG} has quantization_config={scheme!r}; expected a JSON object")
-    if (method := scheme.get("quant_method")) not in ("compressed-tensors", "mxfp4"):
+    if (method := scheme.get("quant_method")) not in ("compressed-tensors", "modelopt", "mxfp4"):
         hint = "" if method else "; load it with transformers and call quantize_model"
-        raise ValueError(f"{folder} has quant_method={method!r}, not 'compressed-tensors' or gpt-oss's 'mxfp4'{hint}")
+        raise ValueError(
+            f"{folder} has quant_method={method!r}, not 'compressed-tensors', 'modelopt' or gpt-oss's 'mxfp4'{hint}"
+        )
+    if method == "modelopt":
+        inner = scheme.get("quantization")
+        algorithm = (inner if isinstance(inner, dict) else scheme).get("quant_algo")
+        if str(algorithm).upper() not in _MODELOPT_ALGORITHMS:
+            raise ValueError(
+                f"{folder} has ModelOpt's quant_algo={algorithm!r}, not {' or '.join(_MODELOPT_ALGORITHMS)}"
+            )
+        return []
+    declared, known = [], [_declaration(each) for each in formats.WEIGHT_FORMATS.values()]
     for name, group in (scheme.get("config_groups") or {}).items():
         weights = group.get("weights") or {} if isinstance(group, dict) else {}
         found = {key: weights.get(key) for key in ("type", "num_bits", "group_size")}
-        if weights and tuple(found.values()) not in (("float", 8, formats.BLOCK), ("float", 4, formats.BLOCK)):
-            raise ValueError(f"{folder} quantizes {name} with {found}, which is neither MXFP8 nor MXFP4")
+        if weights and found not in known:
+            raise ValueError(f"{folder} quantizes {name} with {found}, which is neither MXFP8 nor MXFP4 nor NVFP4")
+        declared += [found] if weights else []
     for name, group in (scheme.get("transform_config") or {}).get("config_groups", {}).items():
         if any(each["location"] not in _FUSED_TRANSFORMS for each in group.get("apply", [])):
             raise ValueError(f"{folder} needs the transform {name} at run time, which MXLinear does not apply")
+    return declared
 
 
-def _take_mx_weights(tensors: dict[str, Tensor]) -> dict[str, Quantized]:
+def _take_global_scale(tensors: dict[str, Tensor], key: str, payload_key: str) -> Tensor:
+    """An NVFP4 weight's, as a factor. That of its input is dropped, since activations become MXFP8."""
+    layer, usual = key.removesuffix("weight"), key + _GLOBAL_SCALES[payload_key == key]
+    if f"{layer}pre_quant_scale" in tensors:
+        raise ValueError(f"{layer}pre_quant_scale rescales the layer's input, which MXLinear does not do")
+    for unused in ("input_scale", "input_global_scale"):
+        tensors.pop(layer + unused, None)
+    name = next((key + each for each in _GLOBAL_SCALES if key + each in tensors), usual)
+    scale = nvfp4.check_global(name, tensors.pop(name, None))
+    if scale.numel() != 1:
+        raise ValueError(f"{name} has shape {list(scale.shape)}; expected one number")
+    return (scale.reciprocal() if name.endswith(_GLOBAL_SCALES[0]) else scale).reshape(1)
+
+
+def _take_mx_weights(tensors: dict[str, Tensor]) -> dict[str, Stored]:
     """Removes each payload and its scales from ``tensors``, and returns them by the unquantized key."""
-    taken = {}
+    taken: dict[str, Stored] = {}
     for scales_key in [key for key in tensors if key.endswith((".weight_scale", "_proj_scales"))]:
         key = scales_key.rpartition("_")[0]
         payload_key = next((each for each in (f"{key}_packed", f"{key}_blocks", key) if each in tensors), None)
@@ -52,15 +87,21 @@ def _take_mx_weights(tensors: dict[str, Tensor]) -> dict[str, Quantized]:
             raise ValueError(f"{key}_g_idx reorders columns, so its scales are not for consecutive blocks")
         payload, scales = tensors.pop(payload_key), formats.scale_bytes_of(tensors.pop(scales_key))
         payload = payload.flatten(-2) if payload_key.endswith("_blocks") and payload.dim() == 4 else payload
-        checks.quantized(payload, scales, "row_major", (payload_key, scales_key))
-        taken[key] = payload, scales
+        if scales.dtype == nvfp4.SCALE_DTYPE or any(key + each in tensors for each in _GLOBAL_SCALES):
+            nvfp4.check(payload, scales, (payload_key, scales_key))
+            taken[key] = payload, scales, _take_global_scale(tensors, key, payload_key)
+        else:
+            checks.quantized(payload, scales, "row_major", (payload_key, scales_key))
+            taken[key] = payload, scales
+    if stray := next((key for key in tensors if key.endswith(("weight_global_scale", "weight_scale_2"))), None):
+        raise ValueError(f"the checkpoint has {stray}, but no matrix with a weight_scale for it")
     return taken
 
 
-def _by_layer(folder: Path, names: Names, weights: dict[str, Quantized]) -> dict[str, Parts]:
+def _by_layer(folder: Path, names: Names, weights: dict[str, Stored]) -> dict[str, Parts]:
     layers: dict[str, Parts] = defaultdict(dict)
-    for key, (payload, scales) in weights.items():
-        shape = (*scales.shape[:-1], scales.shape[-1] * formats.BLOCK)
+    for key, stored in weights.items():
+        shape = (*stored[0].shape[:-1], stored[0].shape[-1] * formats.format_of(stored[0]).per_byte)
         if (matrix := names.matrix(key, shape)) is None:
             if names.is_dropped(key):
                 continue
@@ -68,17 +109,17 @@ def _by_layer(folder: Path, names: Names, weights: dict[str, Quantized]) -> dict
             raise ValueError(f"{key} has MX weights, but is not {what} of {type(names.model).__name__}")
         if shape != matrix.shape:
             raise ValueError(f"{key} in {folder} has shape {list(shape)}, but the config implies {list(matrix.shape)}")
-        layers[matrix.layer][key] = matrix, (payload, scales)
+        layers[matrix.layer][key] = matrix, stored
     return layers
 
 
-def _stack(folder: Path, layer: str, module: Any, parts: Parts) -> dict[str, Quantized]:
+def _stack(folder: Path, layer: str, module: Any, parts: Parts) -> dict[str, Stored]:
     """Joins the experts of a layer into its two stacks."""
     found = {(matrix.part, matrix.expert): pair for matrix, pair in parts.values()}
-    if len({payload.dtype for payload, _ in found.values()}) > 1:
+    if len({(each[0].dtype, len(each)) for each in found.values()}) > 1:
         raise ValueError(f"the experts of {layer} in {folder} are not all in one format")
     stacks = {}
-    for name, (count, n, _) in selection.projections(module).items():
+    for name, (count, *_) in selection.projections(module).items():
         if (name, None) in found:
             stacks[name] = found[name, None]
             continue
@@ -86,8 +127,8 @@ def _stack(folder: Path, layer: str, module: Any, parts: Parts) -> dict[str, Qua
         wanted = [(part, expert) for expert in range(count) for part in halves]
         if absent := next((each for each in wanted if each not in found), None):
             raise ValueError(f"{folder} lacks an MX {absent[0]} for expert {absent[1]} of {layer}")
-        payload, scales = (torch.cat([found[each][i] for each in wanted]).view(count, n, -1) for i in range(2))
-        stacks[name] = payload, scales
+        kinds = zip(*(found[each] for each in wanted), strict=True)
+        stacks[name] = tuple(torch.cat(pieces).unflatten(0, (count, -1)) for pieces in kinds)
     return stacks
 
 
@@ -121,10 +162,15 @@ def load_model(
     settings.resolve(activations=activations, **options)
 
     folder = files.folder_of(checkpoint, revision, weights=False)
-    _check_scheme(folder, files.quantization_config(folder) or {})
+    declared = _check_scheme(folder, files.quantization_config(folder) or {})
     names = Names(read_skeleton(folder))
     tensors = dict(files.Tensors(folder := files.folder_of(checkpoint, revision), "mmap"))
-    layers = _by_layer(folder, names, _take_mx_weights(tensors))
+    weights = _take_mx_weights(tensors)
+    for key, stored in weights.items() if declared else ():
+        format = formats.NVFP4 if len(stored) == 3 else formats.format_of(stored[0])
+        if format.block not in (each["group_size"] for each in declared):
+            raise ValueError(f"{key} is {format.name}, but {folder} quantizes its weights with {declared}")
+    layers = _by_layer(folder, names, weights)
     if not layers:
         raise ValueError(f"{folder} holds no MX weights")
     for key, tensor in tensors.items():
@@ -154,8 +200,9 @@ def load_model(
         if selection.is_experts(module):
             experts.attach(module, _stack(folder, layer, module, parts), activations=activations, **options)
         else:
-            ((_, pair),) = parts.values()
-            linear = MXLinear(*pair, module.bias, activations=activations, rounding=rounding, dtype=dtype, **options)
+            ((_, (payload, scales, *overall)),) = parts.values()
+            given = {"activations": activations, "rounding": rounding, "dtype": dtype, **options}
+            linear = MXLinear(payload, scales, module.bias, global_scale=next(iter(overall), None), **given)
             model.set_submodule(layer, linear.eval())
     if (path := folder / "generation_config.json").exists():
         model.generation_config = library.GenerationConfig.from_dict(files.read_json(path))

@@ -1,17 +1,19 @@
 """Puts a model's linear layers and experts in an MX format, in place."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from mx_kernels.holder import refuse_save_pretrained
 from mx_kernels.linear import MXLinear
 from mx_kernels.models import experts as stacks
 from mx_kernels.models import selection
+from mx_kernels.models.names import joined_in
 from mx_kernels.plan import options as settings
-from mx_kernels.spec import formats
+from mx_kernels.spec import formats, nvfp4
 
 logger = logging.getLogger("mx_kernels")
 
@@ -41,6 +43,16 @@ def _warn_of_experts(model: nn.Module, left: dict[str, str], asked: bool, strict
             return
 
 
+def _global_scales(model: Any, layers: list[str]) -> dict[str, Tensor]:
+    """NVFP4's, for each linear layer. Those that vLLM joins share one."""
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name in layers:
+        if not selection.is_experts(module := model.get_submodule(name)):
+            groups[joined_in(name)][name] = module.weight
+    shared = {whole: nvfp4.global_scale_for(weights.items()) for whole, weights in groups.items()}
+    return {name: shared[whole] for whole, weights in groups.items() for name in weights}
+
+
 def quantize_model(
     model: nn.Module,
     weights: str = "mxfp8",
@@ -60,7 +72,7 @@ def quantize_model(
         raise TypeError("model is a single Linear, which cannot be replaced in place; use MXLinear.from_linear")
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
-    formats.get_format(weights, "weights")
+    formats.weight_format(weights)
     formats.check_choice("rounding", rounding, formats.ROUNDINGS)
     resolved = settings.resolve(activations=activations, **options)
     layers, ignore = selection.layers_of(model), [ignore] if isinstance(ignore, str) else list(ignore)
@@ -71,14 +83,18 @@ def quantize_model(
     left = selection.reasons(model, layers, ignore, routers, of_experts)
     _warn_of_experts(model, left, experts, resolved.strict)
     chosen = [names for names in layers if names[0] not in left]
+    overall = _global_scales(model, [names[0] for names in chosen]) if weights == "nvfp4" else {}
     try:
         # One at a time, so that each original is freed before the next is quantized.
         for names in chosen:
             module: Any = model.get_submodule(names[0])
             if selection.is_experts(module):
-                stacks.attach(module, stacks.quantize(module, weights, rounding), activations=activations, **options)
+                quantized = stacks.quantize(names[0], module, weights, rounding)
+                stacks.attach(module, quantized, activations=activations, **options)
                 continue
-            layer = MXLinear.from_linear(module, weights, activations, rounding, **options)
+            layer = MXLinear.from_linear(
+                module, weights, activations, rounding, global_scale=overall.get(names[0]), **options
+            )
             for name in names:
                 model.set_submodule(name, layer)
     finally:

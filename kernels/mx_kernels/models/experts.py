@@ -7,29 +7,34 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mx_kernels import ops
 from mx_kernels.backends.hopper.experts import gate_first
 from mx_kernels.holder import Holder, Prepared, Tensors
 from mx_kernels.models import selection
 from mx_kernels.models.gates import gating_of
 from mx_kernels.ops.experts import MAX_EXPERTS, MAX_WIDTH, Experts, prepare_in_layout
+from mx_kernels.ops.functional import Stored, quantize_weight
 from mx_kernels.ops.moe import fused_experts
 from mx_kernels.plan import options as settings
-from mx_kernels.spec import formats
+from mx_kernels.spec import formats, nvfp4
 from mx_kernels.spec.experts import Gating
-from mx_kernels.spec.reference import Quantized
 
 IMPLEMENTATION = "mx_fusion"
+_MATRICES, _SUFFIXES = ("gate_up", "down"), ("", "_scales", "_global_scales")
 
 
 class MXExperts(Holder):
-    """A layer's MX experts. The standard form is ``prepare_experts``' arguments, with the gate's rows first."""
+    """A layer's MX experts. The standard form is ``prepare_experts``' arguments, with the gate's rows first.
+
+    NVFP4's global scales are ``[E, 2]`` for the gate and up, and otherwise ``[E, 1]``.
+    """
 
     KEYS: ClassVar = {
         "gate_up": "gate_up_proj",
         "gate_up_scales": "gate_up_proj_scale",
         "down": "down_proj",
         "down_scales": "down_proj_scale",
+        "gate_up_global_scales": "gate_up_proj_global_scale",
+        "down_global_scales": "down_proj_global_scale",
         "gate_up_bias": "gate_up_proj_bias",
         "down_bias": "down_proj_bias",
     }
@@ -44,7 +49,9 @@ class MXExperts(Holder):
 
     def __init__(self, standard: Tensors, gating: Gating, dtype: torch.dtype, **options: object) -> None:
         super().__init__()
-        self.weights = formats.format_of(standard["gate_up"], "gate_up").name
+        self.weights = (
+            "nvfp4" if "down_global_scales" in standard else formats.format_of(standard["gate_up"], "gate_up").name
+        )
         self.gating, self.gated, self.dtype = gating._asdict(), gating.gated, dtype
         self.options = settings.encode(**options)
         self.register_buffer("gate_up_bias", None, persistent=False)
@@ -52,8 +59,11 @@ class MXExperts(Holder):
         self._hold(self._prepare(standard))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        first, second = (self.gate_up, self.gate_up_scales), (self.down, self.down_scales)
+        if self.down_scales.dtype == nvfp4.SCALE_DTYPE:  # The layer is offloaded, and its standard bytes have arrived.
+            first, second = (nvfp4.prepared(*(getattr(self, name + end) for end in _SUFFIXES)) for name in _MATRICES)
         experts = Experts(
-            *(self.gate_up, self.gate_up_scales, self.down, self.down_scales, None),
+            *(*first, *second, None),
             *(self.weights, self.layout, self.hidden, self.intermediate, self.options),
             *(self.gate_up_bias, self.down_bias, self.gated),
         )
@@ -68,14 +78,21 @@ class MXExperts(Holder):
         for name, n, k in (("gate_up", width, self.hidden), ("down", self.hidden, self.intermediate)):
             values = torch.empty(len(self.down), n, k, dtype=torch.float32, device="meta")
             form[name], form[f"{name}_scales"] = formats.empty_quantized(
-                values, formats.FORMATS[self.weights], "row_major"
+                values, formats.weight_format(self.weights), "row_major"
             )
+            if self.weights == "nvfp4":
+                form[f"{name}_global_scales"] = values.new_empty(len(values), 1 + (self.gated and name == "gate_up"))
             if getattr(self, f"{name}_bias") is not None:
                 form[f"{name}_bias"] = values.new_empty(values.shape[:2])
         return form
 
     def _unpack(self) -> Tensors:
-        return {name: getattr(self, name) for name in self._form()} | (self._residue or {})
+        form = self._form()
+        standard = {name: getattr(self, name) for name in form} | (self._residue or {})
+        for name in _MATRICES if standard["down"].dim() == 2 else ():  # NVFP4's row-major form
+            _, n, width = form[name].shape
+            standard[name], standard[f"{name}_scales"] = nvfp4.split(standard[name], n, 2 * width)
+        return standard
 
     def _prepare(self, standard: Tensors, layout: str | None = None) -> Prepared:
         layout = "row_major" if standard["down"].is_meta else layout
@@ -84,7 +101,9 @@ class MXExperts(Holder):
         attributes: dict[str, Any] = {name: getattr(experts, name) for name in ("hidden", "intermediate", "layout")}
         repacked = () if experts.layout == "row_major" else ("gate_up", "gate_up_scales", "down", "down_scales")
         attributes["_residue"] = {name: standard[name].cpu() for name in repacked} or None
-        return {name: getattr(experts, name) for name in standard}, attributes
+        return {
+            name: x.float() if "global" in name else getattr(experts, name) for name, x in standard.items()
+        }, attributes
 
     def _hold(self, prepared: Prepared) -> None:
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -118,26 +137,31 @@ def interleave(rows: Tensor) -> Tensor:
     return rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
 
 
-def quantize(module: Any, weights: str, rounding: str) -> dict[str, Quantized]:
-    """The MX bytes of each of a module's two stacks, as ``[E, N, K]``."""
-    quantized = {}
+def quantize(layer: str, module: Any, weights: str, rounding: str) -> dict[str, Stored]:
+    """The bytes of each of a module's two stacks, as ``[E, N, K]``. In NVFP4 each matrix has a global scale."""
+    quantized: dict[str, Stored] = {}
     for name in selection.projections(module):
         stack = getattr(module, name).detach()
         stack = stack.mT if module.is_transposed else stack
-        payload, scales = quantized[name] = formats.empty_quantized(stack, formats.get_format(weights), "row_major")
+        payload, scales = formats.empty_quantized(stack, formats.weight_format(weights), "row_major")
+        overall = [nvfp4.global_scale_for([(f"{layer}.{name}", each)]) for each in stack if weights == "nvfp4"]
         for expert, matrix in enumerate(stack):
-            payload[expert], scales[expert] = ops.quantize(matrix.contiguous(), weights, rounding, "row_major")
+            own = overall[expert] if overall else None
+            payload[expert], scales[expert], *_ = quantize_weight(matrix.contiguous(), weights, rounding, own)
+        quantized[name] = (payload, scales, torch.stack(overall)[:, None]) if overall else (payload, scales)
     return quantized
 
 
-def attach(module: Any, quantized: dict[str, Quantized], **options: object) -> None:
+def attach(module: Any, quantized: dict[str, Stored], **options: object) -> None:
     """Replaces a module's parameters by MX bytes, whose rows are in the module's order."""
     standard: Tensors = {}
     gating = gating_of(module)
     assert gating is not None
     names = list(selection.projections(module))
-    for ours, name in zip(("gate_up", "down"), names, strict=True):
-        tensors = dict(zip((ours, f"{ours}_scales"), quantized[name], strict=True))
+    for ours, name in zip(_MATRICES, names, strict=True):
+        tensors = {ours + end: each for end, each in zip(_SUFFIXES, quantized[name], strict=False)}
+        if name == "gate_up_proj" and "gate_up_global_scales" in tensors:
+            tensors["gate_up_global_scales"] = tensors["gate_up_global_scales"].expand(-1, 2).contiguous()
         if module.has_bias:
             tensors[f"{ours}_bias"] = getattr(module, f"{name}_bias").detach()
         alternates = ours == "gate_up" and module.has_gate and not module.is_concatenated
@@ -156,7 +180,7 @@ def detached(module: Any) -> dict[str, Any]:
     if module.has_gate and not module.is_concatenated:
         standard |= {name: interleave(each) for name, each in standard.items() if name.startswith("gate_up")}
     for ours, name in (("gate_up", "gate_up_proj" if module.has_gate else "up_proj"), ("down", "down_proj")):
-        taken[name] = standard[ours], standard[f"{ours}_scales"]
+        taken[name] = tuple(standard[ours + end] for end in _SUFFIXES if ours + end in standard)
         if module.has_bias:
             taken[f"{name}_bias"] = standard[f"{ours}_bias"].to(module.mx.dtype)
     return taken

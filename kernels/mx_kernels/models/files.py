@@ -13,6 +13,7 @@ import filelock
 from torch import Tensor
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+MODELOPT = "hf_quant_config.json"
 SHARD_BYTES = 1 << 30
 _COMPANIONS = ("*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*")
 _STAGE = ".incomplete"
@@ -26,7 +27,7 @@ def folder_of(name: str | os.PathLike[str], revision: str | None, weights: bool 
         return path
     if isinstance(name, os.PathLike) or path.exists() or name.startswith((".", "/", "~")):
         raise FileNotFoundError(f"checkpoint={os.fspath(name)!r} is not a folder")
-    wanted = [*_COMPANIONS, "*.safetensors"] if weights else [CONFIG]
+    wanted = [*_COMPANIONS, "*.safetensors"] if weights else [CONFIG, MODELOPT]
     duplicates = ["*/*.safetensors", "consolidated*"]
     return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=duplicates))
 
@@ -44,10 +45,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def quantization_config(folder: Path) -> Any:
-    """A multimodal model may have it in its language model's config. None if it is not quantized."""
+    """A multimodal model may have it in its language model's config, and ModelOpt in a file of its own. Or None."""
     config = read_json(folder / CONFIG)
     places = (each for each in (config, config.get("text_config")) if isinstance(each, dict))
-    return next(filter(None, (each.get("quantization_config") for each in places)), None)
+    found = next(filter(None, (each.get("quantization_config") for each in places)), None)
+    if found is None and (folder / MODELOPT).exists():
+        return {"quant_method": "modelopt", **read_json(folder / MODELOPT)}
+    return found
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -81,14 +85,20 @@ class Tensors:
         self._backend = backend
         self._paths = [folder / name for name in sorted(set(places.values()) if places else [WEIGHTS])]
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._places: dict[str, Path] = {}
         for path in self._paths:
             with _open(path, backend) as file:
                 shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
             if twice := shapes.keys() & self.shapes.keys():
                 raise ValueError(f"{min(twice)} is in {path} and in another file that {INDEX} names")
             self.shapes |= shapes
+            self._places |= dict.fromkeys(shapes, path)
         if places and (absent := places.keys() - self.shapes.keys()):
             raise ValueError(f"{index} puts {min(absent)} in {places[min(absent)]}, which does not hold it")
+
+    def read(self, key: str) -> Tensor:
+        with _open(self._places[key], self._backend) as file:
+            return file.get_tensor(key)
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         for path in self._paths:

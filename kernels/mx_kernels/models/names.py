@@ -20,8 +20,20 @@ JOINED = {
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
 """vLLM's layers that hold several of a checkpoint's matrices."""
+_ALSO_JOINED = {
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+    "fused_wqa_wkv": ("wq_a", "wkv"),
+    "w13": ("w1", "w3"),
+}
 _ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(\w+)\.weight")
 _PARTS = dict(zip((*EXPERT_NAMES, "w1", "w3", "w2"), EXPERT_NAMES * 2, strict=True))
+
+
+def joined_in(layer: str) -> str:
+    """The name of vLLM's layer that holds this one. NVFP4 matrices there are expected to share their global scale."""
+    parent, dot, name = layer.rpartition(".")
+    return parent + dot + next((whole for whole, parts in (JOINED | _ALSO_JOINED).items() if name in parts), name)
 
 
 def transformers() -> ModuleType:

@@ -43,7 +43,7 @@ def _pieces(model: Any, key: str, matrix: Matrix, name: str, pair: tuple[Tensor,
         pair = tuple(each[matrix.expert] for each in pair)
         if name == "gate_up_proj" and matrix.part != name:
             pair = tuple(each.chunk(2)[matrix.part == "up_proj"] for each in pair)
-    return stored.tensors(model, key, matrix, pair[0], pair[1])
+    return stored.tensors(model, key, matrix, pair)
 
 
 def save_model(model: Any, folder: str | os.PathLike[str]) -> None:

@@ -11,9 +11,12 @@ from torch import Tensor, nn
 
 from mx_kernels.models import selection
 from mx_kernels.models.names import EXPERT_NAMES, Matrix
+from mx_kernels.ops.functional import Stored
 from mx_kernels.spec import formats
 
-_FORMATS = {"mxfp8": "mxfp8-quantized", "mxfp4": "mxfp4-pack-quantized"}
+_FORMATS = {"mxfp8": "mxfp8-quantized", "mxfp4": "mxfp4-pack-quantized", "nvfp4": "nvfp4-pack-quantized"}
+_PRESETS = {"mxfp8": "MXFP8", "mxfp4": "MXFP4", "nvfp4": "NVFP4A16"}
+"""NVFP4 activations would need a global scale from calibration, so its weights are written alone."""
 GPT_OSS = {
     "quant_method": "mxfp4",
     "modules_to_not_convert": [
@@ -44,7 +47,7 @@ def compressed_tensors(format: str, ignore: Iterable[str] = ("lm_head",), expert
         raise ImportError("writing needs compressed-tensors: pip install 'mx-fusion-passes[quantize]'") from problem
     targets, groups = {experts or format: r"re:.*\.experts\..*", format: "Linear"}, {}
     for number, (each, target) in enumerate(targets.items()):
-        groups[f"group_{number}"] = scheme = preset_name_to_scheme(each.upper(), [target])
+        groups[f"group_{number}"] = scheme = preset_name_to_scheme(_PRESETS[each], [target])
         scheme.format = _FORMATS[each]
     overall = _FORMATS[format] if len(groups) == 1 else "mixed-precision"
     config = QuantizationConfig(
@@ -112,19 +115,22 @@ def split(key: str, matrix: Matrix, expert: int, names: Sequence[str] = EXPERT_N
 
 
 def tensors(
-    model: Any, key: str, matrix: Matrix, payload: Tensor, scales: Tensor, names: Sequence[str] = EXPERT_NAMES
+    model: Any, key: str, matrix: Matrix, stored: Stored, names: Sequence[str] = EXPERT_NAMES
 ) -> Iterator[tuple[str, Tensor]]:
     """What stands for ``key`` in the checkpoint, from the MX bytes of ``matrix.shape``."""
+    payload, scales, *overall = stored
     if payload.dim() == 2:
         yield f"{key}_packed" if formats.format_of(payload) == formats.MXFP4 else key, payload
         yield f"{key}_scale", scales
+        for each in overall:
+            if len(distinct := each.unique()) > 1:
+                raise ValueError(f"{key} has several global scales, and a checkpoint holds one for a matrix")
+            yield f"{key}_global_scale", distinct.reciprocal()
     elif is_gpt_oss(model):
         yield f"{key}_blocks", payload.unflatten(-1, (scales.shape[-1], -1))
         yield f"{key}_scales", scales
     else:
         for expert in range(len(payload)):
             keys = split(key, matrix, expert, names)
-            for each, *pair in zip(
-                keys, payload[expert].chunk(len(keys)), scales[expert].chunk(len(keys)), strict=True
-            ):
-                yield from tensors(model, each, matrix, pair[0], pair[1])
+            for part, *own in zip(keys, *(each[expert].chunk(len(keys)) for each in stored), strict=True):
+                yield from tensors(model, part, matrix, tuple(own))

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from mx_kernels import ops
 from mx_kernels.models import files, selection, stored
-from mx_kernels.models.names import EXPERT_NAMES, JOINED, Matrix, Names, read_skeleton
-from mx_kernels.spec import checks, formats
+from mx_kernels.models.names import EXPERT_NAMES, JOINED, Matrix, Names, joined_in, read_skeleton
+from mx_kernels.ops.functional import Stored, dequantize_stored, quantize_weight
+from mx_kernels.spec import checks, formats, nvfp4
 
 logger = logging.getLogger("mx_kernels")
 
@@ -111,22 +111,49 @@ def _warn(names: Names, chosen: dict[str, Matrix], left: dict[str, str], expert_
             )
 
 
-def _quantize(key: str, weight: Tensor, format: str, rounding: str, device: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The MX bytes of ``[..., N, K]`` on the host, and the sums of squares of the error and of the weight."""
+def _global_scales(source: files.Tensors, chosen: dict[str, Matrix]) -> Callable[[str, Tensor], Tensor]:
+    """Gives NVFP4's global scale for a matrix, or those of a stack. Matrices that vLLM joins share one."""
+
+    def group_of(matrix: Matrix) -> tuple[object, ...]:
+        return joined_in(matrix.layer), matrix.expert, matrix.part == "down_proj"
+
+    groups, found = defaultdict(list), {}
+    for key, matrix in chosen.items():
+        groups[group_of(matrix)].append(key)
+
+    def scales_of(key: str, weight: Tensor) -> Tensor:
+        if weight.dim() == 3:
+            own = torch.stack([nvfp4.global_scale_for([(key, each)]) for each in weight])
+            return own[:, None].expand(-1, 1 + (chosen[key].part == "gate_up_proj"))
+        if (group := group_of(chosen[key])) not in found:
+            found[group] = nvfp4.global_scale_for((x, weight if x == key else source.read(x)) for x in groups[group])
+        return found[group]
+
+    return scales_of
+
+
+def _quantize(
+    key: str, weight: Tensor, format: str, rounding: str, device: str, overall: Tensor | None
+) -> tuple[Stored, Tensor]:
+    """The bytes of ``[..., N, K]`` on the host, and the sums of squares of the error and of the weight."""
     checks.float_dtype(key, weight.dtype)
-    payload, scales = formats.empty_quantized(weight, formats.get_format(format), "row_major")
+    payload, scales = formats.empty_quantized(weight, formats.weight_format(format), "row_major")
     squares, rows = torch.zeros(2, dtype=torch.float64), max(1, _PIECE // weight.shape[-1])
-    for matrices in zip(*(each.view(-1, *each.shape[-2:]) for each in (weight, payload, scales)), strict=True):
+    stacks = [each.view(-1, *each.shape[-2:]) for each in (weight, payload, scales)]
+    for index, matrices in enumerate(zip(*stacks, strict=True)):
+        own = None if overall is None else torch.atleast_2d(overall)[index, 0]
         for piece, *outputs in zip(*(each.split(rows) for each in matrices), strict=True):
             piece = piece.to(device).contiguous()
-            quantized = ops.quantize(piece, format, rounding, "row_major")
-            error = ops.dequantize(*quantized, "row_major", torch.float32).sub_(piece)
+            quantized = quantize_weight(piece, format, rounding, own)
+            error = dequantize_stored(quantized, torch.float32).sub_(piece)
             squares += torch.stack([error.norm(dim=1), piece.float().norm(dim=1)]).double().square().sum(1).cpu()
-            for output, result in zip(outputs, quantized, strict=True):
+            for output, result in zip(outputs, quantized[:2], strict=True):
                 output.copy_(result)
+    if overall is not None:
+        return (payload, scales, overall), squares
     if (scales == formats.NAN_SCALE).any():
         raise ValueError(f"{key} holds NaN or Inf")
-    return payload, scales, squares
+    return (payload, scales), squares
 
 
 def quantize_checkpoint(
@@ -142,7 +169,7 @@ def quantize_checkpoint(
     revision: str | None = None,
 ) -> Outcome:
     """What ``mx-fusion quantize`` does. ``expert_names`` name the matrices of experts that were stored stacked."""
-    formats.get_format(weights, "weights")
+    formats.weight_format(weights)
     formats.check_choice("rounding", rounding, formats.ROUNDINGS)
     files.check_unused(target := Path(output).expanduser())
     folder = files.folder_of(checkpoint, revision, weights=False)
@@ -164,6 +191,9 @@ def quantize_checkpoint(
     if unknown := [key for key, name in plain.items() if not (name or key in matrices or names.is_dropped(key))]:
         logger.warning("%s and %d more are not in the model; they are copied as they are", unknown[0], len(unknown) - 1)
     _warn(names, chosen, outcome.left, expert_names)
+    if weights == "nvfp4" and any(each.part != "weight" for each in chosen.values()):
+        logger.warning("transformers 5.27 leaves out the global scales of NVFP4 experts; load these with load_model")
+    scales_of = _global_scales(source, chosen)
     squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
     def converted() -> Iterator[tuple[str, Tensor]]:
@@ -173,9 +203,10 @@ def quantize_checkpoint(
                 outcome.bytes_before += tensor.nbytes
                 if matrix := chosen.get(key):
                     weight = tensor.mT if matrix.transposed else tensor
-                    payload, scales, sums = _quantize(key, weight, weights, rounding, device)
+                    overall = scales_of(key, weight) if weights == "nvfp4" else None
+                    quantized, sums = _quantize(key, weight, weights, rounding, device, overall)
                     squares[matrix.layer] += sums
-                    yield from stored.tensors(model, key, matrix, payload, scales, expert_names)
+                    yield from stored.tensors(model, key, matrix, quantized, expert_names)
                 else:
                     yield key, tensor
                 progress.update(tensor.numel())

@@ -5,7 +5,10 @@ from torch import Tensor
 
 from mx_kernels import ops
 from mx_kernels.ops.weights import Weight
-from mx_kernels.spec import checks, formats
+from mx_kernels.spec import checks, formats, nvfp4
+
+Stored = tuple[Tensor, ...]
+"""A weight as a checkpoint has it: the payload, its row-major block scales, and for NVFP4 the global scale."""
 
 
 def quantize(x: Tensor, format: str, rounding: str = "rceil", layout: str = "row_major") -> tuple[Tensor, Tensor]:
@@ -48,6 +51,19 @@ def dequantize(
     if not dtype.is_floating_point or dtype.itemsize == 1:
         raise TypeError(f"dtype={dtype} is not a floating-point type of 16 bits or more")
     return ops.dequantize(payload, formats.scale_bytes_of(scales), layout, dtype)
+
+
+def quantize_weight(weight: Tensor, format: str, rounding: str = "rceil", global_scale: Tensor | None = None) -> Stored:
+    """An ``[N, K]`` weight in any weight format. ``rounding`` is for MX, and ``global_scale`` for NVFP4."""
+    if formats.weight_format(format) == formats.NVFP4:
+        return nvfp4.quantize(weight, global_scale)
+    return ops.quantize(weight, format, rounding, "row_major")
+
+
+def dequantize_stored(stored: Stored, dtype: torch.dtype) -> Tensor:
+    if len(stored) == 2:
+        return ops.dequantize(*stored, "row_major", dtype)
+    return nvfp4.dequantize(stored[0], stored[1], stored[2], dtype)
 
 
 def gemm(

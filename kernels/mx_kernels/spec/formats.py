@@ -132,6 +132,10 @@ def empty_quantized(x: torch.Tensor, format: Format, layout: str) -> tuple[torch
     """Uninitialised, contiguous payload and scales for the values ``x``."""
     *leading, k = x.shape
     stored = payload_format(format, layout)
+    if format == NVFP4:
+        return x.new_empty((*leading, k // 2), dtype=format.dtype), x.new_empty(
+            (*leading, k // format.block), dtype=MXFP8.dtype
+        )
     return (
         x.new_empty((*leading, k // stored.per_byte), dtype=stored.dtype),
         x.new_empty(scale_shape(layout, leading, k), dtype=scale_dtype(layout)),

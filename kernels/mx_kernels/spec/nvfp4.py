@@ -4,14 +4,14 @@ A payload is uint8 ``[..., N, K / 2]``, as for MXFP4, and its block scales are f
 row may have its own global scale, so that projections can be fused with nothing rounded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from mx_kernels.spec import checks, reference
-from mx_kernels.spec.formats import MXFP8, NVFP4
+from mx_kernels.spec.formats import MXFP8, NVFP4, empty_quantized
 
 SCALE_DTYPE = torch.float8_e4m3fn
 GLOBAL_RANGE = (2.0**-100, 2.0**100)
@@ -73,20 +73,26 @@ def row_scales(name: str, scale: object, n: int, widths: Sequence[int] | None = 
     return torch.cat([each.expand(rows) for each, rows in parts])
 
 
-def global_scale_for(amax: Tensor) -> Tensor:
-    """Gives the largest block the largest scale. It is a reciprocal, so two more reciprocals give it back exactly."""
-    usable = torch.where(amax > 0, amax.float(), MXFP8.largest * NVFP4.largest)
-    return (MXFP8.largest * NVFP4.largest / usable).reciprocal().clamp(*GLOBAL_RANGE)
+def global_scale_for(weights: Iterable[tuple[str, Tensor]]) -> Tensor:
+    """One scale for some named weights, under which their largest block gets the largest block scale.
 
-
-def largest(x: Tensor) -> Tensor:
-    """The largest magnitude in float32, with no temporary of x's size."""
-    return torch.stack(x.aminmax()).abs().amax().float()
+    It is a reciprocal, so it comes back exactly from a checkpoint that stores reciprocals.
+    """
+    sizes = []
+    for name, weight in weights:
+        checks.float_dtype(name, weight.dtype)
+        sizes.append(torch.stack(weight.detach().aminmax()).abs().amax().float())
+        if _has_values(weight) and not sizes[-1].isfinite():
+            raise ValueError(f"{name} holds NaN or Inf")
+    largest, limit = torch.stack([each.to(sizes[0].device) for each in sizes]).amax(), MXFP8.largest * NVFP4.largest
+    return torch.where(largest > 0, limit / largest, 1).reciprocal().clamp(*GLOBAL_RANGE)
 
 
 def quantize(x: Tensor, global_scale: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """A finite weight's payload, block scales and global scale. Scales and elements round to nearest, and saturate."""
-    overall = global_scale_for(largest(x)) if global_scale is None else global_scale
+    """A weight's payload, block scales and global scale. Scales and elements round to nearest, and saturate."""
+    overall = global_scale_for([("weight", x)]) if global_scale is None else global_scale.to(x.device)
+    if not _has_values(x):
+        return *empty_quantized(x, NVFP4, "row_major"), overall
 
     def rows(x: Tensor) -> reference.Quantized:
         values = _blocks(x.float().contiguous())
@@ -139,6 +145,12 @@ def joined_size(n: int, k: int) -> int:
 def join(payload: Tensor, scales: Tensor) -> Tensor:
     """The prepared row-major form, in which a weight is one run of bytes: its payload, and then its block scales."""
     return torch.cat([payload.flatten(-2), scales.view(torch.uint8).flatten(-2)], -1)
+
+
+def prepared(payload: Tensor, scales: Tensor, global_scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Both tensors of that form, with no checks. Each of the ``[..., P]`` global scales covers N / P rows."""
+    overall = torch.atleast_1d(global_scales)
+    return join(payload, scales), overall.repeat_interleave(payload.shape[-2] // overall.shape[-1], -1)
 
 
 def split(data: Tensor, n: int, k: int) -> reference.Quantized:

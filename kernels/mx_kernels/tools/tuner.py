@@ -11,10 +11,12 @@ import torch
 
 from mx_kernels import ops
 from mx_kernels.backends import Operands, Problem, Tunable
+from mx_kernels.backends.cpu import dequantize_weight
 from mx_kernels.backends.hopper import cutedsl as cutedsl_sm90
 from mx_kernels.backends.hopper import cutlass as cutlass_sm90
 from mx_kernels.backends.hopper import folding
 from mx_kernels.build import machine
+from mx_kernels.ops.functional import quantize_weight
 from mx_kernels.plan import tuning
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import reference
@@ -47,9 +49,9 @@ class Tuner:
             "cutedsl": cutedsl_sm90.Gemm(problem, options, device),
             "cutlass": cutlass_sm90.Gemm(problem, options, device),
         }
-        quantized = ops.quantize(self._random(self.n), weights, "rceil", "row_major")
-        self.values = reference.dequantize(*quantized, "row_major", torch.float32)
-        self.weight = folding.fold(*quantized)
+        payload, scales, *overall = quantize_weight(self._random(self.n), weights)
+        self.weight = folding.fold(payload, scales, *(each.expand(self.n) for each in overall))
+        self.values = dequantize_weight(self.weight.tiles, self.weight.row_scales, FOLDED, self.k, torch.float32)
         count = min(64, ceil_div(timing.COLD_BYTES, self.weight.tiles.numel()))
         self.copies = [self.weight.tiles.clone() for _ in range(count)]
 

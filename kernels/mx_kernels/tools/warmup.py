@@ -73,7 +73,8 @@ class Kernels:
 
         written = self.dtype, k, activations, layout
         variants = producers.variants("quantize", *written)
-        variants += producers.variants("quantize", self.dtype, k, weights, "row_major")  # quantize_model's
+        if weights in formats.FORMATS:
+            variants += producers.variants("quantize", self.dtype, k, weights, "row_major")  # quantize_model's
         for gating in (each for each in after if isinstance(each, tuple)):
             variants += producers.variants("act", *written, more_constants=gating)
             self._add_fused(
