@@ -1,31 +1,31 @@
-"""One vLLM engine of the serving benchmark, in a process of its own.
+"""One vLLM engine of the serving benchmark. As in a server, its front end and its core are two processes.
 
 It reports "compiled", and waits for its turn to take a KV cache. Then it reports "warm", and waits to be timed.
 """
 
 import argparse
-import functools
-import importlib
 import json
 import math
 import os
+import pickle
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from benchmarks import random_models
 from benchmarks.random_models import RandomModel
 from benchmarks.servers import QUIET, TOGGLE
 
-MEASURES = ("decode", "prefill", "output", "first-token")
+MEASURES = ("decode", "prefill", "output", "first-token", "sweep")
 BATCHES, EAGER_BATCHES = (1, 8, 32, 64), (1, 64)
 FIRST_TOKEN_PROMPTS = (600, 1024, 2048)
+SWEEP, SWEEP_PROMPT, SWEEP_REPLY = (1, 4, 8, 16, 32, 64, 128), 256, 64
+DECODE_PROMPT, GPU_STEPS, EAGER_STEPS = 16, 16, 20
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Side:
     settings: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     marks: tuple[str, ...] = ()
-    """What ``kernels_of`` must show."""
+    """What its kernels' names must show."""
 
 
 SIDES = {
@@ -46,7 +46,9 @@ SIDES = {
     ),
     "fp8": Side({"quantization": "fp8"}, marks=("Fp8",)),
     "ours": Side(),
+    "ours-quantize": Side({}, {"MX_FUSION_QUANTIZE": "attention,head"}, ("MxFusionQuantizeMethod",)),
 }
+HUMMING_SIDES = ("stock", "humming", "humming-fp8")
 
 
 @dataclass(frozen=True)
@@ -57,57 +59,38 @@ class Job:
     eager: bool
     random: RandomModel | None
     kv_gib: float | None
+    arguments: argparse.Namespace
+
+    @property
+    def ours(self) -> bool:
+        return self.side.startswith("ours")
+
+    @property
+    def measures(self) -> tuple[str, ...]:
+        return ("decode",) if self.eager else tuple(self.arguments.measures)
 
 
-def build_few_humming_kernels(token_counts: Collection[int], top_k: int) -> None:
-    """Humming builds a kernel for every range of sizes, for minutes. Only a step that is not timed needs the others."""
-    from humming import tune
-
-    choose = tune._get_heuristics_config
-
-    def few(layer: Any, size: int | None, *rest: Any) -> Any:
-        if size is not None:
-            return choose(layer, size, *rest)
-        rows, last = (top_k, 65408) if layer.num_experts else (1, 8128)  # where its own tables end
-        sizes = sorted({min(rows * tokens, last) for tokens in token_counts})
-        edges = [0, *sizes[:-1], 1 << 30]
-        return [
-            [low, high, choose(layer, each, *rest)] for low, high, each in zip(edges, edges[1:], sizes, strict=False)
-        ]
-
-    tune._get_heuristics_config = few
+def current_job() -> Job:
+    """The environment reaches a worker however vLLM starts it."""
+    return pickle.loads(bytes.fromhex(os.environ["MX_BENCHMARK_JOB"]))
 
 
-def wait_before_kv_cache(pipe: Connection, job: Job) -> None:
-    from vllm.v1.executor.abstract import Executor
-
-    initialize = Executor.initialize_from_config
-
-    def gated(*args: Any, **kwargs: Any) -> Any:
-        if job.random:  # These take long to build, and serve no router with a bias.
-            warmup: Any = importlib.import_module("vllm.model_executor.warmup.kernel_warmup")
-            warmup._warmup_ll_bf16_router_gemm = lambda *_: None
-        torch.cuda.empty_cache()
-        pipe.send({"compiled": True})
-        while pipe.recv() == "free":
-            pipe.send({"free": torch.cuda.mem_get_info()[0]})
-        return initialize(*args, **kwargs)
-
-    Executor.initialize_from_config = gated
+def current_pipe() -> Connection:
+    """One process can take it, once."""
+    return pickle.loads(bytes.fromhex(os.environ["MX_BENCHMARK_PIPE"]))
 
 
-def kernels_of(model: torch.nn.Module) -> str:
-    """The classes that run the quantized layers, and for Humming's experts the type of their activations."""
-    found = set()
-    for layer in model.modules():
-        method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
-        if method is None or "Unquantized" in type(method).__name__:
-            continue
-        parts = method, *(getattr(method, name, None) for name in ("kernel", "fp8_linear", "experts_cls"))
-        found |= {getattr(each, "__name__", type(each).__name__) for each in parts if each is not None}
-        for name in ("humming_configs", "humming_metas"):
-            found |= {f"{each.a_dtype} activations" for each in getattr(layer, name, {}).values()}
-    return ", ".join(sorted(found))
+def captured_sizes(job: Job) -> list[int]:
+    """Of the sizes at which vLLM's defaults replay a graph, those that are timed."""
+    sizes = {*BATCHES, *((*SWEEP, SWEEP_PROMPT) if "sweep" in job.measures else ())}
+    return sorted({*sizes, *(job.random.captured if job.random and {"first-token", "sweep"} & {*job.measures} else ())})
+
+
+def step_sizes(job: Job) -> set[int]:
+    """The tokens in each kind of step that is timed."""
+    sizes = {*captured_sizes(job), *(FIRST_TOKEN_PROMPTS if "first-token" in job.measures else ())}
+    sizes |= {each * SWEEP_PROMPT for each in SWEEP if "sweep" in job.measures}
+    return {*(EAGER_BATCHES if job.eager else sizes), 32 * job.arguments.length}
 
 
 def check_kernels(job: Job, kernels: str, log: str) -> str:
@@ -115,86 +98,129 @@ def check_kernels(job: Job, kernels: str, log: str) -> str:
     fusion = "; ".join(
         dict.fromkeys(line.partition("mx-fusion: ")[2] for line in log.splitlines() if "mx-fusion: " in line)
     )
-    if job.side == "ours" and not fusion and "MxFusion" not in kernels:
+    if job.ours and not fusion and "MxFusion" not in kernels:
         raise RuntimeError("the plugin did not run: install the package, so that vLLM finds its entry point")
-    if job.side == "ours" and job.random and job.random.top_k and "run fused_experts" not in fusion:
+    if job.ours and job.random and job.random.top_k and "run fused_experts" not in fusion:
         raise RuntimeError(f"the experts are not ours: {fusion}")
-    if (job.side != "ours" and "MxFusion" in kernels) or not all(each in kernels for each in SIDES[job.side].marks):
+    if (not job.ours and "MxFusion" in kernels) or not all(each in kernels for each in SIDES[job.side].marks):
         raise RuntimeError(f"the side {job.side} runs {kernels}")
     return fusion
 
 
-def generate(
-    llm: Any, temperature: float, batch: int, prompt: int, output: int, **sampling: Any
-) -> tuple[float, list[Any]]:
-    """Times one batch, and checks that every request was served in full."""
-    from vllm import SamplingParams
+@dataclass(frozen=True)
+class Client:
+    llm: Any
+    temperature: float
 
-    vocabulary = llm.llm_engine.model_config.get_vocab_size()
-    prompts = [{"prompt_token_ids": [(i * 7919 + j * 31) % vocabulary for j in range(prompt)]} for i in range(batch)]
-    settings = SamplingParams(temperature=temperature, max_tokens=output, ignore_eos=True, detokenize=False, **sampling)
-    began = time.perf_counter()
-    replies = llm.generate(prompts, settings, use_tqdm=False)
-    elapsed = time.perf_counter() - began
-    if (counts := [len(reply.outputs[0].token_ids) for reply in replies]) != [output] * batch:
-        raise RuntimeError(f"asked for {batch} replies of {output} tokens, and got replies of {counts}")
-    return elapsed, replies
+    def ask(self, method: str, *args: Any) -> Any:
+        """Calls the first worker."""
+        return self.llm.collective_rpc(method, args=args)[0]
+
+    def generate(self, batch: int, prompt: int, output: int, **sampling: Any) -> tuple[float, list[Any]]:
+        """Times requests that all arrive at once, and checks that each was served in full."""
+        from vllm import SamplingParams
+
+        llm, size = self.llm, self.llm.llm_engine.model_config.get_vocab_size()
+        prompts = [{"prompt_token_ids": [(i * 7919 + j * 31) % size for j in range(prompt)]} for i in range(batch)]
+        settings = SamplingParams(
+            temperature=self.temperature, max_tokens=output, ignore_eos=True, detokenize=False, **sampling
+        )
+        if batch == 1:
+            began, replies = time.perf_counter(), llm.generate(prompts, settings, use_tqdm=False)
+        else:  # or the first step would take as many of them as happened to have arrived
+            llm.sleep(level=0)
+            llm.enqueue(prompts, settings, use_tqdm=False)
+            llm.llm_engine.is_sleeping()  # answered once the core has read them all
+            began = time.perf_counter()
+            llm.wake_up(tags=["scheduling"])
+            replies = llm.wait_for_completion(use_tqdm=False)
+        elapsed = time.perf_counter() - began
+        if (counts := [len(reply.outputs[0].token_ids) for reply in replies]) != [output] * batch:
+            raise RuntimeError(f"asked for {batch} replies of {output} tokens, and got replies of {counts}")
+        return elapsed, replies
+
+    def seconds(self, batch: int, prompt: int, output: int, tries: int) -> float:
+        return min(self.generate(batch, prompt, output)[0] for _ in range(tries))
+
+    def step(self, batch: int, steps: int, tries: int, delay: float = 0.0) -> Any:
+        """The seconds from one decode step to the next. With a delay, the GPU's own seconds for a step, or None."""
+        times = []
+        for _ in range(tries):
+            self.ask("watch", batch, delay)
+            self.generate(batch, DECODE_PROMPT, steps + 1)
+            seen, seconds = self.ask("step_seconds")
+            if 2 * seen < steps:
+                raise RuntimeError(
+                    f"only {seen} of {steps} steps held all {batch} requests: is the KV cache too small?"
+                )
+            times.append(seconds)
+        return min(times)
 
 
-def busiest_kernels(run: Callable[[], Any]) -> list[str]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
-    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)[:24]
-    return [f"{each.device_time_total / 1e3:8.2f} ms {each.count:6} calls  {each.key[:110]}" for each in events]
+class Rehearsal(Client):
+    """Runs each kind of step that will be timed, briefly."""
+
+    def seconds(self, batch: int, prompt: int, output: int, tries: int) -> float:
+        return self.generate(batch, prompt, min(output, 8))[0]
+
+    def step(self, batch: int, steps: int, tries: int, delay: float = 0.0) -> Any:
+        return delay or self.seconds(batch, DECODE_PROMPT, steps, tries)
 
 
-def figures(seconds: Callable[..., float], eager: bool, arguments: argparse.Namespace) -> Iterator[dict[str, float]]:
-    """``seconds`` takes a batch size, the lengths of prompts and replies, and how many tries to take the best of."""
-    length, repeats, measures = arguments.length, arguments.repeats, ("decode",) if eager else arguments.measures
-    steps = max(1, length // (32 if eager else 8))
-    for batch in (EAGER_BATCHES if eager else BATCHES) if "decode" in measures else ():
-        decode = seconds(batch, 16, 8 + steps, repeats) - seconds(batch, 16, 8, repeats)
-        yield {f"{'eager ' * eager}decode ms/token, batch {batch}": decode / steps * 1e3}
-    for prompt in FIRST_TOKEN_PROMPTS if "first-token" in measures else ():
-        yield {f"first token ms, prompt of {prompt}": seconds(1, prompt, 1, 3 * repeats) * 1e3}
-    if "prefill" in measures:
-        yield {"prefill tok/s": 32 * length / seconds(32, length, 1, repeats)}
-    if "output" in measures:
-        yield {"output tok/s": 64 * length / seconds(64, length, length, 1)}
+def figures(client: Client, job: Job) -> Iterator[dict[str, Any]]:
+    length, repeats = job.arguments.length, job.arguments.repeats
+    steps = EAGER_STEPS if job.eager else max(EAGER_STEPS, length // 8)
+    for batch in (EAGER_BATCHES if job.eager else BATCHES) if "decode" in job.measures else ():
+        decode = client.step(batch, steps, repeats)
+        yield {f"{'eager ' * job.eager}decode ms/token, batch {batch}": decode * 1e3}
+        if not job.eager:
+            own = client.step(batch, GPU_STEPS, 1, 2 * decode)
+            yield {f"GPU ms/token, batch {batch}": own * 1e3 if own else "unknown: the host never got a step ahead"}
+    for prompt in FIRST_TOKEN_PROMPTS if "first-token" in job.measures else ():
+        yield {f"first token ms, prompt of {prompt}": client.seconds(1, prompt, 1, 3 * repeats) * 1e3}
+    if "prefill" in job.measures:
+        yield {"prefill tok/s": 32 * length / client.seconds(32, length, 1, repeats)}
+    if "output" in job.measures:
+        yield {"output tok/s": 64 * length / client.seconds(64, length, length, 1)}
+    if "sweep" in job.measures:
+        yield {"sweep seconds": {each: round(client.seconds(each, SWEEP_PROMPT, SWEEP_REPLY, 1), 4) for each in SWEEP}}
 
 
-def measure(llm: Any, job: Job, arguments: argparse.Namespace, pipe: Connection) -> None:
-    """A greedy random model repeats one token, which would leave most experts idle. So one with experts samples."""
-    run = functools.partial(generate, llm, float(bool(job.random and job.random.top_k)))
-    for reply in run(8, 64, 4, logprobs=1)[1]:
+def measure(client: Client, job: Job, pipe: Connection) -> None:
+    for reply in client.generate(8, 64, 4, logprobs=1)[1]:
         if not all(math.isfinite(each.logprob) for step in reply.outputs[0].logprobs for each in step.values()):
             raise RuntimeError("the logits are not finite")
-    list(figures(lambda batch, prompt, output, _: run(batch, prompt, min(output, 3))[0], job.eager, arguments))
+    list(figures(Rehearsal(client.llm, client.temperature), job))
     pipe.send({"warm": True})
     pipe.recv()
-    for figure in figures(lambda *shape: min(run(*shape[:3])[0] for _ in range(shape[3])), job.eager, arguments):
+    for figure in figures(client, job):
         pipe.send(figure)
-    shapes = {"decode, batch 1": (1, 1, 16), "decode, batch 64": (64, 1, 16), "prefill": (8, arguments.length, 1)}
-    for name, shape in shapes.items() if arguments.profile == [] or job.side in (arguments.profile or ()) else ():
-        pipe.send({f"kernels in {name}": busiest_kernels(functools.partial(run, *shape))})
+    profiled, length = job.arguments.profile, job.arguments.length
+    shapes = {"decode, batch 1": (1, 1, 16), "decode, batch 64": (64, 1, 16), "prefill": (8, length, 1)}
+    for name, shape in shapes.items() if profiled == [] or job.side in (profiled or ()) else ():
+        client.ask("begin_profile")
+        client.generate(*shape)
+        pipe.send({f"kernels in {name}": client.ask("busiest_kernels")})
 
 
-def settings_of(job: Job, arguments: argparse.Namespace) -> dict[str, Any]:
+def settings_of(job: Job) -> dict[str, Any]:
     """The arguments of ``vllm.LLM``."""
-    first_token = "first-token" in arguments.measures
+    prompts = {"first-token": max(FIRST_TOKEN_PROMPTS), "sweep": SWEEP_PROMPT + SWEEP_REPLY}
     settings = {
         "skip_tokenizer_init": True,
-        "max_model_len": max(2 * arguments.length, max(FIRST_TOKEN_PROMPTS) * first_token, 64) + 32,
-        "max_num_seqs": max(BATCHES),
+        "max_model_len": max(2 * job.arguments.length, 64, *(prompts.get(each, 0) for each in job.measures)) + 32,
+        "max_num_seqs": max(SWEEP if "sweep" in job.measures else BATCHES),
         "enable_prefix_caching": False,
+        "disable_log_stats": False,
         "enforce_eager": job.eager,
+        "worker_cls": "benchmarks.engine_worker.Worker",
         **SIDES[job.side].settings,
-        **json.loads(arguments.engine),
+        **json.loads(job.arguments.engine),
     }
-    captured = [*BATCHES, *(job.random.captured if job.random and first_token else ())]
-    compilation = ({} if job.eager else {"cudagraph_capture_sizes": captured}) | settings.get("compilation_config", {})
-    if job.side == "ours":
-        compilation["custom_ops"] = [*compilation.get("custom_ops", []), TOGGLE]
+    compilation = {} if job.eager else {"cudagraph_capture_sizes": captured_sizes(job)}
+    compilation |= settings.get("compilation_config", {})
+    if job.ours:
+        compilation["custom_ops"] = [*compilation.get("custom_ops", []), TOGGLE]  # type: ignore[list-item]
     if job.random:
         settings["load_format"] = "dummy"
     if job.kv_gib:
@@ -202,27 +228,38 @@ def settings_of(job: Job, arguments: argparse.Namespace) -> dict[str, Any]:
     return settings | {"compilation_config": compilation}
 
 
-def serve(job: Job, arguments: argparse.Namespace, pipe: Connection, log: Path) -> None:
-    """Strict mode stops ours if any layer is on a fallback or nothing fuses, as nothing need when it is eager."""
+def _serve(job: Job, pipe: Connection, log: Path) -> None:
+    """Strict mode stops ours if any layer is on a fallback or nothing fuses, as nothing need when it is eager.
+
+    A greedy random model repeats one token, which would leave most experts idle. So one with experts samples.
+    """
+    os.environ.update(
+        QUIET | SIDES[job.side].environment | ({} if job.eager else {"MX_FUSION_STRICT": "1"}),
+        VLLM_ENABLE_V1_MULTIPROCESSING=str(int(not job.arguments.in_process)),
+        VLLM_ENGINE_READY_TIMEOUT_S="86400",
+        MX_BENCHMARK_JOB=pickle.dumps(job).hex(),
+        MX_BENCHMARK_PIPE=ForkingPickler.dumps(pipe).hex(),
+    )
+    from vllm import LLM
+
+    client = Client(LLM(job.folder, **settings_of(job)), float(bool(job.random and job.random.top_k)))
+    kernels, memory = client.ask("describe")
+    fusion = check_kernels(job, kernels, log.read_text(errors="replace"))
+    pipe.send({"kernels": kernels, "weights GiB": memory / 2**30} | ({"fusion": fusion} if fusion else {}))
+    measure(client, job, pipe)
+    pipe.send({"done": True})
+    pipe.recv()
+
+
+def serve(job: Job, pipe: Connection, log: Path) -> None:
+    """It ends when its process group is killed."""
+    os.setpgid(0, 0)
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
-    os.environ.update(QUIET | SIDES[job.side].environment, VLLM_ENABLE_V1_MULTIPROCESSING="0", MX_FUSION_STRICT="1")
-    if job.eager:
-        del os.environ["MX_FUSION_STRICT"]
-    from vllm import LLM
-
-    if job.random:
-        random_models.use_random_weights()
-        if arguments.few_humming_kernels and job.side not in ("ours", "fp8"):
-            steps = {*BATCHES, *FIRST_TOKEN_PROMPTS, *job.random.captured, 128, 32 * arguments.length}
-            build_few_humming_kernels(steps, job.random.top_k)
-    wait_before_kv_cache(pipe, job)
-    llm = LLM(job.folder, **settings_of(job, arguments))
-    kernels, memory = llm.collective_rpc(
-        lambda worker: (kernels_of(worker.get_model()), worker.model_runner.model_memory_usage)
-    )[0]
-    fusion = check_kernels(job, kernels, log.read_text())
-    pipe.send({"kernels": kernels, "weights GiB": memory / 2**30} | ({"fusion": fusion} if fusion else {}))
-    measure(llm, job, arguments, pipe)
-    pipe.send({"done": True})
+    try:
+        _serve(job, pipe, log)
+    except Exception as failure:
+        traceback.print_exc()
+        pipe.send({"error": f"{failure!r:.300}"})
+        pipe.recv()

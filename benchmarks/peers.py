@@ -1,6 +1,6 @@
 """Other MX GEMMs for Hopper. Each takes a row-major MX weight and returns a function of a bf16 activation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -30,6 +30,25 @@ def marlin(payload: Tensor, scales: Tensor) -> Linear:
         marlin_utils_fp4.prepare_fp4_layer_for_marlin(layer)
         apply, operands = marlin_utils_fp4.apply_fp4_marlin_linear, (layer.weight, layer.weight_scale, None)
     return lambda x: apply(x, *operands, layer.workspace, n, k)
+
+
+def build_few_humming_kernels(token_counts: Collection[int], top_k: int = 1) -> None:
+    """Humming builds a kernel for every range of sizes, for minutes. Only a step that is not timed needs the others."""
+    from humming import tune
+
+    choose = tune._get_heuristics_config
+
+    def few(layer: Any, size: int | None, *rest: Any) -> Any:
+        if size is not None:
+            return choose(layer, size, *rest)
+        rows, last = (top_k, 65408) if layer.num_experts else (1, 8128)  # where its own tables end
+        sizes = sorted({min(rows * tokens, last) for tokens in token_counts})
+        edges = [0, *sizes[:-1], 1 << 30]
+        return [
+            [low, high, choose(layer, each, *rest)] for low, high, each in zip(edges, edges[1:], sizes, strict=False)
+        ]
+
+    tune._get_heuristics_config = few
 
 
 def humming_layer(payload: Tensor, scales: Tensor, bias: Tensor | None, activation: dict[str, Any]) -> Any:

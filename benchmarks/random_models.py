@@ -10,7 +10,8 @@ from torch import Tensor
 
 import mx_kernels as mx
 from mx_kernels.models.stored import GPT_OSS, compressed_tensors
-from mx_kernels.spec.formats import BLOCK
+from mx_kernels.spec import nvfp4
+from mx_kernels.spec.formats import BLOCK, NVFP4
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -56,6 +57,7 @@ GPT_OSS_20B = {
     "dtype": "bfloat16",
     "quantization_config": GPT_OSS,
 }
+LLAMA_FORMATS = ("mxfp8", "mxfp4", "nvfp4")
 DEVIATION = 0.02
 
 
@@ -84,10 +86,11 @@ class RandomModel:
 MODELS = {
     "mxfp8": RandomModel(LLAMA_8B, 11.5, 17, format="mxfp8"),
     "mxfp4": RandomModel(LLAMA_8B, 8.5, 17, format="mxfp4"),
+    "nvfp4": RandomModel(LLAMA_8B, 8.5, 17, format="nvfp4"),
     "bf16": RandomModel(LLAMA_8B, 11.5, 17),
     "gpt-oss-20b": RandomModel(GPT_OSS_20B, 16, 5, (608, 1024)),
 }
-"""The first three are Llama-3.1-8B. The third is for vLLM to quantize as it loads."""
+"""The first four are Llama-3.1-8B. The fourth is for vLLM to quantize as it loads."""
 
 
 def _fill_mx(payload: Tensor, scales: Tensor) -> None:
@@ -99,6 +102,16 @@ def _fill_mx(payload: Tensor, scales: Tensor) -> None:
             target.view(torch.uint8).copy_(quantized.view(torch.uint8))
 
 
+def _fill_nvfp4(payload: Tensor, scales: Tensor, reciprocal: Tensor) -> None:
+    """Quantizing by the reference is slow, so a few rows repeat."""
+    values = DEVIATION * torch.randn(min(len(scales), 1021), scales.shape[1] * NVFP4.block, device=scales.device)
+    *quantized, overall = nvfp4.quantize(values)
+    rows = torch.arange(len(scales), device=scales.device) % len(values)
+    for target, few in zip((payload, scales), quantized, strict=True):
+        target.view(torch.uint8).copy_(few.view(torch.uint8)[rows])
+    reciprocal.fill_(1 / overall)
+
+
 def randomize(model: torch.nn.Module) -> None:
     """Embeddings outweigh the layers' outputs, or every token would soon look alike to a router."""
     torch.manual_seed(0)
@@ -107,11 +120,15 @@ def randomize(model: torch.nn.Module) -> None:
         if name.endswith("weight_scale"):
             stem = name.removesuffix("_scale")
             payload = tensors[stem if stem in tensors else f"{stem}_packed"]
-            if tensor.element_size() == 1:
+            if f"{stem}_global_scale" in tensors:
+                _fill_nvfp4(payload, tensor, tensors[f"{stem}_global_scale"])
+            elif tensor.element_size() == 1:
                 _fill_mx(payload, tensor)
             else:
                 payload.copy_((64 * torch.randn(payload.shape, device=payload.device)).clamp_(-448, 448))
                 tensor.fill_(DEVIATION / 64)
+        elif name.endswith("input_global_scale"):
+            tensor.fill_(1)
         elif tensor.element_size() > 1 and name.endswith(("weight", "bias", "sinks")):
             tensor.normal_(*((1, 0.1) if "norm" in name else (0, 2) if "embed" in name else (0, DEVIATION)))
 

@@ -1,6 +1,7 @@
 """Serving speed in vLLM, stock against ours: python -m benchmarks.serving --help
 
-Every run is a fresh engine in its own process. Several may start at once, but the others are idle while one is timed.
+Every run is a fresh engine. Several may start at once, but the others are idle while one is timed. After a lone "+"
+comes another group of runs, with its own --model or --shapes, --formats, --sides or --order, and --measures.
 """
 
 import argparse
@@ -9,7 +10,8 @@ import itertools
 import json
 import math
 import multiprocessing
-import statistics
+import os
+import signal
 import sys
 import tempfile
 import time
@@ -17,29 +19,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from benchmarks import engines
+from benchmarks import engines, serving_report
 from benchmarks.engines import MEASURES, SIDES, Job
-from benchmarks.random_models import MODELS
-from benchmarks.servers import tail
+from benchmarks.random_models import LLAMA_FORMATS, MODELS
+from benchmarks.servers import QUIET, tail
 
 LETTERS = {"A": "stock", "B": "ours"}
+OF_A_GROUP = ("model", "shapes", "formats", "order", "sides", "measures")
 STEP_GIB = 2.5
 """What an engine's graphs and activations take, beside its KV cache."""
+KV_SHARES = {"output": 1, "sweep": 0.5, "prefill": 0.4, "first-token": 0.4, "decode": 0.2}
+"""Of a model's ``kv_gib``, what each measure needs."""
 
 
 class Run:
     """One engine, as the parent process sees it."""
 
-    def __init__(self, number: int, job: Job, arguments: argparse.Namespace) -> None:
+    def __init__(self, number: int, job: Job) -> None:
         self.job, self.began = job, time.monotonic()
         self.label = f"{number}-{job.name}-{job.side}{'-eager' * job.eager}"
         self.result: dict[str, Any] = {"model": job.name, "side": job.side, "eager": job.eager}
-        self.log = arguments.output / f"{self.label}.log"
-        context = multiprocessing.get_context("spawn")
+        self.log = job.arguments.output / f"{self.label}.log"
+        context = multiprocessing.get_context("spawn" if job.arguments.in_process else "fork")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=engines.serve, args=(job, arguments, theirs, self.log))
+        self.process = context.Process(target=engines.serve, args=(job, theirs, self.log))
         self.process.start()
         theirs.close()
 
@@ -59,62 +62,81 @@ class Run:
                     print(f"[{time.monotonic() - self.began:4.0f} s] {self.label} {name}: {shown}", flush=True)
         except (EOFError, OSError) as error:
             self.result["error"] = str(error) or "the engine exited"
+        if "error" in self.result and not self.pipe.closed:
             print(f"{self.label} FAILED: {self.result['error']}\n{tail(self.log)}", flush=True)
             self.stop()
 
     def stop(self) -> None:
+        """Returns once its memory is free. A killed process has given that back when its last thread is gone."""
         import psutil
 
-        if self.process.is_alive():
-            for child in psutil.Process(self.process.pid).children(recursive=True):
-                child.kill()
-            self.process.kill()
+        if self.pipe.closed:
+            return
+        pid: Any = self.process.pid
+        children = psutil.Process(pid).children(recursive=True) if self.process.is_alive() else []
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        self.process.kill()
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while child.status() != psutil.STATUS_ZOMBIE or child.num_threads() > 1:
+                    time.sleep(0.05)
         self.process.join()
+        self.pipe.close()
 
 
 def plan(arguments: argparse.Namespace, scratch: Path) -> list[Job]:
-    """A side is run on each model that it applies to. Plain FP8 is run once, for both of Llama's formats."""
+    """A side is run on each model that it applies to. Plain FP8 is run once, for all of Llama's formats."""
     sides = [(word.removesuffix("-eager"), word.endswith("-eager")) for word in arguments.sides]
     if model := arguments.model:
-        return [Job(Path(model).name, model, *each, None, arguments.kv_cache_gib) for each in sides if each[0] != "fp8"]
+        rest = None, arguments.kv_cache_gib, arguments
+        return [Job(Path(model).name, model, *each, *rest) for each in sides if each[0] != "fp8"]
     jobs = []
     for shapes, (side, eager) in itertools.product(arguments.shapes, sides):
         llama = [] if "humming" in side else ["bf16"] if side == "fp8" else arguments.formats
         for name in llama if shapes == "llama-8b" else [] if side == "fp8" else [shapes]:
-            share = 0.1 if eager else 1 if "output" in arguments.measures else 0.4
+            share = max(KV_SHARES[each] for each in (["decode"] if eager else arguments.measures))
             kv_gib = arguments.kv_cache_gib or MODELS[name].kv_gib * share * max(1, arguments.length / 1024)
-            jobs.append(Job(name, str(scratch / name), side, eager, MODELS[name], kv_gib))
+            jobs.append(Job(name, str(scratch / name), side, eager, MODELS[name], kv_gib, arguments))
     return sorted(jobs, key=lambda job: list(MODELS).index(job.name))
 
 
-def waves(jobs: list[Job], together: int, gpu_gib: float) -> Iterator[list[Job]]:
-    """Engines that can all be loaded while any one of them has its KV cache."""
-    wave: list[Job] = []
+def _resident(jobs: list[Job]) -> float:
+    return sum(job.random.resident_gib for job in jobs if job.random)
+
+
+def waves(jobs: list[Job], together: int, gpu_gib: float) -> list[list[Job]]:
+    """Engines that can all be loaded at once. Each finds room for its KV cache when those before it have ended."""
+    found: list[list[Job]] = []
     for job in jobs:
-        resident = sum(each.random.resident_gib for each in (*wave, job) if each.random)
-        needed = resident + max(each.kv_gib or 0 for each in (*wave, job)) + STEP_GIB
-        if wave and (len(wave) == together or needed > gpu_gib):
-            yield wave
-            wave = []
-        wave.append(job)
-    yield wave
+        for wave in (each for each in found if len(each) < together):
+            more = sorted([*wave, job], key=lambda each: each.kv_gib or 0)
+            if all(_resident(more[at:]) + (each.kv_gib or 0) + STEP_GIB <= gpu_gib for at, each in enumerate(more)):
+                wave[:] = more
+                break
+        else:
+            found.append([job])
+    return found
 
 
-def time_in_turn(runs: list[Run], timeout: float) -> Iterator[Run]:
-    """Yields each run as it ends. As many as have room for their KV caches warm up at once."""
-    for run in runs:
+def _next_group(waiting: list[Run], free_gib: float) -> list[Run]:
+    """Takes from ``waiting`` the first, and as many more as have room for their KV caches, and has them warm up."""
+    needs = itertools.accumulate((run.job.kv_gib or math.inf) + STEP_GIB for run in waiting)
+    group = [waiting.pop(0) for _ in range(max(1, sum(each < free_gib for each in needs)))]
+    for run in group:
+        run.tell("warm")
+    return group
+
+
+def time_in_turn(runs: list[Run], timeout: float, spare_gib: float) -> Iterator[Run]:
+    """Yields each run as it ends. Those with room from the start warm up without waiting for the others to compile."""
+    waiting = list(runs)
+    group = _next_group(waiting, spare_gib)
+    for run in waiting:
         run.until("compiled", run.began + timeout)
-    yield from [run for run in runs if "error" in run.result]
-    waiting = [run for run in runs if "error" not in run.result]
-    while waiting:
-        group = [waiting.pop(0)]
-        group[0].tell("free")
-        group[0].until("free", time.monotonic() + timeout)
-        free = group[0].result.pop("free", 0) / 2**30
-        while waiting and sum((run.job.kv_gib or math.inf) + STEP_GIB for run in (*group, waiting[0])) < free:
-            group.append(waiting.pop(0))
-        for run in group:
-            run.tell("warm")
+    yield from [run for run in waiting if "error" in run.result]
+    waiting = [run for run in waiting if "error" not in run.result]
+    while True:
         for run in group:
             run.until("warm", time.monotonic() + timeout)
         for run in group:
@@ -122,44 +144,26 @@ def time_in_turn(runs: list[Run], timeout: float) -> Iterator[Run]:
             run.until("done", time.monotonic() + timeout)
             run.stop()
             yield run
+        if not waiting:
+            return
+        waiting[0].tell("free")
+        waiting[0].until("free", time.monotonic() + timeout)
+        group = _next_group(waiting, waiting[0].result.pop("free", 0) / 2**30)
 
 
-def table(results: list[dict[str, Any]]) -> str:
-    """Means over each side's runs. A ratio is above 1 where ours is better than the best on the same checkpoint."""
-    cells: dict[tuple[str, str], dict[str, list[float]]] = {}
-    for result in results:
-        for name, figure in result.items():
-            if isinstance(figure, float):
-                cells.setdefault((result["model"], name), {}).setdefault(result["side"], []).append(figure)
-    sides = [side for side in SIDES if any(result["side"] == side for result in results)]
-    header = ["Model", "Measure", *(side.capitalize() for side in sides), "Ratio", *["To FP8"] * ("fp8" in sides)]
-    rows = [header, ["---"] * len(header)]
-    for (model, name), found in cells.items():
-        if model == "bf16" and cells.keys() & {("mxfp8", name), ("mxfp4", name)}:
-            continue
-        found = found | (cells.get(("bf16", name), {}) if model in ("mxfp8", "mxfp4") else {})
-        means, power = {side: statistics.mean(each) for side, each in found.items()}, 1 if "tok/s" in name else -1
-        ratios = {side: (means["ours"] / mean) ** power for side, mean in means.items() if "ours" in means}
-        least = min((each for side, each in ratios.items() if side not in ("ours", "fp8")), default=None)
-        shown = [f"{means[side]:,.{0 if power > 0 else 2}f}" if side in means else "" for side in sides]
-        shown += [f"{each:.2f}x" if each else "" for each in (least, *[ratios.get("fp8")] * ("fp8" in sides))]
-        rows.append([model, name, *shown])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def parse(argv: list[str] | None) -> argparse.Namespace:
+def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--model", help="an MX checkpoint, in place of --shapes")
     add("--shapes", nargs="+", choices=["llama-8b", "gpt-oss-20b"], default=["llama-8b"], help="with random weights")
-    add("--formats", nargs="+", choices=["mxfp8", "mxfp4"], default=["mxfp8", "mxfp4"], help="of llama-8b")
+    add("--formats", nargs="+", choices=LLAMA_FORMATS, default=["mxfp8", "mxfp4"], help="of llama-8b")
     add("--order", default="ABBA", help="the runs of each model: A is stock and B is ours")
     add(
         "--sides",
         nargs="+",
         choices=[*SIDES, *(f"{side}-eager" for side in SIDES)],
-        help="the runs of each model, in place of --order. Humming's are for experts, fp8 is for llama-8b, and an "
-        "eager one times only decode",
+        help="the runs of each model, in place of --order. Humming's are for experts, fp8 is for llama-8b, "
+        "ours-quantize sets MX_FUSION_QUANTIZE=attention,head, and an eager one times only decode",
     )
     add("--measures", nargs="+", choices=MEASURES, default=MEASURES, help="weight memory is always given")
     add("--together", type=int, default=1, help="how many engines start at once; for --shapes, as memory allows")
@@ -169,9 +173,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--engine", default="{}", help="more arguments for vllm.LLM, as JSON")
     add("--few-humming-kernels", action="store_true", help="for --shapes, Humming builds only the timed steps' kernels")
     add("--profile", nargs="*", choices=list(SIDES), help="also list the busiest GPU kernels, of these sides or of all")
+    add(
+        "--in-process", action="store_true", help="each engine's front end shares its core's process, and nothing forks"
+    )
     add("--timeout", type=float, default=900, help="seconds for engines to compile, or one to measure")
-    add("--output", type=Path, default=Path("serving-results"), help="a folder for JSON and logs")
-    arguments = parser.parse_args(argv)
+    add("--output", type=Path, default=Path("serving-results"), help="a folder for JSON, the plot and logs")
+    shared = {name: each for name, each in vars(first).items() if name not in OF_A_GROUP} if first else {}
+    arguments = parser.parse_args(argv, argparse.Namespace(**shared))
+    if changed := [name for name, each in shared.items() if getattr(arguments, name) != each]:
+        parser.error(f"--{changed[0].replace('_', '-')} is for all the groups, so it comes before the first +")
     if not arguments.order or set(arguments.order) - LETTERS.keys():
         parser.error(f"--order {arguments.order!r} is not a string of A and B")
     if min(arguments.together, arguments.length, arguments.repeats) < 1:
@@ -182,30 +192,49 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
+def plan_groups(argv: list[str], scratch: Path) -> list[Job]:
+    jobs: list[Job] = []
+    for words in [list(words) for plus, words in itertools.groupby(argv, "+".__eq__) if not plus] or [[]]:
+        arguments = parse(words, jobs[0].arguments if jobs else None)
+        jobs += (group := plan(arguments, scratch))
+        if unused := {word.removesuffix("-eager") for word in arguments.sides} - {job.side for job in group}:
+            sys.exit(f"--sides {' '.join(sorted(unused))} applies to none of the models")
+    return jobs
+
+
+def _gpu_gib() -> float:
+    """Imports vLLM once for all the engines, which are forks. So it must not start CUDA."""
+    os.environ.update(QUIET)
+    from vllm import LLM  # noqa: F401
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cuda_alike():
+        sys.exit("this benchmark needs a GPU")
+    return current_platform.get_device_total_memory() / 2**30
+
+
 def main(argv: list[str] | None = None) -> int:
-    arguments = parse(argv)
     results: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = plan(arguments, Path(scratch))
-        if unused := {word.removesuffix("-eager") for word in arguments.sides} - {job.side for job in jobs}:
-            sys.exit(f"--sides {' '.join(sorted(unused))} applies to none of the models")
-        if not torch.cuda.is_available():
-            sys.exit("this benchmark needs a GPU")
+        jobs = plan_groups(sys.argv[1:] if argv is None else argv, Path(scratch))
+        arguments, gpu_gib = jobs[0].arguments, _gpu_gib()
         arguments.output.mkdir(parents=True, exist_ok=True)
         for name in {job.name for job in jobs if job.random}:
             MODELS[name].write(Path(scratch, name))
-        for wave in waves(jobs, arguments.together, torch.cuda.get_device_properties(0).total_memory / 2**30):
-            runs = [Run(number, job, arguments) for number, job in enumerate(wave, len(results))]
+        for wave in waves(jobs, arguments.together, gpu_gib):
+            runs = [Run(number, job) for number, job in enumerate(wave, len(results))]
             try:
-                for run in time_in_turn(runs, arguments.timeout):
+                for run in time_in_turn(runs, arguments.timeout, gpu_gib - _resident(wave) if wave[0].random else 0):
                     results.append(run.result)
                     (arguments.output / "serving.json").write_text(json.dumps(results, indent=1))
             finally:
                 for run in runs:
                     run.stop()
-    print(table(results))
+    print(serving_report.table(results))
+    serving_report.plot(results, arguments.output / "serving.svg")
     return int(any("error" in result for result in results))
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped
     sys.exit(main())

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 import mx_kernels as mx
-from benchmarks import engines, host_time, mlp, mlp_report, random_models, serving
+from benchmarks import engines, host_time, mlp, mlp_report, random_models, serving, serving_report
 from benchmarks.moe_layers import Shape
+from mx_kernels.spec import nvfp4
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_a_models_mlp_comes_from_its_config(tmp_path):
 
 
 def planned(flags):
-    return serving.plan(serving.parse(flags.split()), Path("models"))
+    return serving.plan_groups(flags.split(), Path("models"))
 
 
 def test_each_side_runs_on_the_models_that_it_applies_to():
@@ -53,6 +54,21 @@ def test_each_side_runs_on_the_models_that_it_applies_to():
         serving.main(["--sides", "ours", "humming"])
 
 
+def test_groups_have_their_own_sides_and_measures_and_share_a_wave(capsys):
+    jobs = planned(
+        "--repeats 5 --formats nvfp4 --sides ours + --shapes gpt-oss-20b --sides ours-quantize --measures sweep"
+    )
+    assert [(job.name, job.measures, job.arguments.repeats) for job in jobs] == [
+        ("nvfp4", engines.MEASURES, 5),
+        ("gpt-oss-20b", ("sweep",), 5),
+    ]
+    assert serving.waves(jobs, 2, 30) == [jobs[::-1]]  # The larger KV cache fits once the other engine has gone.
+    assert len(serving.waves(jobs, 2, 29)) == 2
+    with pytest.raises(SystemExit):
+        planned("--sides ours + --length 8")
+    assert "--length is for all the groups" in capsys.readouterr().err
+
+
 def test_engines_warm_up_together_as_memory_allows_and_one_failure_loses_no_other():
     heard = []
 
@@ -62,31 +78,48 @@ def test_engines_warm_up_together_as_memory_allows_and_one_failure_loses_no_othe
         run.until = lambda key, deadline: run.result.update({key: 16 << 30})
         return run
 
-    assert [run.name for run in serving.time_in_turn([*map(engine, "axbc")], 1)] == list("xabc")
-    assert ", ".join(heard) == "free a, warm a, warm b, measure a, measure b, free c, warm c, measure c"
+    assert [run.name for run in serving.time_in_turn([*map(engine, "axbcd")], 1, 8)] == list("xabcd")
+    assert ", ".join(heard) == (
+        "warm a, measure a, free b, warm b, warm c, measure b, measure c, free d, warm d, measure d"
+    )
 
 
 def test_the_serving_table_compares_with_the_best_rival_and_with_fp8():
     sides = {("mxfp4", "stock"): 6.0, ("mxfp4", "humming"): 4.0, ("mxfp4", "ours"): 2.0, ("bf16", "fp8"): 3.0}
-    text = serving.table(
+    sides["mxfp4", "ours-quantize"] = 1.0
+    text = serving_report.table(
         [{"model": model, "side": side, "ms": ms, "tok/s": 12 / ms} for (model, side), ms in sides.items()]
     )
     assert text.splitlines()[2:] == [
-        "| mxfp4 | ms | 6.00 | 4.00 | 3.00 | 2.00 | 2.00x | 1.50x |",
-        "| mxfp4 | tok/s | 2 | 3 | 4 | 6 | 2.00x | 1.50x |",
+        "| mxfp4 | ms | 6.00 | 4.00 | 3.00 | 2.00 | 1.00 | 2.00x | 1.50x | 4.00x |",
+        "| mxfp4 | tok/s | 2 | 3 | 4 | 6 | 12 | 2.00x | 1.50x | 4.00x |",
     ]
 
 
-def test_only_the_chosen_measures_are_timed():
-    def figures(eager):
-        arguments = serving.parse(["--measures", "first-token", "prefill"])
-        found = engines.figures(
-            lambda batch, prompt, output, tries: batch * prompt / 1e6 + output / 1e3, eager, arguments
-        )
-        return {name: round(figure, 1) for each in found for name, figure in each.items()}
+def test_a_decode_that_waits_for_the_host_is_marked_and_a_sweep_is_plotted(tmp_path):
+    results = [
+        {"model": "mxfp4", "side": side, "decode ms": 3.0, "GPU ms": own, "sweep seconds": {"1": 0.128, "8": 0.256}}
+        for side, own in {"stock": 2.95, "ours": 2.0}.items()
+    ]
+    assert serving_report.table(results).splitlines()[2:] == [
+        "| mxfp4 | decode ms | 3.00 | 3.00 (host) | 1.00x |",
+        "| mxfp4 | GPU ms | 2.95 | 2.00 | 1.48x |",
+    ]
+    assert serving_report.curves(results)["Llama-3.1-8B"]["MXFP4, ours"] == [(2, 500), (4, 2000)]
+    serving_report.plot(results, tmp_path / "plot.svg")
+    assert "MXFP4, stock" in (tmp_path / "plot.svg").read_text()
 
-    assert list(figures(False).values()) == [1.6, 2.0, 3.0, round(32768 / 0.033768, 1)]
-    assert figures(True) == {"eager decode ms/token, batch 1": 1, "eager decode ms/token, batch 64": 1}
+
+def test_only_the_chosen_measures_are_timed():
+    client = SimpleNamespace(
+        seconds=lambda batch, prompt, output, tries: batch * prompt / 1e6 + output / 1e3, step=lambda *_: 1e-3
+    )
+    compiled, eager = (
+        {name: round(figure, 1) for each in engines.figures(client, job) for name, figure in each.items()}
+        for job in planned("--measures first-token prefill --formats mxfp4 --sides ours ours-eager")[:2]
+    )
+    assert list(compiled.values()) == [1.6, 2.0, 3.0, round(32768 / 0.033768, 1)]
+    assert eager == {"eager decode ms/token, batch 1": 1, "eager decode ms/token, batch 64": 1}
 
 
 @pytest.mark.parametrize(
@@ -94,6 +127,7 @@ def test_only_the_chosen_measures_are_timed():
     [
         ("ours", "OAITritonExperts", ""),
         ("ours", "OAITritonExperts", "mx-fusion: 24 MoE layers keep vLLM's kernel"),
+        ("ours-quantize", "MxFusionExperts", "mx-fusion: 24 MoE layers run fused_experts"),
         ("stock", "MxFusionExperts", ""),
         ("humming-fp8", "HummingIndexedExperts, bfloat16 activations", ""),
     ],
@@ -113,6 +147,19 @@ def test_random_weights_have_a_trained_models_size():
     )
     for name, format in {"w13_weight": "mxfp4", "weight": "mxfp8"}.items():
         assert 0.015 < mx.dequantize(tensors[name], tensors[f"{name}_scale"], format).std() < 0.025
+
+
+def test_random_nvfp4_weights_hold_the_reciprocal_of_their_global_scale():
+    tensors = {
+        "weight_packed": torch.zeros(8, 32, dtype=torch.uint8),
+        "weight_scale": torch.zeros(8, 4).to(torch.float8_e4m3fn),
+        "weight_global_scale": torch.zeros(2),
+    }
+    random_models.randomize(
+        torch.nn.ParameterDict({name: torch.nn.Parameter(each, False) for name, each in tensors.items()})
+    )
+    payload, scales, reciprocals = tensors.values()
+    assert 0.015 < nvfp4.dequantize(payload, scales, 1 / reciprocals[1]).std() < 0.025
 
 
 def test_host_times_cover_the_operators_that_a_compiled_block_calls(monkeypatch):

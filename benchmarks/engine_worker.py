@@ -1,0 +1,106 @@
+"""The serving benchmark's vLLM worker. It waits its turn for a KV cache, and times decode steps where they run."""
+
+import importlib
+import statistics
+import time
+from typing import Any
+
+import torch
+from vllm.v1.worker import gpu_worker
+
+from benchmarks import engines, peers, random_models
+
+SETTLING_STEPS = 4
+CYCLES_PER_SECOND = 2e9
+
+
+def kernels_of(model: torch.nn.Module) -> str:
+    """The classes that run the quantized layers, and for Humming's experts the type of their activations."""
+    found = set()
+    for layer in model.modules():
+        method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+        if method is None or "Unquantized" in type(method).__name__:
+            continue
+        parts = method, *(getattr(method, name, None) for name in ("kernel", "fp8_linear", "experts_cls"))
+        found |= {getattr(each, "__name__", type(each).__name__) for each in parts if each is not None}
+        for name in ("humming_configs", "humming_metas"):
+            found |= {f"{each.a_dtype} activations" for each in getattr(layer, name, {}).values()}
+    return ", ".join(sorted(found))
+
+
+class Worker(gpu_worker.Worker):
+    watched, delay, current = 0, 0.0, None
+
+    def load_model(self, **options: Any) -> None:
+        """With a KV cache of a given size, vLLM's warm-ups are skipped: the benchmark warms up what it will time."""
+        job = engines.current_job()
+        if job.random:
+            random_models.use_random_weights()
+            if job.arguments.few_humming_kernels and job.side in engines.HUMMING_SIDES:
+                peers.build_few_humming_kernels(engines.step_sizes(job), job.random.top_k)
+            warmup: Any = importlib.import_module("vllm.model_executor.warmup.kernel_warmup")
+            warmup._warmup_ll_bf16_router_gemm = lambda *_: None  # It serves no router with a bias.
+        if job.kv_gib:
+            self.model_runner._dummy_sampler_run = lambda *_, **__: None
+        super().load_model(**options)
+        if job.kv_gib and hasattr(self.vllm_config.kernel_config, "enable_jit_warmup"):
+            self.vllm_config.kernel_config.enable_jit_warmup = False
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        if self.rank == 0:
+            torch.cuda.empty_cache()
+            with engines.current_pipe() as pipe:
+                pipe.send({"compiled": True})
+                while pipe.recv() == "free":
+                    pipe.send({"free": torch.cuda.mem_get_info()[0]})
+        super().initialize_from_config(kv_cache_config)
+
+    def describe(self) -> tuple[str, int]:
+        return kernels_of(self.get_model()), self.model_runner.model_memory_usage
+
+    def watch(self, batch: int, delay: float) -> None:
+        """Records the steps that give one token to each of ``batch`` requests.
+
+        With a delay, the GPU spins for so many seconds before each. The host then has the whole step queued before it
+        begins, so that the time between its two events is the GPU's alone.
+        """
+        self.watched, self.delay = batch, delay
+        self.starts: list[float] = []
+        self.spans: list[tuple[Any, Any]] = []
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        tokens, requests = scheduler_output.total_num_scheduled_tokens, len(scheduler_output.num_scheduled_tokens)
+        if 0 < self.watched == tokens == requests:
+            self.starts.append(time.perf_counter())
+            if self.delay:
+                torch.cuda._sleep(int(self.delay * CYCLES_PER_SECOND))
+                self.current = torch.cuda.Event(enable_timing=True)
+                self.current.record()
+        return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        output = super().sample_tokens(grammar_output)
+        if (start := self.current) is not None:
+            self.current, end = None, torch.cuda.Event(enable_timing=True)
+            end.record()
+            if not start.query():
+                self.spans.append((start, end))
+        return output
+
+    def step_seconds(self) -> tuple[int, float | None]:
+        """How many steps were seen, and the time of one. With a delay it is None if the host was never far ahead."""
+        self.watched, starts = 0, self.starts[SETTLING_STEPS:]
+        if not self.delay:
+            return len(self.starts), (starts[-1] - starts[0]) / (len(starts) - 1) if len(starts) > 1 else None
+        torch.cuda.synchronize()
+        times = [start.elapsed_time(end) / 1e3 for start, end in self.spans]
+        return len(self.starts), statistics.median(times) if 2 * len(times) > len(self.starts) else None
+
+    def begin_profile(self) -> None:
+        self.kernel_profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self.kernel_profile.start()
+
+    def busiest_kernels(self) -> list[str]:
+        self.kernel_profile.stop()
+        events = sorted(self.kernel_profile.key_averages(), key=lambda event: -event.device_time_total)[:24]
+        return [f"{each.device_time_total / 1e3:8.2f} ms {each.count:6} calls  {each.key[:110]}" for each in events]
