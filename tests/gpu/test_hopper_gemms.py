@@ -7,9 +7,10 @@ import torch
 
 import mx_kernels as mx
 from fusion_passes import cli
-from mx_kernels.backends import Operands, Problem
+from mx_kernels.backends import Fused, Operands, Problem
 from mx_kernels.build import jit
 from mx_kernels.plan import dispatch, options, tuning
+from mx_kernels.spec.experts import Gating, activate
 from mx_kernels.spec.formats import FOLDED
 from tests.matrix import matrix
 
@@ -94,6 +95,51 @@ def test_a_small_weight_with_more_tiles_than_multiprocessors(backend, weights):
     for m in (3, 70):
         x = uneven(m, 1408)
         assert worst_row(linear(x, weight), x, values) < BOUND
+
+
+def run_tile(gemm, tile, x, weight, bias, width):
+    guarded = torch.full((len(x) + 16, width), torch.nan, device="cuda", dtype=x.dtype)
+    operands = *mx.quantize(x, "mxfp8", layout=FOLDED), FOLDED, weight.data, weight.scales, FOLDED, bias
+    gemm.run(tile, Operands(*operands, guarded[8:-8]))
+    assert guarded[:8].isnan().all() and guarded[-8:].isnan().all(), tile
+    return guarded[8:-8]
+
+
+@matrix(weights=WEIGHTS, k=[96, 256, 384, 1152, 4096 + 128])
+def test_small_tiles_that_are_stored_during_the_next(weights, k):
+    """Each block has several tiles, some of them halves, and a store may outlast the next tile's K."""
+    weight, values = weight_of(random(9000, k), weights)
+    gemm, bias = gemm_of("cutlass", weights, 9000, k), random(9000)
+    for m in (512, 600, 1000):
+        x = uneven(m, k)
+        for tile in gemm.candidates(m):
+            assert worst_row(run_tile(gemm, tile, x, weight, bias, 9000), x, values, bias) < BOUND, (m, tile)
+
+
+@pytest.mark.parametrize(
+    ("weights", "gating"),
+    [("mxfp8", Gating()), ("mxfp4", Gating()), ("mxfp4", Gating("silu", 7.0, 1.702, 1.0))]
+    + [("mxfp4", Gating(name)) for name in ("gelu", "gelu_tanh")],
+)
+@matrix(shape=[(128, 1376), (384, 96), (8960, 1152)], dtype=[torch.bfloat16, torch.float16])
+def test_a_small_gemm_with_the_activation_in_cutlass_epilogue(weights, gating, shape, dtype):
+    (n, k), backend = shape, dispatch.load_backend("hopper.cutlass")
+    weight, bias, problem = weight_of(random(n, k) / k**0.5, weights)[0], random(n), (weights, "mxfp8", n, k, FOLDED)
+    plain, fused = (
+        backend.Gemm(each, options.resolve(), weight.data.device)
+        for each in (Problem("sm_90", *problem, dtype), Fused("sm_90", *problem, dtype, gating=gating))
+    )
+    for m in (5, 600, 1000):
+        x = random(m, k, dtype=dtype)
+        for tile in fused.candidates(m):
+            rows, product = run_tile(plain, tile, x, weight, bias, n), run_tile(fused, tile, x, weight, bias, n // 2)
+            torch.testing.assert_close(product, activate(rows, gating), rtol=torch.finfo(dtype).eps, atol=1e-4)
+            ours, apart = mx.quantize(product, "mxfp8"), mx.act_mul_and_quant(rows, "mxfp8", **gating_of(gating))
+            assert all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in zip(ours, apart, strict=True))
+
+
+def gating_of(gating):
+    return dict(zip(("activation", "limit", "alpha", "beta"), gating[:4], strict=True))
 
 
 @matrix(backend=BACKENDS, layout=["row_major", "swizzle_128x4", "swizzle_8x4", "aiter_shuffle"], recipe=list(RECIPES))

@@ -13,6 +13,7 @@ from mx_kernels.backends.triton import launch
 from mx_kernels.build import jit
 from mx_kernels.ops import moe
 from mx_kernels.plan import options
+from tests.matrix import matrix
 from tests.moe.cases import (  # noqa: F401
     RECIPES,
     SMALL,
@@ -22,7 +23,7 @@ from tests.moe.cases import (  # noqa: F401
     check_each_gemm,
     recipes,
 )
-from tests.moe.test_families import Family
+from tests.moe.test_families import GATES, Family
 
 pytestmark = pytest.mark.gpu
 
@@ -92,18 +93,21 @@ def test_many_experts_in_graphs_that_replay_with_new_routing(monkeypatch, device
 
 
 @recipes("w8a8", "w4a8")
-def test_small_experts_at_both_ends_of_every_width(device, tiles_of, recipe):
-    """Down has the shortest K and many tiles a block, so the thread that draws them runs far ahead."""
+@pytest.mark.parametrize("inner", [64, 1152])
+def test_small_experts_at_both_ends_of_every_width(device, tiles_of, recipe, inner):
+    """A block has many tiles. With the shortest K the thread that draws them runs far ahead, and with a longer one
+    each is stored during the next.
+    """
     counts = torch.tensor([edge + more for edge in (8, 16, *range(0, 289, 32)) for more in (0, 1)], device=device)
-    checkpoint = Checkpoint.random(shape := Shape(len(counts), 1, 8192, 64), recipe, device)
+    checkpoint = Checkpoint.random(shape := Shape(len(counts), 1, 8192 if inner == 64 else 2048, inner), recipe, device)
     x, _, weights = random_tokens(int(counts.sum()), shape, device)
     ids = torch.repeat_interleave(counts)[torch.randperm(len(x)), None].int()
     check_each_gemm(checkpoint, checkpoint.prepare("cutlass"), "cutlass", x, ids, weights, tiles_of)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_small_layer_has_the_same_bits_with_the_activation_in_the_epilogue(device, dtype):
-    family = Family("oai", interleaved=True, device=device, sizes=(3, 160, 2048 + 32))
+@matrix(gate=[name for name in GATES if name != "relu2"], dtype=[torch.bfloat16, torch.float16])
+def test_a_small_layer_has_the_same_bits_with_the_activation_in_the_epilogue(device, gate, dtype):
+    family = Family(gate, interleaved=True, device=device, sizes=(3, 160, 2048 + 32))
     x, ids, weights = family.tokens(700)
     x, ids[300:] = x.to(dtype), 2
     x[5, 0] = torch.nan

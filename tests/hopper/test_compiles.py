@@ -3,6 +3,7 @@
 import ctypes
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from mx_kernels.backends.hopper.cutedsl import grouped as cutedsl_grouped
 from mx_kernels.backends.hopper.cutlass import grouped
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options
-from mx_kernels.spec.experts import SILU
+from mx_kernels.spec.experts import SILU, Gating
 from mx_kernels.spec.formats import FOLDED
 from tests.matrix import matrix
 from tests.moe.test_compiles import layer_of
@@ -34,12 +35,34 @@ def built(backend, weights, which, dtype=torch.bfloat16):
     return list(jit.ensure(builds[which] if isinstance(which, slice) else [builds[which]], options.resolve().cache_dir))
 
 
-@pytest.mark.parametrize("weights", ["mxfp8", "mxfp4"])
+@pytest.mark.parametrize("weights", ["mxfp8", "mxfp4", pytest.param("nvfp4", marks=pytest.mark.full)])
 def test_every_cutlass_variant_loads_and_spills_no_registers(weights):
+    wide, problem = (
+        layer_of("sm_90", weights, FOLDED, intermediate=4096),
+        ("sm_90", weights, "mxfp8", 4096, 4096, FOLDED),
+    )
+    builds = [*cutlass_sm90.builds(Problem(*problem)), *cutlass_sm90.builds(Fused(*problem, gating=Gating()))]
+    assert_no_spills([*builds, *grouped.builds(wide)])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "situ"])
+def test_no_gate_spills_registers(activation):
+    gating = Gating(activation, None if activation == "situ" else 7.0)
+    builds = grouped.builds(replace(layer_of("sm_90", "mxfp4", FOLDED, intermediate=4096), gating=gating))
+    for weights in ("mxfp8", "mxfp4", "nvfp4") if activation != "situ" else ():
+        builds += cutlass_sm90.builds(Fused("sm_90", weights, "mxfp8", 4096, 4096, FOLDED, gating=gating))
+    assert_no_spills(builds)
+
+
+def test_the_widest_nvfp4_tile_spills_no_registers():
+    builds = cutlass_sm90.builds(Problem("sm_90", "nvfp4", "mxfp8", 4096, 4096, FOLDED))
+    assert_no_spills([each for each in builds if "nvfp4" in each.name and "256" in each.name])
+
+
+def assert_no_spills(builds):
     """A spill needs a stack frame."""
-    wide = layer_of("sm_90", weights, FOLDED, intermediate=4096)
-    builds = [*cutlass_sm90.builds(Problem("sm_90", weights, "mxfp8", 4096, 4096, FOLDED)), *grouped.builds(wide)]
-    assert len(builds) == 10 + (weights == "mxfp4")
+    assert builds
     for path in jit.ensure(builds, options.resolve().cache_dir):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
         assert "arch = sm_90a" in usage and re.findall(r"Gemm.*\n.* STACK:(\d+)", usage) == ["0"], (path.name, usage)

@@ -34,6 +34,7 @@ _FIELDS = {
     "clusters": "int",  # in the grid
     "band": "int",  # token tiles that share a sweep of the weight's rows
     "streaming": "int",  # weights that are read just once leave L2 first
+    "settled": "int",  # the preceding kernel does not write the weight
     "out_dtype": "int",
     "n": "int",
     "k": "int",
@@ -41,7 +42,7 @@ _FIELDS = {
     "paired": "int",  # whether its rows are gate and up
     "pair": "int",  # blocks of a cluster that share their tokens by multicast: 1 or 2
     "split": "int",  # blocks of a cluster that share a tile's K; above 1, a cluster has one tile
-    "limit": "float",  # of SwiGLU, as are the next two
+    "limit": "float",  # of the gate, as are the next two
     "slope": "float",  # -alpha log2(e)
     "beta": "float",
 }

@@ -2,14 +2,14 @@
 
 import bisect
 import functools
-import math
+import itertools
 from dataclasses import dataclass
 
 import torch
 
 from mx_kernels.backends import DTYPE_CODES, Problem, Settings
 from mx_kernels.backends.experts import ELEMENTS, Call, Layer, Matrix, Scratch, most_tiles
-from mx_kernels.backends.hopper.cutlass import library
+from mx_kernels.backends.hopper.cutlass import gates, library
 from mx_kernels.backends.hopper.cutlass.library import Variant
 from mx_kernels.backends.hopper.cutlass.tiles import BAND
 from mx_kernels.backends.hopper.layout import BLOCK_ROWS, CHUNK
@@ -30,29 +30,30 @@ TILES = tuple(map(Tile, (16, 32, 64, 128, 192, 256)))
 
 def default(m: int, format: str) -> Tile:
     """Room to spare is nearly free. But in FP8 the widest tile has few stages, so it needs many tokens to pay."""
-    most = (12, 48, 74, 223) if format == "mxfp4" else (12, 32, 74, 1023)
+    most = (12, 48, 74, 223) if format.endswith("fp4") else (12, 32, 74, 1023)
     return TILES[1 + bisect.bisect_left(most, m)]
 
 
 def activates(problem: Problem) -> bool:
     """Whether gate_up's widest tile applies the activation. That wins only where it spares memory long rows."""
-    swiglu = isinstance(problem, Layer) and problem.gating.activation == "silu"
-    return swiglu and problem.weights == "mxfp4-experts" and problem.n >= 4096
+    gated = isinstance(problem, Layer) and problem.gating.gated
+    return gated and problem.weights == "mxfp4-experts" and problem.n >= 4096
+
+
+def _blocks(format: str, tile: Tile, k: int) -> int:
+    """Half a multiprocessor holds enough stages of some tiles. FP8 has nothing to decode, and gains only at short K."""
+    return 1 + (tile.tokens in (32, 64) if format.endswith("fp4") else tile.tokens == 32 and k <= 512)
 
 
 def _variants(problem: Problem, activate: bool) -> dict[tuple[Tile, bool], Variant]:
     """For each tile, gate_up's and down's. FP8 and MXFP8 experts have the same."""
     format = ELEMENTS[problem.weights.removesuffix("-experts")].name
-    shared = (32, 64) if format == "mxfp4" else (32,)  # half a multiprocessor holds enough stages of these
-    found = {
-        (tile, down): Variant(
-            format.title(), "ExpertTable", "Rows", max(CHUNK, tile.tokens), 1 + (tile.tokens in shared)
-        )
-        for tile in TILES
-        for down in (False, True)
-    }
-    if activate:
-        found[TILES[-1], False] = found[TILES[-1], False]._replace(output="GatedRows")
+    found = {}
+    for tile, down in itertools.product(TILES, (False, True)):
+        gating = problem.gating if isinstance(problem, Layer) and activate and not down and tile == TILES[-1] else None
+        k = problem.shape(down)[1] if isinstance(problem, Layer) else problem.k
+        output, tokens = f"RowStore<{gates.values(gating)}>", max(CHUNK, tile.tokens)
+        found[tile, down] = Variant(format.title(), "ExpertTable", output, tokens, _blocks(format, tile, k))
     return found
 
 
@@ -94,10 +95,10 @@ class Gemm(Pipeline):
         band = min(ceil_div(rows, tile.tokens * (layer.mapped or layer.experts)), BAND // tile.tokens)
         # Evicting weights first keeps the other operands in L2, but slows the writing of an output that cannot stay.
         streaming = not down or rows * n * layer.out_dtype.itemsize <= self.l2_bytes
-        grid = rows, n if variant.output == "Rows" else n // 2, min(kernel.capacities[0], count), band, streaming
+        activating = not down and tile in self.activating
+        grid = rows, n // 2 if activating else n, min(kernel.capacities[0], count), band, streaming, True
         weight = n, k, layer.scale_counts[down], gating.gated and not down
-        swiglu = gating.limit or math.inf, -gating.alpha * math.log2(math.e), gating.beta
-        return kernel, (*grid, DTYPE_CODES[layer.out_dtype], *weight, 1, 1, *swiglu)
+        return kernel, (*grid, DTYPE_CODES[layer.out_dtype], *weight, 1, 1, *gates.arguments(gating))
 
     def multiply(self, tile: Tile, down: bool, matrix: Matrix, scratch: Scratch, rows: int, out: int) -> None:
         (kernel, sizes), (weight, scales, bias) = self.bound(tile, down, rows), matrix

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import struct
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -29,7 +30,7 @@ class Variant(NamedTuple):
     def build(self) -> jit.Build:
         defines = {f"MX_{name.upper()}": value for name, value in self._asdict().items()}
         defines["MX_LAYOUT"] = layout.declarations()
-        name = f"cutlass-{self.format}-{self.output}-{self.tokens}x{self.blocks}".lower()
+        name = re.sub("[<>-]+", "-", f"cutlass-{self.format}-{self.output}-{self.tokens}x{self.blocks}").lower()
         return nvcc.build(name, _SOURCES / "library.cu", sorted(_SOURCES.glob("*.cuh")), defines)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mx_kernels.backends import Problem
+from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.hopper.layout import BLOCK_ROWS, RUN, TILE_K
 from mx_kernels.spec.formats import ceil_div
 
@@ -33,7 +33,7 @@ def candidates(problem: Problem, m: int, capacities: Sequence[int]) -> list[Tile
     return [
         tile
         for tile in tiles
-        if tile.tokens < m + 64
+        if (tile.tokens == TOKENS[-1] if isinstance(problem, Fused) else tile.tokens < m + 64)
         and tile.split <= ceil_div(problem.k, RUN)
         and (tile.split == 1 or tile.count(problem, m) <= capacities[tile.pair * tile.split - 1])
     ]
@@ -41,13 +41,14 @@ def candidates(problem: Problem, m: int, capacities: Sequence[int]) -> list[Tile
 
 def _cost(tile: Tile, problem: Problem, m: int, capacities: Sequence[int]) -> float:
     """Roughly microseconds. The constants are fitted to rank the candidates of a dozen shapes as an H100 does."""
-    fp4, size = problem.weights == "mxfp4", tile.pair * tile.split
+    fp4, size = problem.weights != "mxfp8", tile.pair * tile.split
     count, capacity = tile.count(problem, m), capacities[size - 1]
     weight_bytes, k_tiles = 8448 if fp4 else 16384, ceil_div(problem.k, TILE_K)
     multiply = max(0.16 + 0.0016 * tile.tokens, 0.0023 * tile.tokens) if fp4 else 0.046 + 0.0023 * tile.tokens
     from_l2 = (weight_bytes + TILE_K * tile.tokens / tile.pair) * min(count, capacity) * size / 12e6
     from_memory = problem.n / BLOCK_ROWS * k_tiles * weight_bytes / 3e6
-    rounds = ceil_div(count, capacity)
+    halved = tile.tokens == TOKENS[-1] and count > capacity and 0 < 2 * (count % capacity) <= capacity
+    rounds = ceil_div(count, capacity) - 0.35 * halved
     loop = rounds * ceil_div(k_tiles, tile.split) * _slower(multiply, from_l2)
     clusters = (tile.split > 1) + 0.21 * tile.split + 0.59 * tile.pair
     return _slower(loop, from_memory) + rounds * 0.0091 * tile.tokens + clusters

@@ -23,7 +23,7 @@ using Barrier = cutlass::arch::ClusterBarrier;
 using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
 using Hint = cute::TMA::CacheHintSm90;
 
-constexpr int kChunkBytes = kChunk * kTileN * 2;  // of one warpgroup's output
+constexpr int kChunkBytes = kChunk * kTileN * 2;  // of one warpgroup's total, and of a buffer for its output
 constexpr int kSegmentTiles = kSegment / kTileK;
 constexpr int kScaleThreads = 96;
 
@@ -33,9 +33,12 @@ constexpr int kGroups = kRows / kTileN, kConsumerWarps = 4 * kGroups;
 // The arguments, and what follows from them.
 struct Sizes : Arguments {
   int row_tiles, k_tiles, segments, token_tiles, row_groups;
+  int whole, tiles;    // of a dense output. Those from `whole` on are halves
+  int pace;            // steps of a spread store in each run
   int tail;            // stages before a tile's end at which the next is found
   unsigned per_split;  // 2^31 / split, rounded up, since a division would leave the uniform registers
   cutlass::FastDivmod band_tiles;
+  float per_limit, per_beta;
   float shrink, grow;  // powers of two: into units where any sum fits fp16, and out to those of the row scales
 };
 
@@ -115,6 +118,11 @@ CUTLASS_DEVICE float2 widened(uint32_t word) {
   return {__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000u)};
 }
 
+// Stores four 8 x 8 matrices. Each lane gives the place of one token's eight rows.
+CUTLASS_DEVICE void store_transposed(const uint32_t (&words)[4], uint4* place) {
+  cute::SM90_U16x8_STSM_T::copy(words[0], words[1], words[2], words[3], *reinterpret_cast<cute::uint128_t*>(place));
+}
+
 template <int Width>
 using MmaShape = cute::Shape<cute::Int<kTileN>, cute::Int<Width>, cute::Int<kTileK>>;
 
@@ -125,14 +133,15 @@ CUTLASS_DEVICE auto swizzled(void* data) {
                      tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, Shape<Int<Rows>, Int<kTileK>, Int<Slots>>{}));
 }
 
-// A tensor map over rows of 1- or 2-byte elements, whose boxes are 128 bytes wide and swizzled.
-inline bool describe(cute::TmaDescriptor& map, const void* data, unsigned element_bytes, uint64_t columns,
-                     uint64_t rows, uint64_t stride, unsigned box_rows) {
-  const cuuint64_t shape[] = {columns, rows}, strides[] = {stride * element_bytes};
-  const cuuint32_t box[] = {128 / element_bytes, box_rows}, steps[] = {1, 1};
-  const auto type = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+// Returns whether the driver took a tensor map. Its elements are of 1, 2 or 4 bytes, and `strides` are in bytes.
+template <int Rank>
+bool encode(cute::TmaDescriptor& map, const void* data, unsigned element_bytes, const cuuint64_t (&shape)[Rank],
+            const cuuint64_t (&strides)[Rank - 1], const cuuint32_t (&box)[Rank], CUtensorMapSwizzle swizzle) {
+  const cuuint32_t steps[] = {1, 1, 1};
+  const CUtensorMapDataType types[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                       CU_TENSOR_MAP_DATA_TYPE_UINT32};
   // CUTLASS's wrapper would look this up in the driver at every call.
-  static const auto encode = [] {
+  static const auto tiled = [] {
     void* function = nullptr;
 #if __CUDACC_VER_MAJOR__ > 12
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -141,9 +150,17 @@ inline bool describe(cute::TmaDescriptor& map, const void* data, unsigned elemen
 #endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  return encode && encode(&map, type, 2, const_cast<void*>(data), shape, strides, box, steps,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return tiled && tiled(&map, types[element_bytes / 2], Rank, const_cast<void*>(data), shape, strides, box, steps,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+// A tensor map over rows, whose boxes are 64 or 128 bytes wide and swizzled.
+inline bool describe(cute::TmaDescriptor& map, const void* data, unsigned element_bytes, uint64_t columns,
+                     uint64_t rows, uint64_t stride, unsigned box_columns, unsigned box_rows) {
+  const auto swizzle = box_columns * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  return encode<2>(map, data, element_bytes, {columns, rows}, {stride * element_bytes}, {box_columns, box_rows},
+                   swizzle);
 }
 
 }  // namespace mx

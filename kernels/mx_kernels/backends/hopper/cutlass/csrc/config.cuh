@@ -13,10 +13,20 @@ struct Config {
   using Output = Output_;
   static constexpr int kTokens = Tokens, kChunks = Tokens / kChunk;
 
-  // Up to this many tokens there are registers to sum a segment in float32.
-  static constexpr int kNarrow = Blocks == 1 ? 128 : 32;
-  // Where a run fits fp16 as it is, that saves a multiplication for every element.
-  static constexpr bool kRatiosShrink = Format::kRunFitsHalf && Tokens > kNarrow;
+  // Up to this many tokens a segment is summed in float32.
+  static constexpr int kNarrow = Blocks > 1 ? 32 : Format::kRunFitsHalf ? 64 : 128;
+  // Where a run fits fp16 as it is, the tensor cores sum it in that. It then needs half the registers and no
+  // conversion.
+  static constexpr bool kHalfRuns = Format::kRunFitsHalf && Tokens > kNarrow;
+  using Sum = std::conditional_t<kHalfRuns, cutlass::half_t, float>;
+
+  // A dense weight is not stored in pairs. A block takes a tile of the gate and one of up, and pairs them as it reads.
+  static constexpr bool kPairsRows = Output::Values::kColumns < kTileN && !Scheduler::kRagged;
+  // The chunks that are stored as a tile ends. The rest wait until the tensor cores work on the next.
+  static constexpr int kPrompt = Tokens < 128 ? kChunks : 2;
+  // With registers for a second total they go as many at a time, a run apart. Otherwise all go during the first run.
+  static constexpr bool kSpreads = kHalfRuns && kPrompt < kChunks;
+  static constexpr int kMaps = Scheduler::maps(Tokens);
 
   // Moves registers from the last warpgroup to the consumers.
   template <bool Consumer>
@@ -30,7 +40,8 @@ struct Config {
   }
 
   struct Params : Sizes {
-    cute::TmaDescriptor x_maps[Scheduler::kRagged ? kChunks : 1];  // if ragged, with boxes of one chunk, two, and so on
+    cute::TmaDescriptor x_maps[kMaps];  // one for each width of box
+    cute::TmaDescriptor paired_map;
     typename Output::Params output;
   };
 
@@ -54,7 +65,7 @@ struct Config {
   using State = cutlass::PipelineState<kStages>;
 
   struct Storage {
-    alignas(1024) uint8_t out[kGroups][kBuffers][kChunkBytes];
+    alignas(1024) uint4 out[kGroups][kBuffers][kChunkBytes / 16];
     alignas(1024) uint8_t x[kStages][Tokens * kTileK];
     alignas(1024) uint8_t weight[kStages][kGroups][Format::kTileBytes];
     Slot slots[kSlots];

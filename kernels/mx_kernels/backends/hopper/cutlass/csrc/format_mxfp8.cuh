@@ -11,8 +11,8 @@ struct Mxfp8 {
   static constexpr float kUnit = 1;             // what the tensor cores' 1 stands for
   static constexpr bool kRunFitsHalf = false, kInRegisters = false;
 
-  template <int Width>
-  using Atom = decltype(cute::GMMA::ss_op_selector<Element, Element, float, MmaShape<Width>>());
+  template <int Width, class Sum>
+  using Atom = decltype(cute::GMMA::ss_op_selector<Element, Element, Sum, MmaShape<Width>>());
 
   template <class T>
   struct Operand {

@@ -2,12 +2,12 @@
 //
 //   Format     how a stage of weights becomes wgmma's operand   format_*.cuh
 //   Scheduler  where a block's next tile comes from             scheduler_*.cuh
-//   Output     what becomes of the total                        output_*.cuh
+//   Output     what becomes of the total                        output_*.cuh, values.cuh
 #pragma once
 
 #include "config.cuh"
+#include "departure.cuh"
 #include "producer.cuh"
-#include "total.cuh"
 
 namespace mx {
 
@@ -27,17 +27,19 @@ struct Gemm {
     p.segments = cute::ceil_div(args.k, kSegment);
     p.token_tiles = cute::ceil_div(args.m, Tokens);
     p.row_groups = cute::ceil_div(args.n, kRows * args.pair);
-    p.tail = args.split == 1 && p.k_tiles > 4 ? 3 : 0;
+    p.pace = p.k_tiles < 8 && T::kSlots < 3 ? T::kChunks : 1;  // the scale threads need the slot back in time
+    Scheduler::template plan<T>(p);
+    p.per_limit = 1 / args.limit, p.per_beta = 1 / args.beta;
     p.band_tiles = cutlass::FastDivmod(args.band * p.row_groups);
     p.per_split = (1u << 31) / args.split + 1;
     const double largest_sum = 448. * Format::kMeanMagnitude * cute::round_up(args.k, kRun * kTileK);
     p.shrink = std::exp2(-std::ceil(std::log2(largest_sum / 32000.)));
     p.grow = Format::kUnit / p.shrink;
-    unsigned box = Scheduler::kRagged ? kChunk : Tokens / args.pair;
-    for (auto& map : p.x_maps) {
-      if (!describe(map, args.x, 1, args.k, args.m, args.k, box)) return false;
-      box += kChunk;
+    for (int index = 0; index < T::kMaps; ++index) {
+      const int box = Scheduler::box(Tokens, index) / args.pair;
+      if (!describe(p.x_maps[index], args.x, 1, args.k, args.m, args.k, kTileK, box)) return false;
     }
+    if (Source<T>::kByMap && !Source<T>::describe(p)) return false;
     return p.output.describe(args);
   }
 
@@ -53,7 +55,7 @@ struct Gemm {
 
     if (warp < kConsumerWarps) {
       T::template share_registers<true>();
-      consume(p, s, warp / 4, threadIdx.x % 128);
+      consume(p, s, warp, threadIdx.x % 128);
     } else {
       T::template share_registers<false>();
       if (warp > kConsumerWarps) {
@@ -66,6 +68,7 @@ struct Gemm {
 
   static CUTLASS_DEVICE void initialize(const Params& p, Storage& s) {
     for (const auto& map : p.x_maps) cute::prefetch_tma_descriptor(&map);
+    if constexpr (Source<T>::kByMap) cute::prefetch_tma_descriptor(&p.paired_map);
     p.output.prefetch();
     for (Barrier& sent : s.ring.sent) sent.init(1);
     for (int stage = 0; stage < T::kStages; ++stage) {
@@ -80,25 +83,23 @@ struct Gemm {
     cutlass::arch::fence_barrier_init();
   }
 
-  static CUTLASS_DEVICE void consume(const Params& p, Storage& s, int group, int thread) {
+  static CUTLASS_DEVICE void consume(const Params& p, Storage& s, int warp, int thread) {
     const Place place = Scheduler::place(p);
-    const int lane = thread % 32;
-    Mainloop<T> mainloop({s, group, thread, lane < place.pair ? place.rank - place.member + lane : -1});
+    const int group = warp / 4, lane = thread % 32;
+    Mainloop<T> mainloop({s, warp, group, thread, lane < place.pair ? place.rank - place.member + lane : -1});
+    Total<T> total{p, group, thread};
+    Departure<T> departure{p, s, total};
     Turn turn;
-    int buffer = 0;
 #pragma unroll 1
     for (int count = 0;; ++count, ++turn) {
       const int size = Scheduler::template size<T>(p, s.ring, count);
+      // A store that is not spread is long, so only the widest instructions have a copy of it.
+      const bool overlaps = T::kSpreads ? size > 0 : size > Scheduler::narrower(Tokens, Tokens) && p.k_tiles >= kRun;
+      if (!overlaps) departure.steps(total, T::kChunks);
       if (size == 0) break;
-      Total<T> total{p, group, thread};
-      accumulate<Tokens>(s, place, size, mainloop, turn, total);
-      const uint32_t owned = Scheduler::complete(p, s, size, total);
-      if (p.out_dtype == kBfloat16) {
-        Output::template store<__nv_bfloat162>(p, s, s.slots[turn.index()], total, owned, buffer);
-      } else {
-        Output::template store<__half2>(p, s, s.slots[turn.index()], total, owned, buffer);
-      }
-      s.scales_empty[turn.index()].arrive();
+      accumulate<Tokens>(s, place, size, mainloop, turn, total, departure);
+      if constexpr (T::kSpreads) departure.steps(total, T::kChunks);
+      departure.begin(total, Scheduler::complete(p, s, size, total), turn.index());
     }
     Output::finish(thread);
   }
@@ -106,15 +107,18 @@ struct Gemm {
   // Sums a tile with the narrowest instructions that cover its tokens. The last segment's slot stays in use.
   template <int Width>
   static CUTLASS_DEVICE void accumulate(Storage& s, const Place& place, int size, Mainloop<T>& mainloop, Turn& turn,
-                                        Total<T>& total) {
-    constexpr int kNarrower = Width > kChunk ? Width - kChunk : Tokens <= 64 ? Width / 2 : 0;
-    if constexpr (Scheduler::kRagged && kNarrower >= 8) {
-      if (size <= kNarrower) return accumulate<kNarrower>(s, place, size, mainloop, turn, total);
+                                        Total<T>& total, Departure<T>& departure) {
+    if constexpr (constexpr int kNarrower = Scheduler::narrower(Tokens, Width); kNarrower > 0) {
+      if (size <= kNarrower) return accumulate<kNarrower>(s, place, size, mainloop, turn, total, departure);
     }
+    constexpr bool kShared = Width == Tokens && T::kPrompt < T::kChunks && !T::kSpreads;
+    if constexpr (!kShared) total.clear();
 #pragma unroll 1
     for (int k_tile = place.begin;; ++turn) {
       const int end = min(place.end, (k_tile | (kSegmentTiles - 1)) + 1), slot = turn.index();
-      total.template add_segment<Width>(mainloop, end - k_tile, s.slots[slot], s.scales_full[slot], turn.phase());
+      total.template add_segment<Width>(mainloop, end - k_tile, s.slots[slot], s.scales_full[slot], turn.phase(), [&] {
+        if constexpr (kShared || T::kSpreads) departure.steps(total, T::kSpreads ? total.p.pace : 1);
+      });
       if ((k_tile = end) == place.end) break;
       s.scales_empty[slot].arrive();
     }

@@ -3,8 +3,9 @@
 
 #include "format_mxfp4.cuh"
 #include "format_mxfp8.cuh"
+#include "format_nvfp4.cuh"
 #include "gemm.cuh"
-#include "output_gated.cuh"
+#include "output_rows.cuh"
 #include "output_tiles.cuh"
 #include "scheduler_dense.cuh"
 #include "scheduler_experts.cuh"

@@ -11,7 +11,7 @@ struct Stages {
   using State = typename T::State;
 
   typename T::Storage& s;
-  const int group, thread;
+  const int warp, group, thread;
   const int partner;  // the block whose `empty` barriers this lane signals, or -1
   State state = {};
 
@@ -23,8 +23,6 @@ struct Stages {
 
   CUTLASS_DEVICE void await(const State& at) const { s.full[at.index()].wait(at.phase()); }
 
-  CUTLASS_DEVICE const uint8_t* weight(const State& at) const { return s.weight[at.index()][group]; }
-
   CUTLASS_DEVICE void release(const State& at) const {
     if constexpr (T::Format::kInRegisters) __syncwarp();  // one lane releases what all have read
     if (partner >= 0) s.empty[at.index()].arrive(partner, true);
@@ -35,7 +33,7 @@ template <class T>
 struct Mainloop {
   static_assert(kRun == 2 && kGroups == 2);
   template <int Width>
-  using Mma = decltype(cute::make_tiled_mma(typename T::Format::template Atom<Width>{}));
+  using Mma = decltype(cute::make_tiled_mma(typename T::Format::template Atom<Width, typename T::Sum>{}));
   using State = typename T::State;
 
   Stages<T> stages;
@@ -99,12 +97,12 @@ struct Mainloop {
       issue<1, Width>(acc, last);
     }
     pass_turn();
+    meanwhile();
     if constexpr (Tiles > 1) {
       warpgroup_wait<1>();
       stages.release(first);
       if (more) prepare();
     }
-    meanwhile();
     warpgroup_wait<0>();
     warpgroup_fence_operand(acc);
     stages.release(last);

@@ -1,16 +1,20 @@
 // Stores a tile where it belongs in a dense output, by TMA.
 #pragma once
 
-#include "total.cuh"
+#include "values.cuh"
 
 namespace mx {
 
+template <class Values_>
 struct TileStore {
+  using Values = Values_;
+
   struct Params {
     cute::TmaDescriptor map;
 
     bool describe(const Arguments& args) {
-      return mx::describe(map, args.out, 2, args.n, args.m, args.out_stride, kChunk);
+      const int columns = args.n / kBatch<Values>;
+      return mx::describe(map, args.out, 2, columns, args.m, args.out_stride, Values::kColumns, kChunk);
     }
     CUTLASS_DEVICE void prefetch() const { cute::prefetch_tma_descriptor(&map); }
   };
@@ -33,25 +37,31 @@ struct TileStore {
 
   static CUTLASS_DEVICE Token token(const Sizes&, int) { return {}; }
 
-  // Transposes the `owned` chunks through a ring of swizzled buffers, of which `next` is the next.
-  template <class Pair, class T>
+  // Transposes the `owned` chunks from `Begin` to `End` through a ring of buffers, of which `next` is the next.
+  template <class Pair, int Begin, int End, class T>
   static CUTLASS_DEVICE void store(const typename T::Params& p, typename T::Storage& s, const typename T::Slot& slot,
                                    const Total<T>& total, uint32_t owned, int& next) {
-    const int first_token = slot.first_token, first_row = slot.first_row + kTileN * total.group;
     const float2 rows[] = {total.row(slot, 0), total.row(slot, 1)};
+    const int first_token = slot.first_token + total.first * kChunk;
+    const int column = (slot.first_row / unsigned(kTileN) + total.group) * Values::kColumns;
 #pragma unroll
-    for (int chunk = 0; chunk < T::kChunks; ++chunk) {
-      if (!(owned >> chunk & 1)) continue;
-      uint8_t* buffer = s.out[total.group][next];
-      total.template stage<Pair>(chunk, slot, rows, buffer);
+    for (int chunk = Begin; chunk < End; chunk += kBatch<Values>) {
+      if (!(owned >> chunk & (1 << kBatch<Values>)-1)) continue;
+      uint4* buffer = s.out[total.group][next];
+      stage_batch<Values, Pair>(total, chunk, slot, rows, buffer);
       cute::tma_store_fence();
       if (total.thread == 0) cute::tma_store_wait<T::kBuffers - 2>();  // the next is free once all pass the barrier
       cutlass::arch::NamedBarrier::sync(128, total.group);
       if (total.thread == 0) {
-        cute::SM90_TMA_STORE_2D::copy(&p.output.map, buffer, first_row, first_token + chunk * kChunk);
+#pragma unroll
+        for (int part = 0; part < kBatch<Values>; ++part) {
+          if (kBatch<Values> > 1 && !(owned >> chunk + part & 1)) continue;
+          cute::SM90_TMA_STORE_2D::copy(&p.output.map, buffer + part * Values::place(kChunk, 0), column,
+                                        first_token + (chunk + part) * kChunk);
+        }
         cute::tma_store_arrive();
       }
-      next = (next + 1) % T::kBuffers;
+      next = next + 1 < T::kBuffers ? next + 1 : 0;
     }
   }
 

@@ -9,40 +9,54 @@ namespace mx {
 template <class T>
 struct Source {
   static constexpr int kBytes = T::Format::kTileBytes;
-  const uint8_t* weight;  // the first warpgroup's next tile
-  int last_group;         // past N the last rows are read again, and nothing is stored
-  int first, chunks;
+  // The tensor cores read FP8 where it lies, so the copy must pair it. A line of the map is eight rows of a tile.
+  static constexpr bool kByMap = T::kPairsRows && !T::Format::kInRegisters;
+  unsigned tile, second;  // the next, and how far on the second warpgroup's is
+  int first, map;         // -1 once no tiles are left
   bool streaming;
 
-  CUTLASS_DEVICE Source(const Sizes& p, const Work& work, int k_tile)
-      : first(work.first),
-        chunks(T::Scheduler::kRagged || work.size == 0 ? unsigned(work.size + kChunk - 1) / kChunk : T::kChunks),
-        streaming(p.streaming && work.sole) {
-    const int row_tile = min(int(unsigned(work.first_row) / kTileN), p.row_tiles - 1);
-    weight = p.weight + (int64_t(work.expert * p.row_tiles + row_tile) * p.k_tiles + k_tile) * kBytes;
-    last_group = p.row_tiles - 1 - row_tile;
+  static bool describe(typename T::Params& p) {
+    const cuuint64_t half = cuuint64_t(p.row_tiles / 2) * p.k_tiles;
+    return encode<3>(p.paired_map, p.weight, 4, {256, 2, 8 * half}, {half * kBytes, 1024}, {256, 2, 8},
+                     CU_TENSOR_MAP_SWIZZLE_NONE);
   }
 
+  // Past N the last rows are read again, and nothing is stored.
+  CUTLASS_DEVICE Source(const Sizes& p, const Work& work, int k_tile)
+      : first(work.first),
+        map(work.size ? T::Scheduler::map(T::kTokens, work.size) : -1),
+        streaming(p.streaming && work.sole) {
+    const unsigned count = p.row_tiles >> T::kPairsRows;
+    const unsigned row_tile = min(unsigned(work.first_row) / kTileN >> T::kPairsRows, count - 1);
+    tile = (work.expert * count + row_tile) * p.k_tiles + k_tile;
+    second = T::kPairsRows ? count * p.k_tiles : row_tile + 1 < count ? p.k_tiles : 0;
+  }
+
+  CUTLASS_DEVICE int tokens() const { return T::kMaps > 1 ? T::Scheduler::box(T::kTokens, map) : T::kTokens; }
+
   // Begins to fill a stage, which the caller completes with the activation.
-  CUTLASS_DEVICE void load_weights(const Sizes& p, typename T::Storage& s, int stage) {
-    const int tokens = T::Scheduler::kRagged ? chunks * kChunk : T::kTokens;
-    s.full[stage].arrive_and_expect_tx(kGroups * kBytes + tokens * kTileK);
+  CUTLASS_DEVICE void load_weights(const typename T::Params& p, typename T::Storage& s, int stage) {
+    const auto hint = uint64_t(streaming ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+    s.full[stage].arrive_and_expect_tx(kGroups * kBytes + tokens() * kTileK);
+    if constexpr (kByMap) {
+      cute::SM90_TMA_LOAD_3D::copy(&p.paired_map, raw(s.full[stage]), hint, s.weight[stage], 0, 0, 8 * tile);
+    } else {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      asm volatile(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
-          "%4;" ::"r"(cute::cast_smem_ptr_to_uint(s.weight[stage][group])),
-          "l"(weight + unsigned((group ? min(group, last_group) : 0) * p.k_tiles * kBytes)), "n"(kBytes),
-          "r"(cute::cast_smem_ptr_to_uint(&s.full[stage])),
-          "l"(uint64_t(streaming ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL))
-          : "memory");
+      for (int group = 0; group < kGroups; ++group) {
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+            "%4;" ::"r"(cute::cast_smem_ptr_to_uint(s.weight[stage][group])),
+            "l"(p.weight + uint64_t(tile + group * second) * kBytes), "n"(kBytes),
+            "r"(cute::cast_smem_ptr_to_uint(&s.full[stage])), "l"(hint)
+            : "memory");
+      }
     }
   }
 
-  CUTLASS_DEVICE void advance() { weight += kBytes; }
+  CUTLASS_DEVICE void advance() { ++tile; }
 };
 
-// Run by one thread. Weights never depend on the preceding kernel, so they fill the pipeline before it has ended.
+// Run by one thread. Weights that do not depend on the preceding kernel fill the pipeline before it has ended.
 template <class T>
 CUTLASS_DEVICE void copy_operands(const typename T::Params& p, typename T::Storage& s) {
   using Scheduler = typename T::Scheduler;
@@ -50,7 +64,7 @@ CUTLASS_DEVICE void copy_operands(const typename T::Params& p, typename T::Stora
   int ticket;
   s.ring.send(0, Scheduler::template first<T>(p, s.scheduler, ticket));
   Source<T> source(p, s.ring.works[0], place.begin);
-  const int early = source.chunks > 0 && Scheduler::starts_early(p) ? min(T::kStages, place.end - place.begin) : 0;
+  const int early = source.map >= 0 && Scheduler::starts_early(p) ? min(T::kStages, place.end - place.begin) : 0;
 #pragma unroll 1
   for (int stage = 0; stage < early; ++stage, source.advance()) source.load_weights(p, s, stage);
   cutlass::arch::wait_on_dependent_grids();
@@ -64,7 +78,7 @@ CUTLASS_DEVICE void copy_operands(const typename T::Params& p, typename T::Stora
   for (;; leg += p.tail > 0 ? 1 : 2) {
     const int middle = place.end - p.tail, begin = leg % 2 ? middle : place.begin, end = leg % 2 ? place.end : middle;
     source = Source<T>(p, s.ring.receive(leg / 2), begin);
-    if (source.chunks == 0) break;
+    if (source.map < 0) break;
 #pragma unroll 1
     for (int k_tile = begin; k_tile < end; ++k_tile, ++state, source.advance()) {
       const int stage = state.index();
@@ -73,11 +87,11 @@ CUTLASS_DEVICE void copy_operands(const typename T::Params& p, typename T::Stora
         source.load_weights(p, s, stage);
       }
       // The box may run on into other experts' rows. Each token has its own accumulators, and theirs are not stored.
-      const auto* map = &p.x_maps[Scheduler::kRagged ? source.chunks - 1 : 0];
+      const auto* map = &p.x_maps[T::kMaps > 1 ? source.map : 0];
       if (place.pair == 1) {
         cute::SM90_TMA_LOAD_2D::copy(map, raw(s.full[stage]), hint, s.x[stage], k_tile * kTileK, source.first);
       } else {
-        const int offset = place.member * (T::kTokens / 2);
+        const int offset = place.member * (source.tokens() >> 1);
         cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, raw(s.full[stage]), 3 << 2 * place.part, hint,
                                                s.x[stage] + offset * kTileK, k_tile * kTileK, source.first + offset);
       }
@@ -148,9 +162,12 @@ CUTLASS_DEVICE void prepare_scales(const Sizes& p, typename T::Storage& s, int t
     // Where one pass takes all the tokens, their loads join the rows'. Otherwise there are not the registers.
     constexpr bool kOnePass = kShare * kTeam >= T::kTokens;
     if constexpr (!kOnePass) store_rows();
+    // A thread's tokens are then adjacent, so that the first pass brings those of the others to L1.
+    const int span = kOnePass ? 1 : unsigned(work.size + kShare * kTeam - 1) / (kShare * kTeam) * kShare;
+    constexpr int kStep = kOnePass ? kTeam : 1;
 #pragma unroll 1
-    for (int first = member; first - member < (kOnePass ? 1 : work.size); first += kShare * kTeam) {
-      const auto row = [&](int share) { return work.first + min(first + share * kTeam, work.size - 1); };
+    for (int first = member * span, left = span; left > 0; first += kShare, left -= kShare) {
+      const auto row = [&](int share) { return work.first + min(first + share * kStep, work.size - 1); };
       const auto scale = [&](int share, int at) { return __ldca(p.x_scales + int64_t(row(share)) * p.segments + at); };
       float own[kShare], largest[kShare];
       typename T::Output::Token tokens[kShare];
@@ -168,11 +185,11 @@ CUTLASS_DEVICE void prepare_scales(const Sizes& p, typename T::Storage& s, int t
       }
       if constexpr (kOnePass) store_rows();
 #pragma unroll
-      for (int share = 0, token = first; share < kShare; ++share, token += kTeam) {
+      for (int share = 0, token = first; share < kShare; ++share, token += kStep) {
         if (token >= T::kTokens) break;
         // Plain FP8 has one scale a row. It is no power of two, so a division might not give 1.
         const float ratio = own[share] == largest[share] ? 1.f : __fdividef(own[share], largest[share]);
-        slot.ratio[token_slot(token)] = __float2half_rn(ratio * (T::kRatiosShrink ? p.shrink : 1.f));
+        slot.ratio[token_slot(token)] = __float2half_rn(ratio * (T::kHalfRuns ? p.shrink : 1.f));
         slot.largest[token_slot(token)] = tokens[share].store(slot, token, token < work.size, largest[share]);
       }
     }

@@ -9,6 +9,22 @@ struct DenseOrder {
   static constexpr bool kRagged = false;
   static constexpr int scale_teams(int) { return 1; }
 
+  // The next width of instruction under `width`, or 0. The widest tile has a half.
+  static constexpr CUTLASS_HOST_DEVICE int narrower(int, int width) { return width == 256 ? 128 : 0; }
+
+  // A tile's tokens are copied in the box of the narrowest instruction that covers them.
+  static constexpr int maps(int tokens) { return 1 + (narrower(tokens, tokens) > 0); }
+  static CUTLASS_DEVICE int map(int tokens, int size) { return tokens == 256 && size <= 128; }
+  static CUTLASS_HOST_DEVICE int box(int tokens, int map) { return tokens >> map; }
+
+  // A last round that would leave half the blocks idle is cut into halves.
+  template <class T>
+  static void plan(Sizes& p) {
+    const int count = p.token_tiles * p.row_groups, last = count % p.clusters;
+    const int cut = T::kMaps > 1 && 2 * last <= p.clusters ? last : 0;
+    p.whole = count - cut, p.tiles = count + cut, p.tail = 0;
+  }
+
   struct Shared {
     TransactionBarrier summed;
     Barrier drained;
@@ -35,12 +51,13 @@ struct DenseOrder {
     cute::cluster_wait();
   }
 
-  static CUTLASS_DEVICE bool starts_early(const Sizes&) { return true; }
+  static CUTLASS_DEVICE bool starts_early(const Sizes& p) { return p.settled; }
 
-  // The tokens that the consumers multiply in tile number `count`, or 0. The ring's would leave the uniform registers.
+  // The tokens of tile number `count`, or 0. With one width any number will do, and this one stays uniform.
   template <class T>
-  static CUTLASS_DEVICE int size(const Sizes& p, const typename T::Ring&, int count) {
-    return int(cute::cluster_id_in_grid().x) + count * p.clusters < p.token_tiles * p.row_groups ? T::kTokens : 0;
+  static CUTLASS_DEVICE int size(const Sizes& p, const typename T::Ring& ring, int count) {
+    if constexpr (T::kMaps > 1) return __shfl_sync(~0u, ring.receive(count).size, 0);
+    return int(cute::cluster_id_in_grid().x) + count * p.clusters < p.tiles ? T::kTokens : 0;
   }
 
   // A block's first tile. `ticket` is the scheduler's own, and is here the index of the latest.
@@ -56,10 +73,12 @@ struct DenseOrder {
 
   template <class T>
   static CUTLASS_DEVICE Work at(const Sizes& p, int index) {
-    if (index >= p.token_tiles * p.row_groups) return {};
-    const BandOrder order(p, index, p.token_tiles);
-    const int first = order.token_tile * T::kTokens, row_group = order.row_group * p.pair + place(p).member;
-    return {0, first, min(T::kTokens, p.m - first), row_group * kRows, p.token_tiles == 1};
+    if (index >= p.tiles) return {};
+    const int past = index - p.whole, cut = T::kMaps > 1 && past >= 0;
+    const BandOrder order(p, cut ? p.whole + (past >> 1) : index, p.token_tiles);
+    const int first = order.token_tile * T::kTokens + (cut & past) * (T::kTokens / 2);
+    const int row_group = order.row_group * p.pair + place(p).member;
+    return {0, first, max(0, min(T::kTokens >> cut, p.m - first)), row_group * kRows, p.token_tiles == 1 && !cut};
   }
 
   // A bit for each chunk that a block finishes: every `split`th one.
@@ -74,8 +93,9 @@ struct DenseOrder {
   // Returns the chunks that this block stores. If K is split, each is first sent to its owner, into the drained
   // pipeline's memory, and owners add the parts in the order of K.
   template <class T>
-  static CUTLASS_DEVICE uint32_t complete(const Sizes& p, typename T::Storage& s, int, Total<T>& total) {
-    if (p.split == 1) return ~0u;
+  static CUTLASS_DEVICE uint32_t complete(const Sizes& p, typename T::Storage& s, int size, Total<T>& total) {
+    const uint32_t real = (1u << box(T::kTokens, map(T::kTokens, size)) / kChunk) - 1;
+    if (p.split == 1) return real;
     const Place place = DenseOrder::place(p);
     constexpr int kThreads = 128 * kGroups;
     const uint32_t owned = owned_chunks<T>(p, place);
@@ -117,7 +137,7 @@ struct DenseOrder {
         }
       }
     }
-    return owned;
+    return owned & real;
   }
 };
 

@@ -14,6 +14,23 @@ struct ExpertTable {
   // A short K would leave one team no time to reach global memory. The widest tile gives a slot's room to a stage.
   static constexpr int scale_teams(int tokens) { return tokens < 256 ? 3 : 2; }
 
+  // The next width of instruction under `width`, or 0.
+  static constexpr CUTLASS_HOST_DEVICE int narrower(int tokens, int width) {
+    return width > kChunk ? width - kChunk : tokens <= 64 && width > 8 ? width / 2 : 0;
+  }
+
+  // A tile's tokens are copied in the box of the narrowest instruction that covers them.
+  static constexpr int maps(int tokens) { return tokens / kChunk + (tokens <= 64 ? 2 : 0); }
+  static CUTLASS_DEVICE int map(int tokens, int size) {
+    return unsigned(size - 1) / kChunk + (tokens <= 64 ? (size > 8) + (size > 16) : 0);
+  }
+  static CUTLASS_HOST_DEVICE int box(int tokens, int map) { return tokens <= 64 ? 8 << map : (map + 1) * kChunk; }
+
+  template <class T>
+  static void plan(Sizes& p) {
+    p.tail = p.k_tiles > 4 ? 3 : 0;
+  }
+
   struct Shared {
     int listed, tiles;  // token tiles in the table, and tiles of the output
     int first_drawn, last_ticket;

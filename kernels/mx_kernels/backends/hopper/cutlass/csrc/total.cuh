@@ -1,7 +1,7 @@
-// A consumer thread's running total over K, and its way to shared memory in the output's type.
+// A consumer thread's running total over K, and its rounding to the output's type.
 //
 // Hopper's FP8 accumulator truncates each product to 13 bits below the largest value so far. After a large activation
-// the small ones are lost, so it starts again with every run. A second float32 accumulator would not fit beside a
+// the small ones are lost, so it starts again with every run. A float32 total would not fit beside a
 // 256-token tile, so the running total is fp16, which rounds to nearest, in units that rule out overflow.
 #pragma once
 
@@ -18,17 +18,17 @@ struct Total {
   const Sizes& p;
   const int group, thread;
   __half2 pairs[T::kChunks * kChunkPairs] = {};
+  int first = 0;  // the chunk that they begin with
 
   // Adds the next `k_tiles` of one segment, for `Width` tokens. Its scales are in `slot` once `ready` ends `phase`.
-  template <int Width>
-  CUTLASS_DEVICE void add_segment(Mainloop<T>& mainloop, int k_tiles, const Slot& slot, Barrier& ready, int phase) {
-    constexpr bool kInFloat = Width <= T::kNarrow && !T::kRatiosShrink;
-    auto acc = cute::make_tensor<float>(cute::Int<Width / 2>{});
+  // `vacate` is called while the tensor cores work on a whole run, to store some of the tile before.
+  template <int Width, class Vacate>
+  CUTLASS_DEVICE void add_segment(Mainloop<T>& mainloop, int k_tiles, const Slot& slot, Barrier& ready, int phase,
+                                  Vacate vacate) {
+    constexpr bool kInFloat = Width <= T::kNarrow && !T::kHalfRuns;
+    auto acc = cute::make_tensor<typename T::Sum>(cute::Int<Width / 2>{});
     [[maybe_unused]] float sums[Width / 2] = {};
     int left = k_tiles;
-    const auto await_scales = [&] {
-      if (!kInFloat && left == k_tiles) ready.wait(phase);
-    };
     const auto keep = [&] {
       if constexpr (kInFloat) {
 #pragma unroll
@@ -40,11 +40,16 @@ struct Total {
     mainloop.prepare();
 #pragma unroll 1
     for (; left >= kRun; left -= kRun) {
-      mainloop.template multiply<Width, kRun>(acc, left > kRun, await_scales);
+      mainloop.template multiply<Width, kRun>(acc, left > kRun, [&] {
+        if (T::kSpreads || left == k_tiles) vacate();
+        if (!kInFloat && left == k_tiles) ready.wait(phase);
+      });
       keep();
     }
     if (left > 0) {
-      mainloop.template multiply<Width, 1>(acc, false, await_scales);
+      mainloop.template multiply<Width, 1>(acc, false, [&] {
+        if constexpr (!kInFloat) ready.wait(phase);
+      });
       keep();
     }
     if constexpr (kInFloat) {
@@ -55,14 +60,18 @@ struct Total {
 
   template <int Width, class Sums>
   CUTLASS_DEVICE void add(const Sums& sums, const Slot& slot) {
-    const float shrink = T::kRatiosShrink ? 1.f : p.shrink;
 #pragma unroll
     for (int chunk = 0; chunk * kChunk < Width; ++chunk) {
       const uint4 ratios = reinterpret_cast<const uint4*>(slot.ratio)[4 * chunk + thread % 4];
 #pragma unroll
       for (int inside = 0; inside < kChunkPairs && 4 * inside < Width; ++inside) {
         const int pair = chunk * kChunkPairs + inside;
-        const __half2 product = __floats2half2_rn(sums[2 * pair] * shrink, sums[2 * pair + 1] * shrink);
+        __half2 product;
+        if constexpr (T::kHalfRuns) {
+          product = reinterpret_cast<const __half2&>(cute::recast<uint32_t>(sums)(pair));
+        } else {
+          product = __floats2half2_rn(sums[2 * pair] * p.shrink, sums[2 * pair + 1] * p.shrink);
+        }
         pairs[pair] = __hfma2(product, reinterpret_cast<const __half2*>(&ratios)[inside / 2], pairs[pair]);
       }
     }
@@ -74,24 +83,31 @@ struct Total {
     return {stored.x * p.grow, stored.y};
   }
 
-  // Scales a chunk, and writes it to `buffer` in the output's type: a swizzled 128-byte line a token.
+  // Half a chunk in the output's type. Word `2 * octet + row` has two tokens of one of the `rows`.
   template <class Pair>
-  CUTLASS_DEVICE void stage(int chunk, const Slot& slot, const float2 (&rows)[2], uint8_t* buffer) const {
-    const int warp = thread / 32, lane = thread % 32;
-    const int offset = (lane / 16 * 8 + lane % 8) * 128 + ((2 * warp + lane / 8 % 2) ^ lane % 8) * 16;
+  CUTLASS_DEVICE void round(int chunk, int half, const Slot& slot, const float2 (&rows)[2],
+                            uint32_t (&words)[4]) const {
+    const float4 largest = reinterpret_cast<const float4*>(slot.largest)[8 * (first + chunk) + thread % 4 * 2 + half];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float4 largest = reinterpret_cast<const float4*>(slot.largest)[8 * chunk + lane % 4 * 2 + half];
-      uint32_t packed[4];
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        const float2 sum = __half22float2(pairs[chunk * kChunkPairs + 4 * half + index]), row = rows[index % 2];
-        packed[index] = narrowed<Pair>({fmaf(sum.x * row.x, (&largest.x)[index / 2 * 2], row.y),
-                                        fmaf(sum.y * row.x, (&largest.x)[index / 2 * 2 + 1], row.y)});
-      }
-      cute::SM90_U16x8_STSM_T::copy(packed[0], packed[1], packed[2], packed[3],
-                                    *reinterpret_cast<cute::uint128_t*>(buffer + 2048 * half + offset));
+    for (int index = 0; index < 4; ++index) {
+      const float2 sum = __half22float2(pairs[chunk * kChunkPairs + 4 * half + index]), row = rows[index % 2];
+      words[index] = narrowed<Pair>({fmaf(sum.x * row.x, (&largest.x)[index / 2 * 2], row.y),
+                                     fmaf(sum.y * row.x, (&largest.x)[index / 2 * 2 + 1], row.y)});
     }
+  }
+
+  // Takes what follows the first `Chunks` of a total, which may be this one.
+  template <int Chunks>
+  CUTLASS_DEVICE void take_rest(const Total& from, int end) {
+#pragma unroll
+    for (int pair = 0; pair < (end - Chunks) * kChunkPairs; ++pair)
+      pairs[pair] = from.pairs[pair + Chunks * kChunkPairs];
+    first = from.first + Chunks;
+  }
+
+  CUTLASS_DEVICE void clear() {
+#pragma unroll
+    for (__half2& pair : pairs) pair = {};
   }
 };
 
