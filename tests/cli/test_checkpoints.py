@@ -128,6 +128,8 @@ def test_modelopts_file_beside_the_config(run, added, tmp_path):
         (WEIGHT_ONLY, ["--activations", "mxfp8"], {"mxfp4": 3}, "for mxfp4 weights"),
         (WEIGHT_ONLY, ["--unmerged"], {"mxfp4": 3}, "for mxfp4 weights"),
         ({"quant_method": "awq"}, [], {}, "nothing to build"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, [], {"nvfp4": 3}, "for nvfp4 weights"),
+        (None, ["--weights", "nvfp4"], {"nvfp4": 3}, "for nvfp4 weights"),
         (None, [], {"mxfp8": 3, "mxfp4": 3}, "mxfp8 and mxfp4"),
     ],
 )
@@ -139,6 +141,8 @@ def test_warmup_builds_for_the_layers_that_are_ours(run, added, scheme, flags, f
 def test_tune_measures_the_layers_that_are_ours(run, gpu, tmp_path):
     run("tune", NO_DOWN, "--m", 8, "--output", table := tmp_path / "table.json")
     assert set(tuning.read(table).entries) == {("mxfp4", 192, 64), ("mxfp4", 64, 64)}
+    run("tune", NO_DOWN, "--weights", "nvfp4", "--m", 8, "--output", table)
+    assert Counter(weights for weights, *_ in tuning.read(table).entries) == {"mxfp4": 2, "nvfp4": 3}
     assert "no dense MX layer of ours to tune; its experts are tuned by" in run("tune", GPT_OSS, status=1)
 
 

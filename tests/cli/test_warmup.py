@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mx_kernels as mx
 from fusion_passes.cli import experts, main, projections
-from mx_kernels import ops
 from mx_kernels.backends import cpu
 from mx_kernels.backends.hopper.cutlass import library
 from mx_kernels.backends.triton import gemm, launch, producers
@@ -45,7 +44,7 @@ class AsOnAGpu(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "mx_kernels" and "quant" in operator.__name__:
             with mock.patch.object(torch.Tensor, "is_cuda", True):
-                getattr(ops.dense, f"_{operator.__name__.partition('.')[0]}")(*args)
+                operator.body(*args)
         return operator(*args, **kwargs or {})
 
 
@@ -72,6 +71,7 @@ def built(monkeypatch):
         ("llama", "sm_90", "mxfp4", "mxfp8", "bfloat16"),
         ("gemma", "sm_90", "mxfp4", "mxfp4", "float16"),
         ("qwen3", "sm_89", "mxfp8", "mxfp8", "bfloat16"),
+        ("llama", "sm_89", "nvfp4", "mxfp8", "bfloat16"),
     ],
 )
 def test_a_start_needs_nothing_more(built, monkeypatch, tmp_path, family, arch, weights, activations, dtype):
