@@ -51,6 +51,8 @@ class _DirectCall(ExternKernelAllocLine):
 def _write_call(node: Any, writeline: Callable[[Any], None]) -> None:
     if node.get_device().type not in DEVICES or node.kwargs:
         return writeline(ExternKernelAllocLine(V.graph.wrapper_code, node))
+    for result in (node, *node.outputs):  # They are allocated like their fakes, so a check could not fail.
+        result.codegen_size_asserts = result.codegen_alignment_asserts = lambda *arguments: None
     entry = f"sites[{key}]" if (key := _key(node)) else "body"
     writeline(_DirectCall(V.graph.wrapper_code, node, f"{node.python_kernel_name}.{entry}"))
 

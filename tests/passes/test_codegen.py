@@ -1,10 +1,12 @@
 """Generated code that calls the operators' bodies. A GPU gets it, and the CPU stands in for one here."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
-from torch._inductor.utils import fresh_cache
+from torch._inductor.utils import fresh_cache, run_and_get_code
 from torch.profiler import profile
 
 import mx_kernels as mx
@@ -70,7 +72,8 @@ def test_sites_that_differ_in_one_respect_do_not_share_a_call(direct, hopper):
     def model(x):
         return [layer(x) for layer in layers]
 
-    results = torch.compile(model, backend="mx_fusion")(x)
+    results, (code,) = run_and_get_code(torch.compile(model, backend="mx_fusion"), x)
+    assert not re.search(r"assert_\w+\(buf", code)
     assert sorted(hopper.launched) == ["cutedsl"] * 4 + ["cutlass"] and len(ops.gemm.sites) == 5
     assert_same_bytes(results, model(x))
 
