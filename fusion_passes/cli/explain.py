@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import warnings
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 import mx_kernels as mx
 from fusion_passes import inspection
 from fusion_passes.cli import arguments, experts, families, models, placement
-from fusion_passes.cli.placement import Model, Placed, any_layer, counted, print_section
+from fusion_passes.cli.placement import AT_LOAD, Model, Placed, any_layer, counted, print_section
 from fusion_passes.cli.projections import Linear
 from fusion_passes.fusion_pass import FusionPass
 from fusion_passes.report import Gemm, Report, Site
@@ -137,8 +138,11 @@ def _as_quantized_here(model: Model, weights: str, depth: int | None, fusion: _P
         layers = _list(model.layers(fusion.named, fusion.options, weights), model, fusion)
         print(f"\nNo fusion sites are listed, since {_NO_CLASS}")
         return any(each.refusal is None for each in layers)
-    layers = _list(model.experts(fusion.named, fusion.options, weights), model, fusion)
-    report = _trace(module, fusion, mx.quantize_model(module, weights, activations))
+    layers = _list(
+        chain(model.experts(fusion.named, fusion.options, weights), model.head(fusion.options)), model, fusion
+    )
+    left, listed = mx.quantize_model(module, weights, activations), {each.name for each in layers if each.linear}
+    report = _trace(module, fusion, {name: reason for name, reason in left.items() if name not in listed})
     return bool(report.fused) or any(each.refusal is None for each in layers)
 
 
@@ -152,13 +156,16 @@ def _depth(layers: Sequence[Placed]) -> int:
     return max(2, 1 + max(first.values(), default=0))
 
 
-def _trace_checkpoint(model: Model, depth: int | None, fusion: _PassForArch) -> Report:
+def _trace_checkpoint(model: Model, dense: Sequence[Placed], depth: int | None, fusion: _PassForArch) -> Report:
     """The layers have been listed by now, and that answer stands if transformers' code cannot run without values."""
     module = models.weightless(model.file, depth)
     head = module.get_output_embeddings()
+    converted = {
+        part.name for each in dense if each.linear and each.scheme is AT_LOAD for part in each.linear.unmerged()
+    }
     for name, layer in list(module.named_modules()):
         if type(layer) is torch.nn.Linear and layer is not head and layer.in_features % formats.BLOCK == 0:
-            scheme = model.quantization.dense(name)
+            scheme = AT_LOAD if name in converted else model.quantization.dense(name)
             if scheme.is_supported and not scheme.rotated:
                 activations = dispatch.default_activations(fusion.named, scheme.weights, fusion.options)
                 module.set_submodule(name, mx.MXLinear.from_linear(layer, scheme.weights, activations))
@@ -176,18 +183,22 @@ def _as_stored(model: Model, depth: int | None, fusion: _PassForArch) -> bool:
     held = " and ".join(dict.fromkeys(each.weights for each in model.quantization.schemes)) or "no quantized"
     print(f"{_architecture(model)} on {fusion.named}; its {model.quantization.method} config declares {held} weights")
     layers = _list(model.layers(fusion.named, fusion.options), model, fusion)
-    dense = [each for each in layers if each.linear]
-    print("\nEmbeddings, routers, the output head and any vision tower are not listed")
+    dense = [each for each in layers if each.linear and each.linear.kind != "head"]
+    head = "" if any(each.linear and each.linear.kind == "head" for each in layers) else ", the output head"
+    print(f"\nEmbeddings, routers{head} and any vision tower are not listed")
     if model.tp == 1 and models.is_family(model.config, "deepseek_v41"):
         print("On several GPUs vLLM keeps this model's dense layers to itself; give --tp")
+    reached = [
+        each for each in dense if each.scheme.is_supported and not (each.scheme.weights == "nvfp4" and each.refusal)
+    ]
     obstacles = {
-        "no dense layer is MX": not (any(each.scheme.is_supported for each in dense) if dense else model.formats),
+        "no dense layer takes MX activations": not (reached if dense else model.formats),
         "vLLM does not compile this model": not families.is_compiled(model.config) and depth is None,
         _NO_CLASS: not models.has_decoder(model.file),
     }
     if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
         print(f"No fusion sites are listed, since {obstacle}")
-    fused = not obstacle and _trace_checkpoint(model, depth or _depth(dense), fusion).fused
+    fused = not obstacle and _trace_checkpoint(model, dense, depth or _depth(dense), fusion).fused
     falls_back = any(each.refusal and each.refusal.is_fallback for each in layers)
     return not falls_back and (bool(fused) or any(each.refusal is None for each in layers))
 

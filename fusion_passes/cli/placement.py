@@ -14,6 +14,8 @@ from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats
 
 _BOTH = list(formats.FORMATS)
+AT_LOAD = Scheme("mxfp8", "undeclared")
+"""That of a layer which ``MX_FUSION_QUANTIZE`` converts."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Model:
 
     @property
     def formats(self) -> list[str]:
-        """The MX formats that the checkpoint holds."""
+        """The formats of ours that the checkpoint holds."""
         return list(dict.fromkeys(each.weights for each in self.quantization.schemes if each.is_supported))
 
     def _assumed(self, weights: str | None) -> Scheme | None:
@@ -47,10 +49,27 @@ class Model:
         for each in projections.linears(self.config, self.tp, self.merged):
             parts = [name for name, _ in each.parts]
             scheme = self._assumed(weights) or self.quantization.dense(each.name, parts=parts)
+            if self._is_asked_for(each.kind, scheme, options):
+                yield self._at_load(each)
+                continue
             refusal = schemes.dense_refusal(scheme, arch, options, sizes=each.shape[1:] if each.shape else ())
             if refusal is None and each.bypass and arch == "sm_90":
                 refusal = Refusal(each.bypass, is_fallback=False)
             yield Placed(each.name, scheme, refusal, each)
+
+    def _is_asked_for(self, kind: str | None, scheme: Scheme, options: Options) -> bool:
+        """The setting applies in vLLM only."""
+        return self.merged and kind in options.quantize and scheme.weights == schemes.UNQUANTIZED.weights
+
+    def _at_load(self, layer: Linear) -> Placed:
+        is_tied = self.file.get("tie_word_embeddings", getattr(self.config, "tie_word_embeddings", False))
+        refusal = schemes.quantize_refusal(layer.shape[1] if layer.shape else 0, layer.kind == "head" and bool(is_tied))
+        return Placed(layer.name, schemes.UNQUANTIZED if refusal else AT_LOAD, refusal, layer)
+
+    def head(self, options: Options) -> Iterator[Placed]:
+        """It is listed only where ``MX_FUSION_QUANTIZE`` names it."""
+        if self._is_asked_for("head", self.quantization.dense("lm_head"), options):
+            yield self._at_load(projections.output_head(self.config, self.tp))
 
     def experts(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
         if not families.expert_count(self.config):
@@ -67,6 +86,7 @@ class Model:
     def layers(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
         yield from self.dense(arch, options, weights)
         yield from self.experts(arch, options, weights)
+        yield from self.head(options)
 
     def chosen_formats(self, asked: Sequence[str] | None, default: Sequence[str]) -> Sequence[str]:
         """``--weights``, or else the checkpoint's formats. Says so where a flag overrides the checkpoint."""
@@ -157,13 +177,23 @@ def from_arguments(args: argparse.Namespace, arch: str, options: Options) -> Wor
     layers = [
         each
         for weights in chosen
-        for each in (*model.dense("sm_90", dense_options, weights), *model.experts(arch, options, weights))
+        for each in (
+            *model.dense(arch if weights == "nvfp4" and model.merged else "sm_90", dense_options, weights),
+            *model.experts(arch, options, weights),
+        )
         if each.scheme.weights == weights
     ]
+    if options.quantize:
+        converted = (
+            *(each for weights in chosen or [None] for each in model.dense(arch, options, weights)),
+            *model.head(options),
+        )
+        layers += dict.fromkeys(each for each in converted if each.scheme is AT_LOAD and each not in layers)
     ours = [each for each in layers if each.refusal is None]
     unknown = [any_layer(each.name) for each in ours if each.linear and not each.linear.shape]
     print_section("Left to vLLM", left_to_vllm(layers))
     print_section("The config does not give these shapes, so add them with --shape", counted(unknown))
     dense = [(each.scheme.weights, each.linear) for each in ours if each.linear and each.linear.shape]
     with_experts = list(dict.fromkeys(each.scheme.weights for each in ours if each.linear is None))
-    return Work(model, chosen or (_BOTH if bare else []), dense + bare, with_experts)
+    needed = [*(chosen or (_BOTH if bare else [])), *(weights for weights, _ in dense)]
+    return Work(model, list(dict.fromkeys(needed)), dense + bare, with_experts)

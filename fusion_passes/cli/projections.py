@@ -6,6 +6,7 @@ from typing import Any
 
 from fusion_passes.cli import experts, families
 from fusion_passes.cli.models import is_family, size
+from mx_kernels.spec.formats import round_up
 
 _LABELS = {"qkv_proj": "qkv", "o_proj": "o", "gate_up_proj": "gate_up", "down_proj": "down"}
 
@@ -22,6 +23,8 @@ class Linear:
     """The checkpoint's matrices that it joins, each with its N."""
     bypass: str | None = None
     """Why vLLM would not call our kernel for it on Hopper."""
+    kind: str | None = None
+    """The word by which ``MX_FUSION_QUANTIZE`` names it."""
 
     @property
     def label(self) -> str:
@@ -54,8 +57,8 @@ def _attention(config: Any, index: int, hidden: int, tp: int) -> Iterator[Linear
     parts = {"q_proj": q * (1 + is_family(config, "qwen3_next", "qwen3_5")), "k_proj": kv, "v_proj": kv}
     if is_family(config, "minimax_m3") and config.layer_types[index] != "full_attention":
         parts |= {"index_q_proj": kv, "index_k_proj": head}
-    yield _joined("qkv_proj", hidden, **parts)
-    yield Linear("o_proj", (hidden, q))
+    yield replace(_joined("qkv_proj", hidden, **parts), kind="attention")
+    yield Linear("o_proj", (hidden, q), kind="attention")
 
 
 def _indexer(config: Any) -> Linear:
@@ -160,6 +163,12 @@ def linears(config: Any, tp: int, merged: bool = True) -> Iterator[Linear]:
     for index, kind, own in families.blocks(config):
         for each in _under(f"model.layers.{index}", _block(own, index, kind, tp)):
             yield from [replace(each, bypass=each.bypass or copied)] if merged else each.unmerged()
+
+
+def output_head(config: Any, tp: int) -> Linear:
+    """vLLM pads the vocabulary."""
+    rows = _share(round_up(size(config, "vocab_size", needed=True), 64), tp, "a padded vocabulary of {}")
+    return Linear("lm_head", (rows, size(config, "hidden_size", needed=True)), kind="head")
 
 
 def of_config(config: Any, tp: int, merged: bool = True) -> dict[str, tuple[int, int]]:

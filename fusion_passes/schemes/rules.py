@@ -98,3 +98,10 @@ def experts_refusal(
         WEIGHT_ONLY: scheme.weight_only and options.activations == "auto",
     }
     return _first(chosen, fallbacks | _partial_blocks(sizes))
+
+
+def quantize_refusal(k: int, is_tied: bool) -> Refusal | None:
+    """Why a 16-bit layer that ``MX_FUSION_QUANTIZE`` names stays as it is, as far as a config can tell."""
+    return _first(
+        {}, {f"K = {k} is not a multiple of {BLOCK}": k % BLOCK != 0, "the weight is tied to another layer's": is_tied}
+    )

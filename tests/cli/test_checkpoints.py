@@ -75,6 +75,45 @@ def test_gpt_oss_has_mx_experts_and_plain_attention(run):
     assert "experts: mxfp4, but the GPU is sm_100, not sm_90" in run("explain", GPT_OSS, "--arch", "sm_100")
 
 
+def test_layers_that_the_setting_quantizes_at_load_are_ours(run, added, monkeypatch):
+    monkeypatch.setenv("MX_FUSION_QUANTIZE", "attention,head")
+    text = run("explain", config := GPT_OSS | {"vocab_size": 200, "head_dim": 48}, "--arch", "sm_90", "--tp", 1)
+    asked = "mxfp8 weights, mxfp8 activations, which the checkpoint does not ask for"
+    assert f"3 x self_attn.o_proj: {asked} N=64 K=96" in text and f"1 x lm_head: {asked} N=256 K=64" in text
+    assert "Left to vLLM" not in text and "the output head" not in text
+    assert "for mxfp4 and mxfp8 weights" in run("warmup", config, "--arch", "sm_90")
+    assert set(added) == {("mxfp8", 96 + 2 * 8 * 48, 64), ("mxfp8", 64, 96), ("mxfp8", 256, 64)}
+    added.clear()
+    run("warmup", config, "--arch", "sm_90", "--unmerged")
+    assert not added
+
+    monkeypatch.setenv("MX_FUSION_STRICT", "1")
+    text = run("explain", config | {"tie_word_embeddings": True}, "--arch", "sm_90", "--tp", 2, status=1)
+    assert "lm_head: the weight is tied" in text and "o_proj: K = 48 is not a multiple of 32" in text
+    mlps = LLAMA | {"quantization_config": compressed(group(4), ignore=["lm_head", "re:.*self_attn"])}
+    assert "fused 2 activation and 4 norm sites" in run("explain", mlps, "--arch", "sm_90")
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        compressed(group(4, group_size=16, strategy="tensor_group"), format="nvfp4-pack-quantized"),
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]},
+    ],
+    ids=["compressed-tensors", "modelopt"],
+)
+def test_nvfp4_is_ours_on_hopper_alone(run, added, scheme):
+    config = LLAMA | {"quantization_config": scheme}
+    text = run("explain", config, "--arch", "sm_90")
+    assert "3 x mlp.down_proj: nvfp4 weights, mxfp8 activations" in text and "fused 2 activation and 4 norm" in text
+    text = run("explain", config, "--arch", "sm_100")
+    assert "mlp.down_proj: nvfp4, but NVFP4 is left alone on sm_100" in text and "fused" not in text
+    run("warmup", config, "--arch", "sm_100")
+    assert not added
+    run("warmup", config, "--arch", "sm_90")
+    assert Counter(weights for weights, *_ in set(added)) == {"nvfp4": 3}
+
+
 def test_only_the_checkpoints_mx_layers_are_traced(run):
     text = run("explain", NO_DOWN, "--arch", "sm_90")
     assert "3 x mlp.down_proj: the weights are not quantized" in text and "N=64 K=96" not in text

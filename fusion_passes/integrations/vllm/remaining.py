@@ -14,9 +14,9 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
+from fusion_passes import schemes
 from fusion_passes.integrations.vllm import compat, hooks, linear, parameters
 from mx_kernels.ops import dense
-from mx_kernels.spec.formats import BLOCK
 
 logger = logging.getLogger("fusion_passes")
 
@@ -62,10 +62,8 @@ def _layers(model: nn.Module, kind: str) -> Iterator[Any]:
 
 
 def _why_not(layer: Any, uses: Counter[int], config: Any) -> str | None:
-    if (k := layer.weight.shape[1]) % BLOCK:
-        return f"K = {k} is not a multiple of {BLOCK}"
-    if uses[id(layer.weight)] > 1:
-        return "the weight is tied to another layer's"
+    if refusal := schemes.quantize_refusal(layer.weight.shape[1], uses[id(layer.weight)] > 1):
+        return refusal.reason
     if isinstance(layer, ParallelLMHead) and config.model_config.head_dtype != layer.weight.dtype:
         return f"head_dtype is {config.model_config.head_dtype}"
     if isinstance(layer, ParallelLMHead) and config.speculative_config:
