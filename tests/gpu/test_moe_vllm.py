@@ -2,7 +2,8 @@
 
 The engines that the selected tests need all start at once, so run this file without xdist. Logs go to the folder
 MX_TEST_OUTPUT. MX_TEST_MOE_MODEL names a trained chat model with MX experts, such as the result of
-`mx-fusion quantize ibm-granite/granite-3.1-1b-a400m-instruct OUTPUT --weights mxfp4 --only experts`.
+`mx-fusion quantize ibm-granite/granite-3.1-1b-a400m-instruct OUTPUT --weights mxfp4 --only experts`, and
+MX_TEST_NVFP4_MOE_MODEL one with NVFP4 experts.
 """
 
 import importlib.util
@@ -23,7 +24,7 @@ from tests.vllm_plugin import cases, moe_cases
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")]
 
 PROMPT = cases.tokens(400).tolist()
-TRAINED = os.environ.get("MX_TEST_MOE_MODEL")
+TRAINED = {"trained": "MX_TEST_MOE_MODEL", "trained-nvfp4": "MX_TEST_NVFP4_MOE_MODEL"}
 TIMEOUT = float(os.environ.get("MX_TEST_TIMEOUT", 600))
 ANSWERS = {"What is the capital of France?": "Paris", "Which planet is the largest in the solar system?": "Jupiter"}
 
@@ -62,9 +63,10 @@ def engine_scores(folder, prompt, ours):
     return tokens, [position[token].logprob for token, position in zip(tokens[1:], positions, strict=True)]
 
 
-def trained_figures(folder):
-    prompts, strict = accuracy.passages(TRAINED, 16), {"MX_FUSION_STRICT": "1"}
-    return accuracy.compare(TRAINED, prompts, folder, questions=list(ANSWERS), environment=strict, timeout=TIMEOUT)
+def trained_figures(model, folder):
+    """The command writes NVFP4 as weight-only, so the activations are asked for."""
+    prompts, settings = accuracy.passages(model, 16), {"MX_FUSION_STRICT": "1", "MX_FUSION_ACTIVATIONS": "mxfp8"}
+    return accuracy.compare(model, prompts, folder, questions=list(ANSWERS), environment=settings, timeout=TIMEOUT)
 
 
 @pytest.fixture(scope="module")
@@ -72,13 +74,15 @@ def started(request, tmp_path_factory):
     """For each selected name, its folder and its jobs."""
     names = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
     engines = ProcessPoolExecutor(2 * len(names), multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-    servers, found = ThreadPoolExecutor(1), {}
-    for name in sorted(names - {"trained"}):
+    servers, found = ThreadPoolExecutor(len(TRAINED)), {}
+    for name in sorted(names - TRAINED.keys()):
         folder = tmp_path_factory.mktemp(name)
         GptOss().write(folder) if name == "gpt-oss" else cases.write(moe_cases.MoeCase(format=name), folder)
-        found[name] = folder, [engines.submit(engine_scores, folder, PROMPT, ours) for ours in (True, False)]
-    if TRAINED and "trained" in names:
-        found["trained"] = (folder := tmp_path_factory.mktemp("trained")), [servers.submit(trained_figures, folder)]
+        sides = (True,) if name == "nvfp4" else (True, False)
+        found[name] = folder, [engines.submit(engine_scores, folder, PROMPT, ours) for ours in sides]
+    for name in names & TRAINED.keys():
+        if model := os.environ.get(TRAINED[name]):
+            found[name] = (folder := tmp_path_factory.mktemp(name)), [servers.submit(trained_figures, model, folder)]
     yield found
     engines.shutdown(), servers.shutdown()
 
@@ -117,6 +121,18 @@ def test_log_probabilities_agree_with_stock_within_the_formats_own_error(started
     assert from_stock < own_error
 
 
+@pytest.mark.parametrize("name", ["nvfp4"])
+def test_nvfp4_projections_keep_their_own_global_scales(started, name):
+    """Stock would give each fused projection one of them, so it is no reference for this checkpoint."""
+    log, (tokens, ours) = finished(started, name)
+    assert log.count(f"{cases.LAYERS} MoE layers run fused_experts") == 1 and "NVFP4 weights take MXFP8" in log
+    case = moe_cases.MoeCase(format=name)
+    rounded, exact = (scores_of(moe_cases.transformers_model(case, quantized), tokens) for quantized in (True, False))
+    off, own_error = (torch.tensor(ours) - rounded).abs(), (rounded - exact).abs().median()
+    print(f"\n{name}: off by {off[:-8].median():.3f}, in decode {off[-8:].median():.3f}; the format by {own_error:.3f}")
+    assert off[:-8].median() < own_error and off[-8:].median() < 2 * own_error
+
+
 @pytest.mark.parametrize("name", ["gpt-oss"])
 def test_gpt_oss_is_as_near_to_stock_as_mxfp8_activations_allow(started, name):
     """Stock has the same weights and 16-bit activations, so the gap is that cost plus both engines' bf16 roundings."""
@@ -132,11 +148,12 @@ def test_gpt_oss_is_as_near_to_stock_as_mxfp8_activations_allow(started, name):
     assert max(gaps.values()) < 1.5 * cost and decoded < 4 * cost
 
 
-@pytest.mark.skipif(not TRAINED, reason="set MX_TEST_MOE_MODEL to a chat model with MX experts")
-@pytest.mark.parametrize("name", ["trained"])
-def test_a_trained_model_answers_and_keeps_stocks_perplexity(started, name):
+@pytest.mark.parametrize(("name", "bound"), [("trained", 1.02), ("trained-nvfp4", 1.03)], ids=list(TRAINED))
+def test_a_trained_model_answers_and_keeps_stocks_perplexity(started, name, bound):
+    if name not in started:
+        pytest.skip(f"set {TRAINED[name]} to a chat model's folder")
     log, figures = finished(started, name)
     print("", *(f"{each}: {figure!r}" for each, figure in figures.items()), sep="\n")
     assert "MoE layers run fused_experts" in log
     assert all(word in figures[f"{question} (ours)"] for question, word in ANSWERS.items())
-    assert 1 / 1.02 < figures["perplexity, ours"] / figures["perplexity, stock"] < 1.02
+    assert 1 / bound < figures["perplexity, ours"] / figures["perplexity, stock"] < bound

@@ -1,4 +1,4 @@
-"""`vllm serve` with the flag, beside stock, on MX copies of a small chat model such as SmolLM2-135M-Instruct.
+"""`vllm serve` with the flag, beside stock, on MX and NVFP4 copies of a small chat model such as SmolLM2-135M-Instruct.
 
 Set MX_TEST_MODEL to its folder, and run this file without xdist. The servers that the selected tests need all start at
 once. Logs and figures go to the folder MX_TEST_OUTPUT, and a server gets MX_TEST_TIMEOUT seconds to start.
@@ -46,9 +46,11 @@ LORA = ("--enable-lora", "--max-lora-rank", "8", "--lora-modules", "adapter={ada
 SETUPS = {
     "stock8": Setup("mxfp8"),
     "stock4": Setup("mxfp4"),
+    "stock_nv": Setup("nvfp4"),
     "stock_lora": Setup("mxfp8", flags=LORA),
     "mxfp8": Setup("mxfp8", "stock8", environment=STRICT),
     "mxfp4": Setup("mxfp4", "stock4", environment=STRICT),
+    "nvfp4": Setup("nvfp4", "stock_nv", environment={**STRICT, "MX_FUSION_ACTIVATIONS": "mxfp8"}),
     "w4a4": Setup("mxfp4", "stock4", environment={**STRICT, "MX_FUSION_ACTIVATIONS": "mxfp4"}),
     "eager": Setup("mxfp8", "stock8", ("--enforce-eager",)),
     "invariant": Setup("mxfp8", "stock8", environment={**STRICT, "VLLM_BATCH_INVARIANT": "1"}),
@@ -127,7 +129,7 @@ def fusion_line(server):
     return "\n".join(re.findall(r"mx-fusion: (fused .*)", server.log.read_text()))
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "w4a4"])
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "w4a4"])
 def test_every_site_fuses(fleet, name):
     fleet.record(name, log=(line := fusion_line(fleet.ready(name))))
     assert f"fused {fleet.layers} activation and {2 * fleet.layers} norm sites, skipped 0" in line
@@ -137,7 +139,15 @@ def test_every_site_fuses(fleet, name):
 
 @pytest.mark.parametrize(
     ("name", "bound"),
-    [("mxfp8", 1.02), ("mxfp4", 1.04), ("w4a4", 3), ("eager", 1.02), ("invariant", 1.02), ("lora", 1.02)],
+    [
+        ("mxfp8", 1.02),
+        ("mxfp4", 1.04),
+        ("nvfp4", 1.03),
+        ("w4a4", 3),
+        ("eager", 1.02),
+        ("invariant", 1.02),
+        ("lora", 1.02),
+    ],
 )
 def test_perplexity_is_near_stock(fleet, name, bound):
     """Stock keeps 16-bit activations on Hopper. 4-bit ones alone double a model this small's perplexity."""
@@ -150,7 +160,7 @@ def test_perplexity_is_near_stock(fleet, name, bound):
         assert figures["perplexity"] > plain * bound**2, "the adapter is too weak to show"
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "eager", "invariant", "lora"])
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "eager", "invariant", "lora"])
 def test_it_answers(fleet, name):
     fleet.record(name, answer=(answer := ask(fleet.ready(name))))
     assert "Paris" in answer
@@ -164,7 +174,7 @@ def continuations(server, prompts):
     return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
 
-@pytest.mark.parametrize(("name", "bound"), [("mxfp8", 0.25), ("mxfp4", 0.25), ("w4a4", 1.5)])
+@pytest.mark.parametrize(("name", "bound"), [("mxfp8", 0.25), ("mxfp4", 0.25), ("nvfp4", 0.25), ("w4a4", 1.5)])
 def test_decode_agrees_with_prefill(fleet, name, bound):
     """Perplexity comes from large M alone. Decoding takes the other bucket, under CUDA graphs."""
     server = fleet.ready(name)

@@ -1,6 +1,8 @@
 """Stock vLLM takes every MX byte of what mx-fusion quantize and save_model write."""
 
-from importlib import metadata
+import json
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -8,7 +10,10 @@ import torch
 
 import mx_kernels as mx
 from fusion_passes.cli import main
+from mx_kernels.spec.formats import FOLDED
 from tests.runtime.models import build
+from tests.vllm_plugin.cases import Case
+from tests.vllm_plugin.results import OLD
 
 ARCH = "sm_90"
 SIZES = {
@@ -45,10 +50,32 @@ def assert_all_loaded(gpu, folder):
 )
 def test_the_command(gpu, tmp_path, model_type, more, flags):
     build(model_type, **SIZES, **more).save_pretrained(tmp_path / "in")
-    if model_type == "granitemoe" and metadata.version("vllm").startswith("0.26"):
+    if model_type == "granitemoe" and OLD:
         flags += " --expert-names w1"
     assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "out"), *flags.split()]) == 0
     assert_all_loaded(gpu, tmp_path / "out")
+
+
+@dataclass(frozen=True)
+class Written(Case):
+    folder: Path | None = None
+
+    def checkpoint(self):
+        config = json.loads((self.folder / "config.json").read_text())
+        return config, safetensors.torch.load_file(self.folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", pytest.param("mixtral", marks=pytest.mark.full)])
+def test_the_commands_nvfp4_is_ours_with_every_scale_in_its_place(gpu, tmp_path, model_type):
+    """A global scale that vLLM's loader passed over would stop the start."""
+    build(model_type, **SIZES).save_pretrained(tmp_path / "in")
+    flags = ["--weights", "nvfp4", *(["--expert-names", "w1"] if OLD else [])]
+    assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "out"), *flags]) == 0
+    assert_all_loaded(gpu, tmp_path / "out")
+    settings = {"MX_FUSION_STRICT": "1", "MX_FUSION_ACTIVATIONS": "mxfp8"}
+    case = Written(folder=tmp_path / "out", rows=(), engine={"enforce_eager": True}, environment=settings)
+    result = gpu.call("moe:run", case, gpu.folder)
+    assert result.kernels == {"MxFusionNvfp4LinearKernel"} and set(result.expert_layouts) == {FOLDED}
 
 
 def test_save_model_with_two_formats(gpu, tmp_path):
