@@ -120,7 +120,7 @@ def test_doctor_reports_a_missing_backend_and_a_wrong_one(run, simulate, monkeyp
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     simulate("sm_90")
     monkeypatch.setattr(machine, "missing", lambda module: "install nvcc" if module == "hopper.cutlass" else None)
-    monkeypatch.setattr(cpu, "_launch", lambda call: call.out.zero_())
+    monkeypatch.setattr(cpu, "_launch", lambda *given: given[-1].out.zero_())
     text = run("doctor", status=1)
     assert "cutlass install nvcc" in text and "cutlass GEMM" not in text and "FAILED: error 1.0e+00" in text
 

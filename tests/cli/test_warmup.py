@@ -18,7 +18,7 @@ import mx_kernels as mx
 from fusion_passes.cli import experts, main, projections
 from mx_kernels.backends import cpu
 from mx_kernels.backends.hopper.cutlass import library
-from mx_kernels.backends.triton import gemm, launch, producers
+from mx_kernels.backends.triton import expand, gemm, launch, producers
 from mx_kernels.build import jit, machine
 from mx_kernels.ops import moe
 from mx_kernels.ops.experts import prepare_in_layout
@@ -85,7 +85,10 @@ def test_a_start_needs_nothing_more(built, monkeypatch, tmp_path, family, arch, 
         backend.prepare(problem, *rest) if module == "triton" else asked.update(backend.builds(problem))
         return cpu.prepare(problem, *rest)
 
-    monkeypatch.setattr(dispatch, "load_backend", lambda module: mock.Mock(prepare=lambda *x: prepare(module, *x)))
+    def stand_in(module):
+        return mock.Mock(prepare=lambda *x: prepare(module, *x), fuses=getattr(backend_of(module), "fuses", None))
+
+    monkeypatch.setattr(dispatch, "load_backend", stand_in)
     monkeypatch.setattr(machine, "device_arch", lambda device: arch)
     monkeypatch.setattr(launch, "load", lambda variant, device: asked.add(variant) or (lambda *arguments: None))
     monkeypatch.setattr(producers, "_plan", producers._plan.__wrapped__)
@@ -101,6 +104,11 @@ def test_a_start_needs_nothing_more(built, monkeypatch, tmp_path, family, arch, 
     assert names >= {"mx_quantize", "mx_act_mul_and_quant", "mx_rms_norm_and_quant"}
     assert ("mx_gemm" in names) != any(isinstance(each, jit.Build) for each in asked)
     assert asked <= set(built) and len(built) == len(set(built))
+
+
+def test_nvfp4_on_hopper_needs_the_expansion_too(built):
+    assert main(["warmup", "--shape", "128x128", "--arch", "sm_90", "--weights", "nvfp4"]) == 0
+    assert set(expand.variants("nvfp4")) <= set(built)
 
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}

@@ -10,7 +10,7 @@ import torch
 from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.experts import Layer
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
-from mx_kernels.backends.triton import gemm, grouped, launch, moe, producers
+from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, producers
 from mx_kernels.backends.triton.launch import Variant
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import dispatch
@@ -107,6 +107,8 @@ class Kernels:
             else:
                 backend: Any = dispatch.load_backend(module)
                 self.needed |= dict.fromkeys(backend.builds(problem))
+            if (module, problem.weights) == ("hopper.cutlass", "nvfp4"):
+                self.needed |= dict.fromkeys(expand.variants(problem.weights))
 
     def _add_fused(self, plain: Problem, **step: Any) -> None:
         problem = Fused(**vars(plain), **step)
