@@ -70,7 +70,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--tp-sizes", type=arguments.positive, help="default: 8, or with --families 1 and each model's usual sizes")
     add("--batch-size", "--batch-sizes", type=arguments.positive)
-    add("--formats", type=arguments.name, choices=["fp8", *formats.FORMATS], help="default: the model's own")
+    add("--formats", type=arguments.name, choices=["fp8", *formats.WEIGHT_FORMATS], help="default: the model's own")
     add("--per-act-token-opts", type=_switch, help="FP8: a scale a token, or one fixed scale (default: false)")
     add("--per-out-ch-opts", type=_switch, help="FP8: a scale a weight row, or one an expert (default: false)")
     add("--routing", choices=list(ROUTINGS), help="default: uniform, or with --families both")

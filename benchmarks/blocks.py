@@ -11,10 +11,13 @@ from torch import Tensor
 import fusion_passes
 import mx_kernels as mx
 from benchmarks.peers import PEERS, Linear
+from mx_kernels.ops.functional import quantize_weight
+from mx_kernels.spec import nvfp4
 
 OURS = {
     "ours": {},
-    "ours, unfused": {"disable": "act,norm"},
+    "ours, no epilogue": {"disable": "epilogue"},
+    "ours, unfused": {"disable": "act,norm,epilogue"},
     "ours, CuTeDSL": {"gemm_backend": "cutedsl"},
     "ours, CUTLASS": {"gemm_backend": "cutlass"},
 }
@@ -27,6 +30,8 @@ PARTS = {
 
 Run = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes an input and the residual, and returns the output and the new residual."""
+Weights = dict[str, tuple[Tensor, ...]]
+"""Each layer's payload and scales, and in NVFP4 its global scale."""
 
 
 @dataclass(frozen=True)
@@ -71,31 +76,40 @@ def forward(
     return layers["down"](activation(x)) if "down" in layers else x, residual
 
 
-def random_weights(case: Case, device: torch.device) -> dict[str, tuple[Tensor, Tensor]]:
+def random_weights(case: Case, device: torch.device) -> Weights:
     return {
-        name: mx.quantize(torch.randn(n, k, device=device, dtype=torch.bfloat16) * k**-0.5, case.weights)
+        name: quantize_weight(torch.randn(n, k, device=device, dtype=torch.bfloat16) * k**-0.5, case.weights)
         for name, (n, k) in case.shapes.items()
     }
 
 
-def exact(case: Case, weights: dict[str, tuple[Tensor, Tensor]], gain: Tensor, x: Tensor, residual: Tensor) -> Tensor:
-    """The output in float32, with activations that are not quantized."""
-    layers = {
-        name: functools.partial(F.linear, weight=mx.dequantize(*each, case.weights)) for name, each in weights.items()
-    }
-    return forward(layers, gain.float(), x.float(), residual.float())[0]  # type: ignore[arg-type]
+def exact(case: Case, weights: Weights, gain: Tensor, x: Tensor, residual: Tensor) -> list[Tensor]:
+    """The output in float32, with no activation quantized. For NVFP4, also with our rounding of the weight."""
+
+    def output(values: Callable[..., Tensor]) -> Tensor:
+        def linear(weight: tuple[Tensor, ...], x: Tensor) -> Tensor:
+            pieces = zip(weight[0].split(4096), weight[1].split(4096), strict=True)
+            return torch.cat([F.linear(x, values(*piece, *weight[2:]).float()) for piece in pieces], -1)
+
+        layers = {name: functools.partial(linear, each) for name, each in weights.items()}
+        return forward(layers, gain.float(), x.float(), residual.float())[0]
+
+    if case.weights == "nvfp4":
+        return [output(nvfp4.dequantize), output(nvfp4.rounded)]
+    return [output(lambda *weight: mx.dequantize(*weight, case.weights))]
 
 
-def build(name: str, weights: dict[str, tuple[Tensor, Tensor]], gain: Tensor, copies: int) -> list[Run]:
+def mx_linear(payload: Tensor, scales: Tensor, global_scale: Tensor | None = None) -> Linear:
+    return mx.MXLinear(payload, scales, global_scale=global_scale)
+
+
+def build(name: str, weights: Weights, gain: Tensor, copies: int) -> list[Run]:
     """A contender on several copies of the weights. Ours is compiled whole; a peer's norm and activation are too."""
     if name in OURS:
-        options = fusion_passes.inductor_options(strict="disable" not in OURS[name], **OURS[name])
-        run, make = torch.compile(forward, options=options, fullgraph=True), mx.MXLinear
+        options = fusion_passes.inductor_options(strict=name != "ours, unfused", **OURS[name])
+        run, make = torch.compile(forward, options=options, fullgraph=True), mx_linear
     else:
         run = functools.partial(forward, norm=torch.compile(add_norm), activation=torch.compile(silu_mul))
-        make = PEERS[name]  # type: ignore[assignment]
-    layers = [
-        {part: make(payload.clone(), scales.clone()) for part, (payload, scales) in weights.items()}
-        for _ in range(copies)
-    ]
+        make = PEERS[name]
+    layers = [{part: make(*map(Tensor.clone, each)) for part, each in weights.items()} for _ in range(copies)]
     return [functools.partial(run, each, gain) for each in layers]

@@ -137,7 +137,7 @@ class Bench:
         sample = slice(None, None, ceil_div(len(batch[0]), CHECKED_TOKENS))
         x, ids, weights = (each[sample] for each in batch)
         given = x, ids % len(self.checkpoint.down), weights
-        both = torch.stack([self.checkpoint.expected(*given).double(), self.checkpoint.exact(*given)])
+        both = torch.stack([self.checkpoint.expected(*given, rounded=True).double(), self.checkpoint.exact(*given)])
 
         def check(out: Tensor) -> None:
             error = ((out[sample, : x.shape[1]] - both).norm(dim=-1) / both.norm(dim=-1)).mean(1).min().item()

@@ -1,5 +1,6 @@
 """Random mixture-of-experts layers as a checkpoint holds them, and their results by the plain reference."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ import mx_kernels as mx
 from mx_kernels.ops.experts import Experts
 from mx_kernels.plan.options import encode
 from mx_kernels.spec import experts as reference
-from mx_kernels.spec import formats
+from mx_kernels.spec import formats, nvfp4
 from mx_kernels.spec import reference as dense
 
 
@@ -49,7 +50,10 @@ class Recipe:
     @property
     def element_bytes(self) -> float:
         """With its share of a block's scale."""
-        return 1 if self.format == "fp8" else 1 / formats.get_format(self.format).per_byte + 1 / formats.BLOCK
+        if self.format == "fp8":
+            return 1
+        format = formats.weight_format(self.format)
+        return 1 / format.per_byte + 1 / format.block
 
     def __str__(self) -> str:
         if self.format != "fp8":
@@ -58,30 +62,37 @@ class Recipe:
         return f"fp8, per-{weights} weights, per-{activations} activations"
 
 
-def _quantize(values: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+def _quantize(values: Tensor, recipe: Recipe) -> tuple[Tensor, ...]:
+    if recipe.format == "nvfp4":
+        return nvfp4.quantize(values)
     if recipe.format != "fp8":
         return dense.quantize(values, formats.get_format(recipe.format), "rceil", "row_major")
     return reference.quantize_fp8(values, None if recipe.per_channel else values.abs().max().view(1, 1) / 448)
 
 
-def _random_matrices(count: int, n: int, k: int, recipe: Recipe, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Rows and blocks differ in size, so that a misplaced scale shows. A few draws are rolled to give the rest."""
+def _random_matrices(count: int, n: int, k: int, recipe: Recipe, device: torch.device) -> list[Any]:
+    """Payloads, scales, and global scales or None.
+
+    Rows and blocks differ in size, so that a misplaced scale shows. A few draws are rolled to give the rest.
+    """
     draws = []
     for index in range(min(count, 3)):
         sizes = 2 ** (2 * torch.rand(n, 1, 1, device=device) + torch.rand(n, k // 32, 1, device=device) - index / 2 - 1)
         draws.append(_quantize((torch.randn(n, k // 32, 32, device=device) * sizes).flatten(1) / k**0.5, recipe))
-    payload, scales = (each.new_empty(count, *each.shape) for each in draws[0])
+    payload, scales = (each.new_empty(count, *each.shape) for each in draws[0][:2])
     for expert in range(count):
-        for stack, drawn in zip((payload, scales), draws[expert % 3], strict=True):
+        for stack, drawn in zip((payload, scales), draws[expert % 3][:2], strict=True):
             stack[expert].view(torch.uint8).copy_(drawn.view(torch.uint8).roll(expert // 3, 0))
-    return payload, scales
+    overall = torch.stack([draws[expert % 3][2] for expert in range(count)]) if recipe.format == "nvfp4" else None
+    return [payload, scales, overall]
 
 
 _TENSORS = "gate_up", "gate_up_scales", "down", "down_scales", "gate_up_bias", "down_bias"
+_GLOBAL_SCALES = "gate_up_global_scales", "down_global_scales"
 
 
 def _mapped(layer: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    tensors = {name: getattr(layer, name) for name in _TENSORS}
+    tensors = {name: getattr(layer, name, None) for name in (*_TENSORS, *_GLOBAL_SCALES)}
     return replace(layer, **{name: function(each) for name, each in tensors.items() if each is not None})
 
 
@@ -98,17 +109,21 @@ class Checkpoint:
     activation_scales: Tensor | None
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    gate_up_global_scales: Tensor | None = None
+    down_global_scales: Tensor | None = None
 
     @classmethod
     def random(cls, shape: Shape, recipe: Recipe, device: torch.device, distinct: int | None = None) -> "Checkpoint":
         """Per-tensor activation scales are fixed, as if calibrated on the inputs of ``random_tokens``."""
         count = min(shape.experts, distinct or shape.experts)
-        gate_up = _random_matrices(count, shape.width, shape.hidden, recipe, device)
-        down = _random_matrices(count, shape.hidden, shape.intermediate, recipe, device)
+        *gate_up, first = _random_matrices(count, shape.width, shape.hidden, recipe, device)
+        *down, second = _random_matrices(count, shape.hidden, shape.intermediate, recipe, device)
         fixed = recipe.format == "fp8" and not recipe.per_token
         widths = (shape.width, shape.hidden) if shape.biases else ()
         biases = [torch.randn(count, width, device=device).bfloat16() for width in widths]
-        return cls(shape, recipe, *gate_up, *down, torch.tensor([0.03, 0.7], device=device) if fixed else None, *biases)
+        activation_scales = torch.tensor([0.03, 0.7], device=device) if fixed else None
+        rest: list[Any] = [*gate_up, *down, activation_scales, *(biases or (None, None)), first, second]
+        return cls(shape, recipe, *rest)
 
     def clone(self) -> "Checkpoint":
         return _mapped(self, Tensor.clone)
@@ -158,6 +173,8 @@ class Checkpoint:
             down_bias=self.down_bias,
             interleaved=self.shape.interleaved,
             gated=self.shape.gating.gated,
+            gate_up_global_scales=self.gate_up_global_scales,
+            down_global_scales=self.down_global_scales,
             **options,
         )
         return replace(experts, options=encode(gemm_backend=backend, **options)) if backend else experts
@@ -168,16 +185,20 @@ class Checkpoint:
     def _gate_first(self, rows: Tensor) -> Tensor:
         return torch.cat([rows[0::2], rows[1::2]]) if self.shape.interleaved else rows
 
-    def values(self, expert: int) -> tuple[Tensor, Tensor]:
-        """In float64, with the gate's rows first."""
+    def values(self, expert: int, rounded: bool = False) -> tuple[Tensor, Tensor]:
+        """In float64, with the gate's rows first. ``rounded`` gives NVFP4's as Hopper's FP8 GEMMs see them."""
         expert %= len(self.down)
 
-        def dequantize(payload: Tensor, scales: Tensor) -> Tensor:
+        def dequantize(payload: Tensor, scales: Tensor, overall: Tensor | None) -> Tensor:
+            if overall is not None:
+                given = payload[expert], scales[expert], overall[expert]
+                return nvfp4.rounded(*given) if rounded else nvfp4.dequantize(*given, torch.float64)
             if self.recipe.format == "fp8":
                 return payload[expert].double() * scales[expert]
             return dense.dequantize(payload[expert], scales[expert], "row_major", torch.float64)
 
-        return self._gate_first(dequantize(self.gate_up, self.gate_up_scales)), dequantize(self.down, self.down_scales)
+        gate_up = dequantize(self.gate_up, self.gate_up_scales, self.gate_up_global_scales)
+        return self._gate_first(gate_up), dequantize(self.down, self.down_scales, self.down_global_scales)
 
     @property
     def biases(self) -> tuple[Tensor | None, Tensor | None]:
@@ -189,11 +210,12 @@ class Checkpoint:
     def activations(self) -> str:
         return "fp8" if self.recipe.format == "fp8" else self.recipe.activations
 
-    def expected(self, x: Tensor, ids: Tensor, weights: Tensor, **more: Any) -> Tensor:
+    def expected(self, x: Tensor, ids: Tensor, weights: Tensor, rounded: bool = False, **more: Any) -> Tensor:
         """What ``fused_experts`` should give, when it is passed ``**shape.gating._asdict()``."""
         quantization = self.activations, self.activation_scales
         more = {"gating": self.shape.gating, "biases": self.biases, **more}
-        return reference.fused_experts(x, ids, weights, self.values, self.shape.experts, *quantization, **more)
+        values = functools.partial(self.values, rounded=rounded)
+        return reference.fused_experts(x, ids, weights, values, self.shape.experts, *quantization, **more)
 
     def exact(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The result with activations that are not quantized, in float64."""

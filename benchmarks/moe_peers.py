@@ -121,16 +121,28 @@ def marlin(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Contender:
     from vllm.scalar_type import scalar_types
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    layer, mxfp8 = SimpleNamespace(params_dtype=torch.bfloat16), checkpoint.recipe.format == "mxfp8"
-    few, gate = checkpoint.padded(1, 1) if mxfp8 else checkpoint.padded(256, 128), moe_gates.of_vllm(checkpoint.shape)
-    tensors, biases = (few.gate_up, few.down, few.gate_up_scales, few.down_scales), (few.gate_up_bias, few.down_bias)
-    if mxfp8 and few.shape.biases:
-        raise NotImplementedError("vLLM gives Marlin no biases with MXFP8 experts")
+    format, gate = checkpoint.recipe.format, moe_gates.of_vllm(checkpoint.shape)
+    steps = {"mxfp8": (1, 1), "mxfp4": (256, 128), "nvfp4": (64, 128 if checkpoint.shape.hidden % 128 else 64)}
+    few, layer = checkpoint.padded(*steps[format]), SimpleNamespace(params_dtype=torch.bfloat16)
+    shape, tensors = few.shape, (few.gate_up, few.down, few.gate_up_scales, few.down_scales)
+    if format != "mxfp4" and shape.biases:
+        raise NotImplementedError(f"vLLM gives Marlin no biases with {format} experts")
+    names: tuple[str, ...] = ("w1", "w2", "w1_scale", "w2_scale")
     with set_default_torch_dtype(torch.bfloat16):
-        if mxfp8:
-            packed = *marlin_utils_fp8.prepare_mxfp8_moe_layer_for_marlin(layer, *tensors), *biases
+        if format == "mxfp8":
+            packed = marlin_utils_fp8.prepare_mxfp8_moe_layer_for_marlin(layer, *tensors)
+        elif format == "mxfp4":
+            names += ("bias1", "bias2")
+            packed = marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin(
+                layer, *tensors, few.gate_up_bias, few.down_bias
+            )
         else:
-            packed = marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin(layer, *tensors, *biases)
+            names = ("w1", "w1_scale", "global_scale1", "w2", "w2_scale", "global_scale2")
+            layer.num_experts, layer.hidden_size = len(few.down), shape.hidden
+            layer.intermediate_size_per_partition = shape.intermediate
+            first = few.gate_up, few.gate_up_scales, few.gate_up_global_scales
+            second = few.down, few.down_scales, few.down_global_scales
+            packed = marlin_utils_fp4.prepare_nvfp4_moe_layer_for_marlin(layer, *first, *second, shape.gating.gated)
 
     def add(parts: Tensor, out: Tensor, *_: object) -> Tensor:
         _custom_ops.moe_sum(parts, out)
@@ -138,15 +150,17 @@ def marlin(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Contender:
 
     kernel = functools.partial(
         fused_marlin_moe,
-        quant_type_id=(scalar_types.float8_e4m3fn if mxfp8 else scalar_types.float4_e2m1f).id,
+        quant_type_id=(scalar_types.float8_e4m3fn if format == "mxfp8" else scalar_types.float4_e2m1f).id,
         workspace=marlin_utils.marlin_make_workspace_new(few.down.device, 4),
         activation_func=lambda _, out, rows, **__: gate(out, rows),
         moe_sum=add,
+        bias1=None,
+        bias2=None,
     )
 
     def load() -> Run:
-        whole = [None if each is None else few.spread(each) for each in packed]
-        return lambda x, ids, weights: kernel(x, *whole[:2], *whole[4:], *whole[2:4], weights, ids)
+        whole = {name: few.spread(each) for name, each in zip(names, packed, strict=True) if each is not None}
+        return lambda x, ids, weights: kernel(x, **whole, topk_weights=weights, topk_ids=ids)
 
     return Contender(load, _padding(few))
 
@@ -167,10 +181,10 @@ def humming(checkpoint: Checkpoint, token_counts: Sequence[int], activation: dic
     locks = torch.zeros(2048, dtype=torch.int32, device=few.down.device)
 
     def prepare(
-        payload: Tensor, scales: Tensor, bias: Tensor | None
+        payload: Tensor, scales: Tensor, global_scales: Tensor | None, bias: Tensor | None
     ) -> tuple[Any, dict[str, Tensor], dict[int, dict[str, Any]]]:
         """A GEMM's config, its tensors, and its kernel for each number of pairs."""
-        layer = humming_layer(payload, scales, bias, activation)
+        layer = humming_layer(payload, scales, global_scales, bias, activation)
         config = dataclasses.replace(layer.humming_config, num_experts=shape.experts)
         counts = [tokens * shape.top_k for tokens in token_counts]
         kernels = {pairs: get_heuristics_config(config, pairs, gemm_type="indexed") for pairs in counts}
@@ -179,8 +193,8 @@ def humming(checkpoint: Checkpoint, token_counts: Sequence[int], activation: dic
         return config, dict(layer.named_parameters()), kernels
 
     gemms = (
-        prepare(few.gate_up, few.gate_up_scales, few.gate_up_bias),
-        prepare(few.down, few.down_scales, few.down_bias),
+        prepare(few.gate_up, few.gate_up_scales, few.gate_up_global_scales, few.gate_up_bias),
+        prepare(few.down, few.down_scales, few.down_global_scales, few.down_bias),
     )
     empty = functools.partial(torch.empty, dtype=torch.bfloat16, device=locks.device)
     may_process_input(gemms[0][0], empty(1, shape.hidden))  # builds its kernels for any number of rows

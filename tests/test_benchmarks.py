@@ -1,5 +1,6 @@
 """A benchmark does not reward a wrong result, or hide a contender that did not run."""
 
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 import mx_kernels as mx
-from benchmarks import engines, host_time, mlp, mlp_report, random_models, serving, serving_report
+from benchmarks import blocks, engines, host_time, mlp, mlp_report, random_models, serving, serving_report
 from benchmarks.moe_layers import Shape
 from mx_kernels.spec import nvfp4
 
@@ -20,6 +21,30 @@ def test_a_wrong_result_is_rejected(spoil):
     exact = torch.randn(64, 256)
     assert mlp.wrong(exact.bfloat16(), exact) is None
     assert mlp.wrong(spoil(exact), exact).startswith("wrong result")
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
+def test_a_blocks_exact_result_accepts_ours_and_not_another_weight(format):
+    torch.manual_seed(0)
+    case, gain = blocks.Case("tiny", 256, 2112, format, "block"), torch.ones(256, dtype=torch.bfloat16)
+    inputs, (weights, others) = torch.randn(2, 3, 256).bfloat16(), (blocks.random_weights(case, "cpu") for _ in "ab")
+    out, _ = blocks.forward({name: blocks.mx_linear(*each) for name, each in weights.items()}, gain, *inputs)
+    assert all(mlp.wrong(out, each) is None for each in blocks.exact(case, weights, gain, *inputs))
+    assert all(mlp.wrong(out, each) for each in blocks.exact(case, others, gain, *inputs))
+
+
+def time_a_case_or_crash(case, args, turn):
+    turn.send("ready")
+    turn.recv()
+    for m in args.m:
+        turn.send((case, m)) if (case, m) != ("first", 2) else os._exit(9)
+
+
+@pytest.mark.full
+def test_an_mlp_case_that_crashes_loses_only_its_own_cells(capsys):
+    cells = mlp.time_in_turn(["first", "second"], SimpleNamespace(m=[1, 2]), time_a_case_or_crash)
+    assert list(cells) == [("first", 1), ("second", 1), ("second", 2)]
+    assert "first FAILED" in capsys.readouterr().out
 
 
 def test_the_report_compares_with_the_best_peer_that_ran():

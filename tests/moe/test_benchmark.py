@@ -89,7 +89,7 @@ def test_tuning_writes_the_cut_off_and_the_tiles_that_beat_the_rule(device, monk
     assert entry.low_m_max == 8 and list(entry.tiles) == ["triton"] and entry.tiles["triton"][8]["tokens"] == 32
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_repeated_and_padded_experts_give_the_same_result(format, interleaved):
     shape = Shape(13, 2, 96, 32, moe_gates.OAI, biases=True, interleaved=interleaved)
