@@ -75,6 +75,9 @@ class RandomModel:
 
     def write(self, folder: Path) -> None:
         quantization = {"quantization_config": compressed_tensors(self.format)} if self.format else {}
+        if self.format == "nvfp4":  # Most published ones declare 4-bit activations too, where ours are weight-only.
+            (group,) = quantization["quantization_config"]["config_groups"].values()
+            group["input_activations"] = group["weights"] | {"dynamic": "local"}
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config | quantization))
 
