@@ -112,7 +112,7 @@ def test_small_extreme_tokens_keep_to_themselves():
 def test_a_small_gated_gemm_is_the_plain_one_and_then_the_activation(kind, shape):
     layer, bias = Dense(kind, *shape), random(shape[0])
     plain = layer.gemm()
-    for m, gating in zip((1, 8, 13, 31, 64, 70, 3, 40), itertools.cycle(DENSE_GATES)):
+    for m, gating in zip((1, 8, 13, 16, 3, 40, 5, 2), itertools.cycle(DENSE_GATES)):
         gemm, x = layer.gemm(gating=gating), (uneven(m, shape[1]) / 4).to(layer.dtype)
         quantized, exact = mx.quantize(x, "mxfp8", layout=FOLDED), layer.exact(x, bias)
         for tile in tiles_of(gemm, m):

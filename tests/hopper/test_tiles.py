@@ -55,7 +55,7 @@ def test_fused_low_m_tiles(problem, m, sms, fusion):
 def test_tiles_of_experts_with_few_tokens(weights, top_k, blocks, tokens):
     layer = layer_of("sm_90", weights, FOLDED, top_k=top_k, intermediate=32 * blocks)
     tile = few.default(layer, tokens, 132)
-    for down, (split, stages, _) in enumerate((tile.gate_up, tile.down)):
+    for down, (split, stages, *_) in enumerate((tile.gate_up, tile.down)):
         assert few.shared_bytes(layer, down, split, stages) <= 227 * 1024 and 1 <= stages <= 63
         assert 1 <= split <= min(8 // (top_k if down else 1), ceil_div(layer.shape(down)[1], 256))
 

@@ -17,9 +17,9 @@ from mx_kernels.spec.experts import SILU
 def fuses(problem: Fused) -> range:
     if problem.gating and (problem.n % (2 * TILE_N) or problem.gating.activation not in formats.ACTIVATIONS):
         return range(0)
-    if problem.rounding:
-        return range(1, 1 + min(2, tiles.most_quantized(problem.k)))
-    return range(1, 1 + tiles.TOKENS[-1])
+    if problem.rounding:  # Every row tile repeats that work, which soon costs more than the launch that it saves.
+        return range(1, 1 + min(4, tiles.most_quantized(problem.k, 1 << 15)))
+    return range(1, 1 + tiles.widths(problem)[-1])
 
 
 def builds(problem: Problem) -> list[jit.Build]:

@@ -23,6 +23,8 @@ class Stream(NamedTuple):
     split: int
     stages: int
     prefetch: int
+    trigger: int = 0
+    """At which of three points the next kernel may start."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Tile:
     down: Stream
 
 
-_RULE = tiles.Policy(3, 40, 0), tiles.Policy(3, 36, 16)
+_RULE = tiles.Policy(3, 40, 0), tiles.Policy(3, 36, 0)
 
 
 def _slots(layer: Layer, down: bool) -> int:

@@ -20,12 +20,14 @@ def fusions(problem: Problem) -> tuple[bool, bool]:
 
 
 def widths(problem: Problem) -> tuple[int, ...]:
-    return TOKENS[:1] if fusions(problem)[1] else TOKENS
+    """A gate gains nothing in the wider tiles."""
+    gated, quantizes = fusions(problem)
+    return TOKENS[: 1 if quantizes or problem.weights == "mxfp8" else 2] if gated or quantizes else TOKENS
 
 
-def most_quantized(k: int) -> int:
-    """The most tokens that a kernel can quantize itself."""
-    return max(group for group in (0, 1, 2, 4, 8) if group * k <= _MOST_HELD)
+def most_quantized(k: int, elements: int = _MOST_HELD) -> int:
+    """The most tokens that a kernel can quantize itself, which it pads to a power of two."""
+    return max(group for group in (0, 1, 2, 4, 8) if group * k <= elements)
 
 
 def steps_of(k: int) -> int:
@@ -69,7 +71,7 @@ class Policy(NamedTuple):
     prefetch: int
 
 
-_SIZES = (27e6, 100e6)
+_SIZES = (27e6, 100e6, 300e6)
 _POLICIES = {
     ("mxfp8", 8): ((2.5, 72, 4), (2, 110, 4), (64, 72, 4)),
     ("mxfp8", 16): ((2.5, 72, 16), (2.5, 110, 4), (2, 220, 2)),
@@ -80,11 +82,20 @@ _POLICIES = {
     ("mxfp4", 32): ((2.5, 44, 16), (2.5, 54, 2), (2, 110, 0)),
     ("mxfp4", 64): ((1.5, 72, 2), (2, 110, 0), (2, 110, 0)),
 }
-"""For weights with few, more and many elements, as ``_SIZES`` divides them; searched over seven models' decoder layers.
+"""For weights of each size, as ``_SIZES`` divides them, and the last for any larger; searched over models' layers.
 
 A small weight gains most from leaving room for its neighbours, and a large one from a deep pipeline. MXFP4 wants more
 blocks, because one warpgroup decodes more slowly than its share of the memory delivers. NVFP4 follows MXFP4.
 """
+_GATED = {
+    ("mxfp8", 8): ((2.5, 72, 4), (1, 220, 4)),
+    ("mxfp4", 8): ((4, 36, 2), (4, 36, 2), (2, 110, 4), (4, 54, 2)),
+    ("mxfp4", 16): ((4, 36, 2), (4, 36, 2), (2, 110, 2), (4, 36, 2)),
+}
+_QUANTIZING = {
+    ("mxfp8", 8): ((2, 110, 4), (2, 110, 4), (64, 54, 2)),
+    ("mxfp4", 8): ((2, 54, 4), (4, 36, 2), (2, 110, 4)),
+}
 _OTHERS = ((1, 220, 4), (2, 54, 4), (2, 110, 4), (3, 72, 4), (4, 36, 2), (4, 54, 2), (64, 54, 2))
 
 
@@ -100,9 +111,10 @@ def _make(problem: Problem, m: int, sms: int, tokens: int, policy: Policy) -> Ti
 
 def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
     """The rule's tile comes first."""
-    tokens = next((each for each in TOKENS if m <= each), TOKENS[-1])
-    kind = "mxfp8" if problem.weights == "mxfp8" else "mxfp4"
-    rule = _POLICIES[kind, tokens][bisect.bisect(_SIZES, problem.n * problem.k)]
+    (gated, quantizes), kind = fusions(problem), "mxfp8" if problem.weights == "mxfp8" else "mxfp4"
+    tokens = next((each for each in widths(problem) if m <= each), widths(problem)[-1])
+    by_size = (_QUANTIZING if quantizes else _GATED if gated else _POLICIES)[kind, tokens]
+    rule = by_size[min(bisect.bisect(_SIZES, problem.n * problem.k), len(by_size) - 1)]
     policies = (rule, *_OTHERS) if m <= 2 * tokens else (rule,)
     return list(dict.fromkeys(_make(problem, m, sms, tokens, Policy(*each)) for each in policies))
 

@@ -49,6 +49,7 @@ class Matrix(NamedTuple):
     split: Int32
     stages: Int32
     prefetch: Int32
+    trigger: Int32
 
 
 @cute.jit
@@ -73,6 +74,12 @@ def _expert_of(routing: Routing, pair: Int32) -> Int32:
     if (routing.mapped > 0) & (expert >= 0):
         expert = _load_index(routing.expert_map, routing.map_bytes, expert, routing.experts)
     return cute.arch.make_warp_uniform(expert)
+
+
+@cute.jit
+def _let_next_start(matrix: Matrix, point: int) -> None:
+    if matrix.trigger == point:
+        cute.arch.griddepcontrol_launch_dependents()
 
 
 def _for_expert(block: Block, expert: Int32) -> Block:
@@ -133,10 +140,12 @@ class LowMExperts(Streamer):
         gate_up_split: Int32,
         gate_up_stages: Int32,
         gate_up_prefetch: Int32,
+        gate_up_trigger: Int32,
         gate_up_bytes: Int32,
         down_split: Int32,
         down_stages: Int32,
         down_prefetch: Int32,
+        down_trigger: Int32,
         down_bytes: Int32,
         stream: Any,
     ) -> None:
@@ -144,9 +153,9 @@ class LowMExperts(Streamer):
         routing = Routing(
             ids, expert_map, weights, id_bytes, map_bytes, weight_kind, experts, mapped, top_k, weight_on_input
         )
-        sizes = width, hidden, gate_up_split, gate_up_stages, gate_up_prefetch
+        sizes = width, hidden, gate_up_split, gate_up_stages, gate_up_prefetch, gate_up_trigger
         first = Matrix(x, gate_up, gate_up_scales, gate_up_bias, inner, gate_up_stride, *sizes)
-        sizes = hidden, intermediate, down_split, down_stages, down_prefetch
+        sizes = hidden, intermediate, down_split, down_stages, down_prefetch, down_trigger
         second = Matrix(inner, down, down_scales, down_bias, out, down_stride, *sizes)
         kernel = self.mx_cutedsl_gate_up(mma, routing, first, gate, (gate_size, up_size))
         self.start(kernel, tokens * top_k, gate_up_split, cute.ceil_div(width, TILE_N), gate_up_bytes, stream)
@@ -166,9 +175,10 @@ class LowMExperts(Streamer):
         block = self.place(matrix.k, cute.arch.block_idx_in_cluster(), matrix.split, matrix.split, matrix.stages, 1)
         self.make_barriers(block)
         cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        _let_next_start(matrix, 0)
         if warp == WARPS:
             self.produce_expert(block, matrix, _expert_of(routing, pair))
+            _let_next_start(matrix, 1)
         else:
             gain = Float32(1)
             if routing.weight_on_input != 0:
@@ -183,6 +193,7 @@ class LowMExperts(Streamer):
             terms = [_row_terms(matrix, expert, column + half * apart) for half in range(2)]
             total = cute.make_rmem_tensor(4, Float32)
             self.multiply_own(_for_expert(block, expert), mma, total, 0, Int32(0), Int32(0))
+            _let_next_start(matrix, 2)
             self.meet_cluster(block)
             if block.parts > 1:
                 self.add_parts(block, total)
@@ -215,7 +226,7 @@ class LowMExperts(Streamer):
         expert = _expert_of(routing, pair)
         block = self.place(matrix.k, piece, matrix.split, parts, matrix.stages, 1)
         self.make_barriers(block)
-        cute.arch.griddepcontrol_launch_dependents()
+        _let_next_start(matrix, 0)
         if warp == WARPS:
             self.produce_expert(block, matrix, expert)
         else:
@@ -223,12 +234,14 @@ class LowMExperts(Streamer):
             own, terms = _for_expert(block, expert), [_row_terms(matrix, expert, row + 8 * half) for half in range(2)]
             self.meet_cluster(block)
             cute.arch.griddepcontrol_wait()
+            _let_next_start(matrix, 1)
             self.quantize_tokens(own, matrix.x + Int64(pair) * matrix.k * 2, 1, 0, Int32(RCEIL_CARRY), None)
             gain = Float32(1)
             if (routing.weight_on_input == 0) & (expert >= 0):
                 gain = load_float(routing.weights, routing.weight_kind, pair)
             total = cute.make_rmem_tensor(4, Float32)
             self.multiply_own(own, mma, total, 0, Int32(0), Int32(0))
+            _let_next_start(matrix, 2)
             for half in cutlass.range_constexpr(2):
                 offset = Float32(cutlass.select_(piece == 0, terms[half][1], Float32(0)))
                 total[2 * half] = (total[2 * half] * terms[half][0] + offset) * gain

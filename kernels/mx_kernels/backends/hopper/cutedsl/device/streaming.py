@@ -81,9 +81,7 @@ class Streamer:
         self.slot_bytes = DEPTH * self.tile_bytes  # the weights in a stage
         self.sums = (1 + gated) * tokens // 2  # of a thread
         # Caps the registers, at the most blocks to a multiprocessor that need no spill.
-        residents = (
-            {8: 4 + quantizes, 16: 4, 32: 3, 64: 2} if self.decode else {8: 6, 16: 6, 32: 5 - gated, 64: 3 - gated}
-        )
+        residents = {8: 4 + quantizes, 16: 4, 32: 3, 64: 2} if self.decode else {8: 6, 16: 6, 32: 5, 64: 3}
         self.resident = residents[tokens]
 
     def make_mma(self) -> cute.TiledMma:
@@ -191,16 +189,10 @@ class Streamer:
         for index in range(early, unroll=1):
             self.load_weights(block, weight, index, *self.locate(block, first, tiles, begin + index))
         # What shared memory cannot hold yet goes to L2, so that memory stays busy until the tokens come.
-        for index in range(begin + early, cutlass.min(begin + early + prefetch, end), unroll=1):
-            ahead = self.locate(block, first, tiles, index)
-            size = cutlass.min(cute.ceil_div(block.k, TILE_K) - ahead[1] * DEPTH, DEPTH) * self.tile_bytes
+        for index in range(begin + early, cutlass.min(begin + early + prefetch, end - 1), unroll=1):
+            address = self.weight_address(block, weight, *self.locate(block, first, tiles, index))
             with cute.arch.elect_one():
-                ptx(
-                    "cp.async.bulk.prefetch.L2.global [$0], $1;",
-                    "l,r",
-                    self.weight_address(block, weight, *ahead),
-                    size,
-                )
+                ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r", address, Int32(self.slot_bytes))
         if cutlass.const_expr(not self.quantizes):
             cute.arch.griddepcontrol_wait()
 
