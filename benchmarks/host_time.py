@@ -73,6 +73,7 @@ def lowered(format: str, tokens: int, device: torch.device) -> Calls:
     for each in inputs:
         torch._dynamo.maybe_mark_dynamic(each, 0)
     calls.forget()
+    torch._dynamo.reset()
     with contextlib.ExitStack() as stack:
         spies = {
             each: stack.enter_context(mock.patch.object(each.sites, "bind", wraps=each.bind)) for each in GENERATED

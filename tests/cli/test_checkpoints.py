@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -65,6 +66,18 @@ def gpu(monkeypatch):
         torch.cuda, is_available=lambda: True, current_device=int, get_device_name=lambda _: "H100"
     ):
         yield tuner.Tuner
+
+
+@pytest.mark.parametrize(("arch", "joined"), [("sm_90", True), ("sm_100", False)])
+def test_explain_names_the_steps_that_vllms_gemms_take_on(run, monkeypatch, arch, joined):
+    monkeypatch.setattr("fusion_passes.cli.models.has_decoder", lambda file: False)
+    text = run(
+        "explain", LLAMA | {"intermediate_size": 128, "quantization_config": compressed(group(8))}, "--arch", arch
+    )
+    steps = re.findall(r"(\w+)_proj: [^:]*: [^:;]*; with the ([\w' ]+) for M <= ", text)
+    assert (
+        steps == [("o", "input's quantization"), ("gate_up", "activation"), ("down", "input's quantization")] * joined
+    )
 
 
 def test_gpt_oss_has_mx_experts_and_plain_attention(run):

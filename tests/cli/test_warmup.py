@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mx_kernels as mx
 from fusion_passes.cli import experts, main, projections
-from mx_kernels.backends import cpu
+from mx_kernels.backends import Fused, cpu
+from mx_kernels.backends.hopper import cutedsl, cutlass
 from mx_kernels.backends.hopper.cutlass import library
 from mx_kernels.backends.triton import expand, gemm, launch, producers
 from mx_kernels.build import jit, machine
@@ -24,6 +25,7 @@ from mx_kernels.ops import moe
 from mx_kernels.ops.experts import prepare_in_layout
 from mx_kernels.plan import dispatch, options
 from mx_kernels.spec import formats
+from mx_kernels.spec.experts import SILU
 from mx_kernels.tools import warmup
 from tests.passes.helpers import Captured
 
@@ -104,6 +106,17 @@ def test_a_start_needs_nothing_more(built, monkeypatch, tmp_path, family, arch, 
     assert names >= {"mx_quantize", "mx_act_mul_and_quant", "mx_rms_norm_and_quant"}
     assert ("mx_gemm" in names) != any(isinstance(each, jit.Build) for each in asked)
     assert asked <= set(built) and len(built) == len(set(built))
+
+
+@pytest.mark.parametrize("disable", ["", "epilogue"])
+def test_it_builds_the_gemms_that_take_on_a_step(built, monkeypatch, tmp_path, disable):
+    monkeypatch.setenv("MX_FUSION_DISABLE", disable)
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"model_type": "llama"}))
+    assert main(["warmup", str(tmp_path), "--arch", "sm_90", "--weights", "mxfp4"]) == 0
+    gate_up = Fused("sm_90", "mxfp4", "mxfp8", 768, 128, formats.FOLDED, gating=SILU)
+    down = Fused("sm_90", "mxfp4", "mxfp8", 128, 384, formats.FOLDED, rounding="rceil")
+    fused = {*cutlass.builds(gate_up), *cutedsl.builds(gate_up), *cutedsl.builds(down)}
+    assert fused & set(built) == (set() if disable else fused)
 
 
 def test_nvfp4_on_hopper_needs_the_expansion_too(built):
