@@ -105,9 +105,9 @@ def run_tile(gemm, tile, x, weight, bias, width):
     return guarded[8:-8]
 
 
-@matrix(weights=WEIGHTS, k=[96, 256, 384, 1152, 4096 + 128])
-def test_small_tiles_that_are_stored_during_the_next(weights, k):
-    """Each block has several tiles, some of them halves, and a store may outlast the next tile's K."""
+@matrix(weights=WEIGHTS, k=[96, 384, 4096 + 128])
+def test_a_small_weight_whose_last_round_is_cut_in_halves(weights, k):
+    """Each block has several tiles. At 600 tokens some of the halves are empty."""
     weight, values = weight_of(random(9000, k), weights)
     gemm, bias = gemm_of("cutlass", weights, 9000, k), random(9000)
     for m in (512, 600, 1000):

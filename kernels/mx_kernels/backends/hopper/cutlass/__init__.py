@@ -17,10 +17,10 @@ from mx_kernels.spec.experts import Gating
 from mx_kernels.spec.formats import MXFP8, ceil_div, round_up
 
 _WIDEST = tiles.TOKENS[-1]
-EXPANDS_FROM = 1024
+EXPANDS_FROM = 1536
 """The M from which NVFP4 is decoded once, into a scratch FP8 weight, and not once for each tile of tokens."""
-_GATED_TILES = 264
-"""With fewer tiles than this, too little of the activation is hidden behind the next tile."""
+_GATED_ELEMENTS = 14_000_000
+"""The epilogue's arithmetic pays only once it spares memory a result of about this size."""
 
 
 def _gating(problem: Problem) -> Gating | None:
@@ -30,7 +30,7 @@ def _gating(problem: Problem) -> Gating | None:
 def fuses(problem: Fused) -> range:
     if problem.gating is None or problem.n % BLOCK_ROWS:
         return range(0)
-    return range(_WIDEST * max(1, ceil_div(_GATED_TILES * BLOCK_ROWS, problem.n) - 1) + 1, sys.maxsize)
+    return range(max(2 * _WIDEST, ceil_div(_GATED_ELEMENTS, problem.n)), sys.maxsize)
 
 
 def _variants(problem: Problem) -> dict[tuple[int, bool], Variant]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from mx_kernels.backends import DTYPE_CODES, Problem, Settings
-from mx_kernels.backends.experts import ELEMENTS, Call, Layer, Matrix, Scratch, most_tiles
+from mx_kernels.backends.experts import ELEMENTS, Layer, Matrix, Scratch, most_tiles
 from mx_kernels.backends.hopper.cutlass import gates, library
 from mx_kernels.backends.hopper.cutlass.library import Variant
 from mx_kernels.backends.hopper.cutlass.tiles import BAND
-from mx_kernels.backends.hopper.layout import BLOCK_ROWS, CHUNK
+from mx_kernels.backends.hopper.layout import BLOCK_ROWS
 from mx_kernels.backends.pipeline import Pipeline
 from mx_kernels.build import jit
 from mx_kernels.spec.formats import ceil_div
@@ -25,13 +25,13 @@ class Tile:
     tokens: int
 
 
-TILES = tuple(map(Tile, (16, 32, 64, 128, 192, 256)))
+TILES = tuple(map(Tile, (32, 64, 128, 192, 256)))
 
 
 def default(m: int, format: str) -> Tile:
     """Room to spare is nearly free. But in FP8 the widest tile has few stages, so it needs many tokens to pay."""
     most = (12, 48, 74, 223) if format.endswith("fp4") else (12, 32, 74, 1023)
-    return TILES[1 + bisect.bisect_left(most, m)]
+    return TILES[bisect.bisect_left(most, m)]
 
 
 def activates(problem: Problem) -> bool:
@@ -41,19 +41,18 @@ def activates(problem: Problem) -> bool:
 
 
 def _blocks(format: str, tile: Tile, k: int) -> int:
-    """Half a multiprocessor holds enough stages of some tiles. FP8 has nothing to decode, and gains only at short K."""
-    return 1 + (tile.tokens in (32, 64) if format.endswith("fp4") else tile.tokens == 32 and k <= 512)
+    """Two blocks share a multiprocessor where one would wait on its own decoding, or on the ends of short tiles."""
+    return 1 + (format != "mxfp8" and (tile.tokens == 64 or (tile.tokens == 32 and k <= 512)))
 
 
 def _variants(problem: Problem, activate: bool) -> dict[tuple[Tile, bool], Variant]:
     """For each tile, gate_up's and down's. FP8 and MXFP8 experts have the same."""
     format = ELEMENTS[problem.weights.removesuffix("-experts")].name
-    found = {}
+    found, inner = {}, problem.intermediate if isinstance(problem, Layer) else problem.n // 2
     for tile, down in itertools.product(TILES, (False, True)):
         gating = problem.gating if isinstance(problem, Layer) and activate and not down and tile == TILES[-1] else None
-        k = problem.shape(down)[1] if isinstance(problem, Layer) else problem.k
-        output, tokens = f"RowStore<{gates.values(gating)}>", max(CHUNK, tile.tokens)
-        found[tile, down] = Variant(format.title(), "ExpertTable", output, tokens, _blocks(format, tile, k))
+        k, output = inner if down else problem.k, f"RowStore<{gates.values(gating)}>"
+        found[tile, down] = Variant(format.title(), "ExpertTable", output, tile.tokens, _blocks(format, tile, k))
     return found
 
 
@@ -81,11 +80,6 @@ class Gemm(Pipeline):
 
     def candidates(self, m: int) -> list[Tile]:
         return list(TILES)
-
-    def run(self, tile: Tile, call: Call) -> None:
-        """A few pairs have too few tiles to fill the GPU, and each is quicker with a multiprocessor to itself."""
-        few = tile.tokens == CHUNK and call.ids.numel() <= TILES[0].tokens
-        super().run(TILES[0] if few else tile, call)
 
     def _bound(self, tile: Tile, down: bool, rows: int) -> tuple[library.Kernel, tuple[float, ...]]:
         """A kernel, and its arguments from ``m`` on."""

@@ -34,7 +34,6 @@ constexpr int kGroups = kRows / kTileN, kConsumerWarps = 4 * kGroups;
 struct Sizes : Arguments {
   int row_tiles, k_tiles, segments, token_tiles, row_groups;
   int whole, tiles;    // of a dense output. Those from `whole` on are halves
-  int pace;            // steps of a spread store in each run
   int tail;            // stages before a tile's end at which the next is found
   unsigned per_split;  // 2^31 / split, rounded up, since a division would leave the uniform registers
   cutlass::FastDivmod band_tiles;

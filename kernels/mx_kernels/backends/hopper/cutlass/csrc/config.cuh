@@ -13,19 +13,15 @@ struct Config {
   using Output = Output_;
   static constexpr int kTokens = Tokens, kChunks = Tokens / kChunk;
 
-  // Up to this many tokens a segment is summed in float32.
-  static constexpr int kNarrow = Blocks > 1 ? 32 : Format::kRunFitsHalf ? 64 : 128;
-  // Where a run fits fp16 as it is, the tensor cores sum it in that. It then needs half the registers and no
-  // conversion.
-  static constexpr bool kHalfRuns = Format::kRunFitsHalf && Tokens > kNarrow;
+  // Where a run fits fp16 as it is, the tensor cores sum it in that. It then needs no conversion, and half the
+  // registers.
+  static constexpr bool kHalfRuns = Format::kRunFitsHalf;
+  // Otherwise, up to this many tokens there are registers to sum a segment in float32.
+  static constexpr int kNarrow = kHalfRuns ? 0 : Blocks == 1 ? 128 : 32;
   using Sum = std::conditional_t<kHalfRuns, cutlass::half_t, float>;
 
   // A dense weight is not stored in pairs. A block takes a tile of the gate and one of up, and pairs them as it reads.
   static constexpr bool kPairsRows = Output::Values::kColumns < kTileN && !Scheduler::kRagged;
-  // The chunks that are stored as a tile ends. The rest wait until the tensor cores work on the next.
-  static constexpr int kPrompt = Tokens < 128 ? kChunks : 2;
-  // With registers for a second total they go as many at a time, a run apart. Otherwise all go during the first run.
-  static constexpr bool kSpreads = kHalfRuns && kPrompt < kChunks;
   static constexpr int kMaps = Scheduler::maps(Tokens);
 
   // Moves registers from the last warpgroup to the consumers.

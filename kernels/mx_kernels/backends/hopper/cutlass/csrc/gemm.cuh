@@ -6,8 +6,8 @@
 #pragma once
 
 #include "config.cuh"
-#include "departure.cuh"
 #include "producer.cuh"
+#include "total.cuh"
 
 namespace mx {
 
@@ -27,7 +27,6 @@ struct Gemm {
     p.segments = cute::ceil_div(args.k, kSegment);
     p.token_tiles = cute::ceil_div(args.m, Tokens);
     p.row_groups = cute::ceil_div(args.n, kRows * args.pair);
-    p.pace = p.k_tiles < 8 && T::kSlots < 3 ? T::kChunks : 1;  // the scale threads need the slot back in time
     Scheduler::template plan<T>(p);
     p.per_limit = 1 / args.limit, p.per_beta = 1 / args.beta;
     p.band_tiles = cutlass::FastDivmod(args.band * p.row_groups);
@@ -87,19 +86,21 @@ struct Gemm {
     const Place place = Scheduler::place(p);
     const int group = warp / 4, lane = thread % 32;
     Mainloop<T> mainloop({s, warp, group, thread, lane < place.pair ? place.rank - place.member + lane : -1});
-    Total<T> total{p, group, thread};
-    Departure<T> departure{p, s, total};
     Turn turn;
+    int buffer = 0;
 #pragma unroll 1
     for (int count = 0;; ++count, ++turn) {
       const int size = Scheduler::template size<T>(p, s.ring, count);
-      // A store that is not spread is long, so only the widest instructions have a copy of it.
-      const bool overlaps = T::kSpreads ? size > 0 : size > Scheduler::narrower(Tokens, Tokens) && p.k_tiles >= kRun;
-      if (!overlaps) departure.steps(total, T::kChunks);
       if (size == 0) break;
-      accumulate<Tokens>(s, place, size, mainloop, turn, total, departure);
-      if constexpr (T::kSpreads) departure.steps(total, T::kChunks);
-      departure.begin(total, Scheduler::complete(p, s, size, total), turn.index());
+      Total<T> total{p, group, thread};
+      accumulate<Tokens>(s, place, size, mainloop, turn, total);
+      const uint32_t owned = Scheduler::complete(p, s, size, total);
+      if (p.out_dtype == kBfloat16) {
+        Output::template store<__nv_bfloat162>(p, s, s.slots[turn.index()], total, owned, buffer);
+      } else {
+        Output::template store<__half2>(p, s, s.slots[turn.index()], total, owned, buffer);
+      }
+      s.scales_empty[turn.index()].arrive();
     }
     Output::finish(thread);
   }
@@ -107,18 +108,14 @@ struct Gemm {
   // Sums a tile with the narrowest instructions that cover its tokens. The last segment's slot stays in use.
   template <int Width>
   static CUTLASS_DEVICE void accumulate(Storage& s, const Place& place, int size, Mainloop<T>& mainloop, Turn& turn,
-                                        Total<T>& total, Departure<T>& departure) {
+                                        Total<T>& total) {
     if constexpr (constexpr int kNarrower = Scheduler::narrower(Tokens, Width); kNarrower > 0) {
-      if (size <= kNarrower) return accumulate<kNarrower>(s, place, size, mainloop, turn, total, departure);
+      if (size <= kNarrower) return accumulate<kNarrower>(s, place, size, mainloop, turn, total);
     }
-    constexpr bool kShared = Width == Tokens && T::kPrompt < T::kChunks && !T::kSpreads;
-    if constexpr (!kShared) total.clear();
 #pragma unroll 1
     for (int k_tile = place.begin;; ++turn) {
       const int end = min(place.end, (k_tile | (kSegmentTiles - 1)) + 1), slot = turn.index();
-      total.template add_segment<Width>(mainloop, end - k_tile, s.slots[slot], s.scales_full[slot], turn.phase(), [&] {
-        if constexpr (kShared || T::kSpreads) departure.steps(total, T::kSpreads ? total.p.pace : 1);
-      });
+      total.template add_segment<Width>(mainloop, end - k_tile, s.slots[slot], s.scales_full[slot], turn.phase());
       if ((k_tile = end) == place.end) break;
       s.scales_empty[slot].arrive();
     }

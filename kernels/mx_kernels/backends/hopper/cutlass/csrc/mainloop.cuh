@@ -97,12 +97,12 @@ struct Mainloop {
       issue<1, Width>(acc, last);
     }
     pass_turn();
-    meanwhile();
     if constexpr (Tiles > 1) {
       warpgroup_wait<1>();
       stages.release(first);
       if (more) prepare();
     }
+    meanwhile();
     warpgroup_wait<0>();
     warpgroup_fence_operand(acc);
     stages.release(last);

@@ -62,22 +62,20 @@ struct RowStore {
     }
   };
 
-  // Transposes the chunks from `Begin` to `End` through two buffers in turn: one is read while the other is written.
-  // The `owned` chunks are the first.
-  template <class Pair, int Begin, int End, class T>
+  // Transposes the first chunks through two buffers in turn: one is read while the other is written.
+  template <class Pair, class T>
   static CUTLASS_DEVICE void store(const Sizes& p, typename T::Storage& s, const typename T::Slot& slot,
                                    const Total<T>& total, uint32_t owned, int& next) {
     constexpr int kStep = kBatch<Values>;
-    if (Begin > 0 && !(owned >> Begin & 1)) return;
     const int column = Values::column(p, slot.first_row + kTileN * total.group, total.thread % Piece::kPerToken);
     const float2 rows[] = {total.row(slot, 0), total.row(slot, 1)};
     const auto read = [&](int chunk) {
-      return Piece(s.out[total.group][next ^ 1], slot.destination + (total.first + chunk) * kChunk, total.thread,
+      return Piece(s.out[total.group][next ^ 1], slot.destination + chunk * kChunk, total.thread,
                    kStep == 1 || owned >> chunk + 1 & 1);
     };
 #pragma unroll
-    for (int chunk = Begin; chunk < End; chunk += kStep) {
-      if (chunk == Begin) {
+    for (int chunk = 0; chunk < T::kChunks; chunk += kStep) {
+      if (chunk == 0) {
         stage_batch<Values, Pair>(total, chunk, slot, rows, s.out[total.group][next]);
       } else {
         if (!(owned >> chunk & 1)) break;
@@ -88,7 +86,7 @@ struct RowStore {
       cutlass::arch::NamedBarrier::sync(128, total.group);
       next ^= 1;
     }
-    read(min(__popc(owned), End) - 1 & -kStep).write(p, column);
+    read(__popc(owned) - 1 & -kStep).write(p, column);
   }
 
   static CUTLASS_DEVICE void finish(int) {}

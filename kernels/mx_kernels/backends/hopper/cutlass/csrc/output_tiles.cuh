@@ -37,15 +37,15 @@ struct TileStore {
 
   static CUTLASS_DEVICE Token token(const Sizes&, int) { return {}; }
 
-  // Transposes the `owned` chunks from `Begin` to `End` through a ring of buffers, of which `next` is the next.
-  template <class Pair, int Begin, int End, class T>
+  // Transposes the `owned` chunks through a ring of buffers, of which `next` is the next.
+  template <class Pair, class T>
   static CUTLASS_DEVICE void store(const typename T::Params& p, typename T::Storage& s, const typename T::Slot& slot,
                                    const Total<T>& total, uint32_t owned, int& next) {
     const float2 rows[] = {total.row(slot, 0), total.row(slot, 1)};
-    const int first_token = slot.first_token + total.first * kChunk;
+    const int first_token = slot.first_token;
     const int column = (slot.first_row / unsigned(kTileN) + total.group) * Values::kColumns;
 #pragma unroll
-    for (int chunk = Begin; chunk < End; chunk += kBatch<Values>) {
+    for (int chunk = 0; chunk < T::kChunks; chunk += kBatch<Values>) {
       if (!(owned >> chunk & (1 << kBatch<Values>)-1)) continue;
       uint4* buffer = s.out[total.group][next];
       stage_batch<Values, Pair>(total, chunk, slot, rows, buffer);

@@ -18,17 +18,18 @@ struct Total {
   const Sizes& p;
   const int group, thread;
   __half2 pairs[T::kChunks * kChunkPairs] = {};
-  int first = 0;  // the chunk that they begin with
 
   // Adds the next `k_tiles` of one segment, for `Width` tokens. Its scales are in `slot` once `ready` ends `phase`.
-  // `vacate` is called while the tensor cores work on a whole run, to store some of the tile before.
-  template <int Width, class Vacate>
-  CUTLASS_DEVICE void add_segment(Mainloop<T>& mainloop, int k_tiles, const Slot& slot, Barrier& ready, int phase,
-                                  Vacate vacate) {
-    constexpr bool kInFloat = Width <= T::kNarrow && !T::kHalfRuns;
+  template <int Width>
+  CUTLASS_DEVICE void add_segment(Mainloop<T>& mainloop, int k_tiles, const Slot& slot, Barrier& ready, int phase) {
+    // A dense tile has the same bits whether or not it is cut in halves.
+    constexpr bool kInFloat = (T::Scheduler::kRagged ? Width : T::kTokens) <= T::kNarrow;
     auto acc = cute::make_tensor<typename T::Sum>(cute::Int<Width / 2>{});
     [[maybe_unused]] float sums[Width / 2] = {};
     int left = k_tiles;
+    const auto await_scales = [&] {
+      if (!kInFloat && left == k_tiles) ready.wait(phase);
+    };
     const auto keep = [&] {
       if constexpr (kInFloat) {
 #pragma unroll
@@ -40,16 +41,11 @@ struct Total {
     mainloop.prepare();
 #pragma unroll 1
     for (; left >= kRun; left -= kRun) {
-      mainloop.template multiply<Width, kRun>(acc, left > kRun, [&] {
-        if (T::kSpreads || left == k_tiles) vacate();
-        if (!kInFloat && left == k_tiles) ready.wait(phase);
-      });
+      mainloop.template multiply<Width, kRun>(acc, left > kRun, await_scales);
       keep();
     }
     if (left > 0) {
-      mainloop.template multiply<Width, 1>(acc, false, [&] {
-        if constexpr (!kInFloat) ready.wait(phase);
-      });
+      mainloop.template multiply<Width, 1>(acc, false, await_scales);
       keep();
     }
     if constexpr (kInFloat) {
@@ -87,27 +83,13 @@ struct Total {
   template <class Pair>
   CUTLASS_DEVICE void round(int chunk, int half, const Slot& slot, const float2 (&rows)[2],
                             uint32_t (&words)[4]) const {
-    const float4 largest = reinterpret_cast<const float4*>(slot.largest)[8 * (first + chunk) + thread % 4 * 2 + half];
+    const float4 largest = reinterpret_cast<const float4*>(slot.largest)[8 * chunk + thread % 4 * 2 + half];
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       const float2 sum = __half22float2(pairs[chunk * kChunkPairs + 4 * half + index]), row = rows[index % 2];
       words[index] = narrowed<Pair>({fmaf(sum.x * row.x, (&largest.x)[index / 2 * 2], row.y),
                                      fmaf(sum.y * row.x, (&largest.x)[index / 2 * 2 + 1], row.y)});
     }
-  }
-
-  // Takes what follows the first `Chunks` of a total, which may be this one.
-  template <int Chunks>
-  CUTLASS_DEVICE void take_rest(const Total& from, int end) {
-#pragma unroll
-    for (int pair = 0; pair < (end - Chunks) * kChunkPairs; ++pair)
-      pairs[pair] = from.pairs[pair + Chunks * kChunkPairs];
-    first = from.first + Chunks;
-  }
-
-  CUTLASS_DEVICE void clear() {
-#pragma unroll
-    for (__half2& pair : pairs) pair = {};
   }
 };
 
