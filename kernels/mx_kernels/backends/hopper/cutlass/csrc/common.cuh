@@ -26,6 +26,7 @@ using Hint = cute::TMA::CacheHintSm90;
 constexpr int kChunkBytes = kChunk * kTileN * 2;  // of one warpgroup's total, and of a buffer for its output
 constexpr int kSegmentTiles = kSegment / kTileK;
 constexpr int kScaleThreads = 96;
+constexpr int kLargestBox = 256;  // of a tensor map. More tokens are copied in halves
 
 // A block has two consumer warpgroups, each with its own weight tile, and a third that feeds them.
 constexpr int kGroups = kRows / kTileN, kConsumerWarps = 4 * kGroups;

@@ -28,7 +28,7 @@ struct Config {
   template <bool Consumer>
   static CUTLASS_DEVICE void share_registers() {
     constexpr int kOwn = Blocks == 1 ? 168 : 80;
-    constexpr int kGiven = Blocks > 1 ? 104 : Format::kInRegisters && Tokens == 256 ? 240 : 232;
+    constexpr int kGiven = Blocks > 1 ? 104 : Format::kInRegisters && !kHalfRuns && Tokens == 256 ? 240 : 232;
     if constexpr (Tokens > 64 || Blocks > 1) {
       if constexpr (Consumer) cutlass::arch::warpgroup_reg_alloc<kGiven>();
       if constexpr (!Consumer) cutlass::arch::warpgroup_reg_dealloc<3 * kOwn - kGroups * kGiven>();

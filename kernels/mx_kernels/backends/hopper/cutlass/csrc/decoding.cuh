@@ -69,7 +69,7 @@ struct Decoded {
   struct Operand {
     using State = typename T::State;
     // Blocks that are decoded while the run before theirs ends. That pays only in the widest tile.
-    static constexpr int kAhead = T::kTokens == 256 ? 2 : 0;
+    static constexpr int kAhead = T::kTokens >= 256 ? 2 : 0;
 
     Fragment fragments[kRun];
 

@@ -35,7 +35,7 @@ struct Gemm {
     p.shrink = std::exp2(-std::ceil(std::log2(largest_sum / 32000.)));
     p.grow = Format::kUnit / p.shrink;
     for (int index = 0; index < T::kMaps; ++index) {
-      const int box = Scheduler::box(Tokens, index) / args.pair;
+      const int tokens = Scheduler::box(Tokens, index), box = tokens / (tokens > kLargestBox ? 2 : args.pair);
       if (!describe(p.x_maps[index], args.x, 1, args.k, args.m, args.k, kTileK, box)) return false;
     }
     if (Source<T>::kByMap && !Source<T>::describe(p)) return false;

@@ -39,12 +39,19 @@ struct Total {
       }
     };
     mainloop.prepare();
+    // A run is loaded at the end of the loop. From its start, ptxas would move the decoding into the warpgroup's turn.
+    if (left >= kRun) {
+      mainloop.template load<kRun>();
 #pragma unroll 1
-    for (; left >= kRun; left -= kRun) {
-      mainloop.template multiply<Width, kRun>(acc, left > kRun, await_scales);
-      keep();
+      for (;;) {
+        mainloop.template multiply<Width, kRun>(acc, left > kRun, await_scales);
+        keep();
+        if ((left -= kRun) < kRun) break;
+        mainloop.template load<kRun>();
+      }
     }
     if (left > 0) {
+      mainloop.template load<1>();
       mainloop.template multiply<Width, 1>(acc, false, await_scales);
       keep();
     }
