@@ -25,7 +25,12 @@ class Tile:
     tokens: int
 
 
-TILES = tuple(map(Tile, (32, 64, 128, 192, 256)))
+TILES = tuple(map(Tile, (32, 64, 128, 192, 256, 320)))
+
+
+def tiles_of(problem: Problem) -> tuple[Tile, ...]:
+    """Only MXFP4, whose runs are summed in fp16, has the registers for the widest."""
+    return TILES if problem.weights == "mxfp4-experts" else TILES[:-1]
 
 
 def default(m: int, format: str) -> Tile:
@@ -49,8 +54,8 @@ def _variants(problem: Problem, activate: bool) -> dict[tuple[Tile, bool], Varia
     """For each tile, gate_up's and down's. FP8 and MXFP8 experts have the same."""
     format = ELEMENTS[problem.weights.removesuffix("-experts")].name
     found, inner = {}, problem.intermediate if isinstance(problem, Layer) else problem.n // 2
-    for tile, down in itertools.product(TILES, (False, True)):
-        gating = problem.gating if isinstance(problem, Layer) and activate and not down and tile == TILES[-1] else None
+    for tile, down in itertools.product(tiles_of(problem), (False, True)):
+        gating = problem.gating if isinstance(problem, Layer) and activate and not down and tile in TILES[-2:] else None
         k, output = inner if down else problem.k, f"RowStore<{gates.values(gating)}>"
         found[tile, down] = Variant(format.title(), "ExpertTable", output, tile.tokens, _blocks(format, tile, k))
     return found
@@ -65,7 +70,7 @@ class Gemm(Pipeline):
 
     def __init__(self, layer: Layer, options: Settings, device: torch.device) -> None:
         activate = activates(layer) and "epilogue" not in options.disable
-        super().__init__(layer, device, TILES[-1:] if activate else ())
+        super().__init__(layer, device, TILES[-2:] if activate else ())
         self.variants = _variants(layer, activate)
         distinct = list(dict.fromkeys(self.variants.values()))
         self.kernels = dict(zip(distinct, library.load(distinct, options, device), strict=True))
@@ -79,7 +84,7 @@ class Gemm(Pipeline):
         return Tile(128)
 
     def candidates(self, m: int) -> list[Tile]:
-        return list(TILES)
+        return list(tiles_of(self.problem))
 
     def _bound(self, tile: Tile, down: bool, rows: int) -> tuple[library.Kernel, tuple[float, ...]]:
         """A kernel, and its arguments from ``m`` on."""
