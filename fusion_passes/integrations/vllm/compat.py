@@ -39,6 +39,8 @@ REPLACE_PARAMETER = "vllm.model_executor.utils:replace_parameter"
 OFFLOADED = "_vllm_is_uva_offloaded"
 """Marks a parameter that lies in host memory. vLLM moves it there again if processing takes the mark away."""
 
+CAPTURE_GRAPHS = "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model"
+
 CREATE_LINEAR = "vllm.model_executor.layers.linear:LinearBase.__init__"
 NVFP4_SOURCES = (
     "CompressedTensorsW4A4Fp4",
@@ -168,6 +170,21 @@ def requested_activations(config: Any, layer: Any, name: str | None, kind: str) 
         return "16-bit" if "activation" in getattr(spec, "fields_set", ()) else None
     names = hooks.find("vllm.config.quantization:QUANT_KEY_NAMES")
     return next((name for name, key in names.items() if key == spec.activation), str(spec.activation))
+
+
+def offloads(config: Any) -> bool:
+    return config.offload_config.uva.cpu_offload_gb > 0 or config.offload_config.prefetch.offload_group_size > 0
+
+
+def is_flash_attention(attention: Any) -> bool:
+    return type(attention.impl).__name__ == "FlashAttentionImpl"
+
+
+def cached_sequences(attention: Any) -> tuple[Tensor, int]:
+    """The tensor from which FlashAttention reads this step's lengths, and the bytes of a token's key and value."""
+    context = hooks.find("vllm.model_executor.layers.attention.attention:get_attention_context")
+    metadata, _, cache, _ = context(attention.layer_name)
+    return metadata.seq_lens, 2 * attention.num_kv_heads * attention.head_size * cache.element_size()
 
 
 def is_reloaded_in_place(parameter: nn.Parameter) -> bool:

@@ -87,12 +87,13 @@ def _why_not_compiled(config: Any, model: nn.Module) -> str | None:
 def _load_model(
     original: Callable[..., nn.Module], loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    from fusion_passes.integrations.vllm import choice, linear, manual, summary
+    from fusion_passes.integrations.vllm import choice, linear, manual, prefetch, summary
     from fusion_passes.integrations.vllm.graph_pass import installed
 
     if (fusion := installed(vllm_config)) is None:
         return original(loader, vllm_config, model_config, *args, **kwargs)
     linear.register_for(model_config)
+    prefetch.register()
     if model_config.is_moe:
         from fusion_passes.integrations.vllm import moe
 

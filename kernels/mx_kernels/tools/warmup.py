@@ -10,7 +10,7 @@ import torch
 from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.experts import Layer
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
-from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, producers
+from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, prefetch, producers
 from mx_kernels.backends.triton.launch import Variant
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import dispatch
@@ -94,6 +94,10 @@ class Kernels:
                 self.needed |= dict.fromkeys(grouped.variants(layer).values())
             else:
                 self.needed |= dict.fromkeys(dispatch.load_backend(backend.kernels or backend.module).builds(layer))
+
+    def add_prefetch(self) -> None:
+        if self.arch == "sm_90" and "prefetch" not in self.options.disable:
+            self.needed[prefetch.VARIANT] = None
 
     def _add_gemm(self, problem: Problem) -> None:
         chosen = dispatch.choose(problem, self.options)
