@@ -17,7 +17,7 @@ from mx_kernels.spec import nvfp4
 from mx_kernels.spec.formats import FOLDED
 
 
-def matrices(original: Any, quantized: Any) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+def matrices(original: Any, quantized: Any) -> Iterator[tuple[Tensor, ...]]:
     """Each weight of the original, with its payload, its block scales and its rows' global scales."""
     for name, module in quantized.named_modules():
         if isinstance(module, mx.MXLinear):
@@ -47,9 +47,9 @@ def main() -> None:
     print_perplexity("unquantized", plain, tokens)
 
     norms = []
-    for weight, *stored in matrices(plain, model):
-        exact = nvfp4.dequantize(*stored)
-        norms.append([weight.norm(), (exact - weight).norm(), (nvfp4.rounded(*stored) - weight).norm()])
+    for weight, payload, scales, overall in matrices(plain, model):
+        exact, on_hopper = nvfp4.dequantize(payload, scales, overall), nvfp4.rounded(payload, scales, overall)
+        norms.append([weight.norm(), (exact - weight).norm(), (on_hopper - weight).norm()])
         weight.copy_(exact)
     each = torch.tensor(norms)
     size, own, rounded = each.norm(dim=0)

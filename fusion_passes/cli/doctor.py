@@ -5,6 +5,7 @@ import functools
 import platform
 from collections.abc import Callable
 from importlib import metadata
+from typing import Any
 
 import torch
 
@@ -57,7 +58,7 @@ def _gemm_error(backend: str, weights: str, activations: str, device: torch.devi
     """The worst row's relative error against the float64 product."""
     payload, scales, *overall = stored = quantize_weight(_data(_N, torch.device("cpu")), weights)
     forced = backend if backend in options.GEMM_BACKENDS else "auto"
-    settings = {"gemm_backend": forced, "activations": activations}
+    settings: dict[str, Any] = {"gemm_backend": forced, "activations": activations}
     weight = mx.prepare_weight(
         payload.to(device), scales.to(device), weights, global_scale=next(iter(overall), None), **settings
     )

@@ -67,10 +67,8 @@ class Tuner:
     def _time(self, gemm: Tunable, tiles: Sequence[Any], x: torch.Tensor) -> list[float]:
         """``tiles`` begins with the rule's. At low M neighbouring kernels overlap, so each alternates with that one."""
         rows = slice(None, None, ceil_div(len(x), 16))
-        exact = (
-            reference.dequantize(*ops.quantize(x[rows], "mxfp8", "rceil", FOLDED), FOLDED, torch.float32)
-            @ self.values.T
-        )
+        payload, scales = ops.quantize(x[rows], "mxfp8", "rceil", FOLDED)
+        exact = reference.dequantize(payload, scales, FOLDED, torch.float32) @ self.values.T
         count, alternate = round_up(max(len(self.copies), 12), 2) if len(x) <= 256 else 4, len(x) <= _OVERLAP_M_MAX
         graphs = []
         for tile in tiles:
