@@ -93,7 +93,7 @@ def test_a_table_saved_by_a_windows_editor(table, encoding):
         ('"version": 1', '"version": 2', "version 2, and this release reads version 1"),
         ('"low_m_max": 64, ', "", "lacks the field 'low_m_max'"),
         ("64", '"64"', "low_m_max is '64'"),
-        ("mxfp4", "nvfp4", "weights='nvfp4'"),
+        ("mxfp4", "int4", "weights='int4'"),
         ("cutlass", "marlin", "backend='marlin'"),
         ("sm_90", "sm_100", "measured on sm_100, not sm_90"),
         ("}]}\n", '}]}, {"weights": "mxfp4", "n": 512, "k": 1024}', "twice"),

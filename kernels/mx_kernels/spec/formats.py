@@ -54,7 +54,7 @@ def check_choice(argument: str, value: object, choices: Collection[str]) -> None
 
 def get_format(name: str, argument: str = "format") -> Format:
     if name == NVFP4.name:
-        raise ValueError(f"{argument}={name!r} is a format for weights only; activations are {' or '.join(FORMATS)}")
+        raise ValueError(f"{argument}={name!r} is not one of {', '.join(FORMATS)}; it is a format for weights only")
     check_choice(argument, name, FORMATS)
     return FORMATS[name]
 
