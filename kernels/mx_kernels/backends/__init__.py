@@ -73,9 +73,9 @@ class Operands:
     def run(self, bind: Callable[[int, torch.dtype | None], "Direct"]) -> None:
         """Launches what ``bind`` gives for this M and the bias's dtype."""
         bias = self.bias
-        inputs = (each.data_ptr() for each in (self.payload, self.scales, self.weight, self.weight_scales))
+        tensors = self.payload, self.scales, self.weight, self.weight_scales, bias, self.out
         launch = bind(len(self.out), None if bias is None else bias.dtype)
-        launch(*inputs, 0 if bias is None else bias.data_ptr(), self.out.data_ptr())
+        launch(*(0 if each is None else each.data_ptr() for each in tensors))
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:

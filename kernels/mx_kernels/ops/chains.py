@@ -42,10 +42,10 @@ def _linear(
     x: Tensor, weights: tuple[Any, ...], format: str, rounding: str, layout: str, weight_layout: str, options: str
 ) -> Callable[..., Tensor]:
     tensors = *dense._quantize_fake(x, format, rounding, layout), *weights
-    rest = layout, weight_layout, x.dtype, "auto", options
-    quantize, gemm = dense.quantize.bind(x, format, rounding, layout), dense.gemm.bind(*tensors, *rest)
+    given: Any = *tensors, layout, weight_layout, x.dtype, "auto", options
+    quantize, gemm = dense.quantize.bind(x, format, rounding, layout), dense.gemm.bind(*given)
     if may_round(format, layout):
-        out = dense._gemm_fake(*tensors, *rest)
+        out = dense._gemm_fake(*given)
         problem = Fused(**vars(calls.problem(tensors, weight_layout, out)), rounding=rounding)
         if fused := calls.fused_gemm(problem, (x, x, *weights), layout, out, settings.from_json(options)):
             return lambda x, weight, weight_scales, bias, *settings: fused(x, x, weight, weight_scales, bias)
@@ -103,8 +103,8 @@ def _gated_mlp(
 ) -> Callable[..., Tensor]:
     """Binds both ways at every M, so that the first call loads the kernels of both."""
     first, second, written = tensors[:5], tensors[5:], (format, rounding, product_layout)
-    rest = layout, gate_up_layout, dtype, "auto", options
-    gate_up, both = dense.gemm.bind(*first, *rest), dense._gemm_fake(*first, *rest)
+    given: Any = *first, layout, gate_up_layout, dtype, "auto", options
+    gate_up, both = dense.gemm.bind(*given), dense._gemm_fake(*given)
     gate, up = both.tensor_split(2, -1)
     activate = dense.act_mul_and_quant.bind(gate, up, *written, *gating[:4])
     product = both.view(-1)[: gate.numel()].view(gate.shape)
@@ -115,7 +115,8 @@ def _gated_mlp(
 
     quantized = dense._quantize_fake(gate, *written)
     down = dense.gemm.bind(*quantized, *second, product_layout, down_layout, dtype, "auto", options)
-    view, shape, strides = torch._C._dynamo.guards._reinterpret_tensor, tuple(gate.shape), gate.stride()
+    view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+    shape, strides = tuple(gate.shape), gate.stride()
 
     def unfused(*arguments: Any) -> Tensor:
         both = gate_up(*arguments[:5])
@@ -129,9 +130,11 @@ def _gated_mlp(
 def _bind_gated_mlp(*arguments: Any) -> Callable[..., Tensor]:
     tensors, rest = arguments[:8], arguments[8:]
     signature = "mlp", *map(dense.described, tensors), rest, settings.environment(rest[-1])
-    return calls.find(signature) or calls.remember(
-        signature, _gated_mlp(tensors, *rest[:3], Gating(*rest[3:7]), *rest[7:])
-    )
+    if (call := calls.find(signature)) is None:
+        layout, gate_up_layout, dtype = rest[:3]
+        call = _gated_mlp(tensors, layout, gate_up_layout, dtype, Gating(*rest[3:7]), *rest[7:])
+        calls.remember(signature, call)
+    return call
 
 
 linear = dense.bound_operator(_bind_linear, _linear_fake)

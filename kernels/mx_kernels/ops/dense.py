@@ -224,6 +224,10 @@ def _gemm_fake(
     backend: str,
     options: str,
 ) -> Tensor:
+    """``backend`` is "auto", to choose by M on each call, or the backend that the lowering chose for every M.
+
+    ``options`` holds settings that override the environment's, as ``options.from_json`` reads them.
+    """
     n = check_prepared(weight, weight_scales, weight_layout, checks.quantized(payload, scales, layout))
     checks.same_device("weight", weight, "payload", payload)
     checks.float_dtype("out_dtype", out_dtype)
@@ -232,34 +236,11 @@ def _gemm_fake(
     return payload.new_empty((*payload.shape[:-1], n), dtype=out_dtype)
 
 
-def _bind_gemm(
-    payload: Tensor,
-    scales: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    bias: Tensor | None,
-    layout: str,
-    weight_layout: str,
-    out_dtype: torch.dtype,
-    backend: str,
-    options: str,
-) -> Callable[..., Tensor]:
-    """``backend`` is "auto", to choose by M on each call, or the backend that the lowering chose for every M.
-
-    ``options`` holds settings that override the environment's, as ``options.from_json`` reads them.
-    """
-    tensors = payload, scales, weight, weight_scales, bias
-    signature = (
-        *map(described, tensors),
-        layout,
-        weight_layout,
-        out_dtype,
-        backend,
-        options,
-        settings.environment(options),
-    )
+def _bind_gemm(*arguments: Any) -> Callable[..., Tensor]:
+    tensors, rest = arguments[:5], arguments[5:]
+    signature = *map(described, tensors), rest, settings.environment(rest[-1])
     if (call := calls.find(signature)) is None:
-        out = _gemm_fake(*tensors, layout, weight_layout, out_dtype, backend, options)
+        out, (layout, weight_layout, _, backend, options) = _gemm_fake(*arguments), rest
         call = calls.gemm(tensors, layout, weight_layout, out, backend, settings.from_json(options))
         calls.remember(signature, call)
     return call
