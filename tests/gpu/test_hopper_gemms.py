@@ -118,8 +118,7 @@ def test_a_small_weight_whose_last_round_is_cut_in_halves(weights, k):
 
 @pytest.mark.parametrize(
     ("weights", "gating"),
-    [("mxfp8", Gating()), ("mxfp4", Gating()), ("mxfp4", Gating("silu", 7.0, 1.702, 1.0))]
-    + [("mxfp4", Gating(name)) for name in ("gelu", "gelu_tanh")],
+    [("mxfp8", Gating()), *(("mxfp4", Gating(*each)) for each in [(), ("silu", 7.0, 1.702, 1.0), ("gelu_tanh",)])],
 )
 @matrix(shape=[(128, 1376), (384, 96), (8960, 1152)], dtype=[torch.bfloat16, torch.float16])
 def test_a_small_gemm_with_the_activation_in_cutlass_epilogue(weights, gating, shape, dtype):

@@ -23,7 +23,7 @@ from tests.moe.cases import (  # noqa: F401
     check_each_gemm,
     recipes,
 )
-from tests.moe.test_families import GATES, Family
+from tests.moe.test_families import Family
 
 pytestmark = pytest.mark.gpu
 
@@ -96,14 +96,14 @@ def test_many_experts_in_graphs_that_replay_with_new_routing(monkeypatch, device
 @pytest.mark.parametrize("inner", [64, 1152])
 def test_small_experts_at_both_ends_of_every_width(device, tiles_of, recipe, inner):
     """Down has many tiles a block. With the shortest K, the thread that draws them runs far ahead."""
-    counts = torch.tensor([edge + more for edge in (8, 16, *range(0, 353, 32)) for more in (0, 1)], device=device)
+    counts = torch.tensor([edge + more for edge in (8, 16, *range(0, 289, 32)) for more in (0, 1)], device=device)
     checkpoint = Checkpoint.random(shape := Shape(len(counts), 1, 8192 if inner == 64 else 2048, inner), recipe, device)
     x, _, weights = random_tokens(int(counts.sum()), shape, device)
     ids = torch.repeat_interleave(counts)[torch.randperm(len(x)), None].int()
     check_each_gemm(checkpoint, checkpoint.prepare("cutlass"), "cutlass", x, ids, weights, tiles_of)
 
 
-@matrix(gate=[name for name in GATES if name != "relu2"], dtype=[torch.bfloat16, torch.float16])
+@matrix(gate=["plain", "clamped", "oai", "gelu_tanh"], dtype=[torch.bfloat16, torch.float16])
 def test_a_small_layer_has_the_same_bits_with_the_activation_in_the_epilogue(device, gate, dtype):
     family = Family(gate, interleaved=True, device=device, sizes=(3, 160, 2048 + 32))
     x, ids, weights = family.tokens(700)

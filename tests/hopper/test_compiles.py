@@ -46,11 +46,11 @@ def test_every_cutlass_variant_loads_and_spills_no_registers(weights):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "situ"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 def test_no_gate_spills_registers(activation):
-    gating = Gating(activation, None if activation == "situ" else 7.0)
+    gating = Gating(activation, 7.0)
     builds = grouped.builds(replace(layer_of("sm_90", "mxfp4", FOLDED, intermediate=4096), gating=gating))
-    for weights in ("mxfp8", "mxfp4", "nvfp4") if activation != "situ" else ():
+    for weights in ("mxfp8", "mxfp4", "nvfp4"):
         builds += cutlass_sm90.builds(Fused("sm_90", weights, "mxfp8", 4096, 4096, FOLDED, gating=gating))
     assert_no_spills(builds)
 

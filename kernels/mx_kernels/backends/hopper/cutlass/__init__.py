@@ -28,7 +28,7 @@ def _gating(problem: Problem) -> Gating | None:
 
 
 def fuses(problem: Fused) -> range:
-    if problem.gating is None or problem.n % BLOCK_ROWS:
+    if problem.gating is None or problem.gating.activation not in gates.ACTIVATIONS or problem.n % BLOCK_ROWS:
         return range(0)
     return range(max(2 * _WIDEST, ceil_div(_GATED_ELEMENTS, problem.n)), sys.maxsize)
 

@@ -25,23 +25,18 @@ class Tile:
     tokens: int
 
 
-TILES = tuple(map(Tile, (32, 64, 128, 192, 256, 320)))
-
-
-def tiles_of(problem: Problem) -> tuple[Tile, ...]:
-    """Only MXFP4, whose runs are summed in fp16, has the registers for the widest."""
-    return TILES if problem.weights == "mxfp4-experts" else TILES[:-1]
+TILES = tuple(map(Tile, (32, 64, 128, 192, 256)))
 
 
 def default(m: int, format: str) -> Tile:
     """Room to spare is nearly free. But in FP8 the widest tile has few stages, so it needs many tokens to pay."""
-    most = (12, 48, 74, 223) if format.endswith("fp4") else (12, 32, 74, 1023)
+    most = (12, 48, 74, 160) if format.endswith("fp4") else (12, 32, 74, 1023)
     return TILES[bisect.bisect_left(most, m)]
 
 
 def activates(problem: Problem) -> bool:
     """Whether gate_up's widest tile applies the activation. That wins only where it spares memory long rows."""
-    gated = isinstance(problem, Layer) and problem.gating.gated
+    gated = isinstance(problem, Layer) and problem.gating.activation in gates.ACTIVATIONS
     return gated and problem.weights == "mxfp4-experts" and problem.n >= 4096
 
 
@@ -54,8 +49,8 @@ def _variants(problem: Problem, activate: bool) -> dict[tuple[Tile, bool], Varia
     """For each tile, gate_up's and down's. FP8 and MXFP8 experts have the same."""
     format = ELEMENTS[problem.weights.removesuffix("-experts")].name
     found, inner = {}, problem.intermediate if isinstance(problem, Layer) else problem.n // 2
-    for tile, down in itertools.product(tiles_of(problem), (False, True)):
-        gating = problem.gating if isinstance(problem, Layer) and activate and not down and tile in TILES[-2:] else None
+    for tile, down in itertools.product(TILES, (False, True)):
+        gating = problem.gating if isinstance(problem, Layer) and activate and not down and tile == TILES[-1] else None
         k, output = inner if down else problem.k, f"RowStore<{gates.values(gating)}>"
         found[tile, down] = Variant(format.title(), "ExpertTable", output, tile.tokens, _blocks(format, tile, k))
     return found
@@ -70,7 +65,7 @@ class Gemm(Pipeline):
 
     def __init__(self, layer: Layer, options: Settings, device: torch.device) -> None:
         activate = activates(layer) and "epilogue" not in options.disable
-        super().__init__(layer, device, TILES[-2:] if activate else ())
+        super().__init__(layer, device, TILES[-1:] if activate else ())
         self.variants = _variants(layer, activate)
         distinct = list(dict.fromkeys(self.variants.values()))
         self.kernels = dict(zip(distinct, library.load(distinct, options, device), strict=True))
@@ -84,7 +79,7 @@ class Gemm(Pipeline):
         return Tile(128)
 
     def candidates(self, m: int) -> list[Tile]:
-        return list(tiles_of(self.problem))
+        return list(TILES)
 
     def _bound(self, tile: Tile, down: bool, rows: int) -> tuple[library.Kernel, tuple[float, ...]]:
         """A kernel, and its arguments from ``m`` on."""

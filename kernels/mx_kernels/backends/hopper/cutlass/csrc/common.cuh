@@ -26,7 +26,6 @@ using Hint = cute::TMA::CacheHintSm90;
 constexpr int kChunkBytes = kChunk * kTileN * 2;  // of one warpgroup's total, and of a buffer for its output
 constexpr int kSegmentTiles = kSegment / kTileK;
 constexpr int kScaleThreads = 96;
-constexpr int kLargestBox = 256;  // of a tensor map. More tokens are copied in halves
 
 // A block has two consumer warpgroups, each with its own weight tile, and a third that feeds them.
 constexpr int kGroups = kRows / kTileN, kConsumerWarps = 4 * kGroups;
@@ -38,7 +37,6 @@ struct Sizes : Arguments {
   int tail;            // stages before a tile's end at which the next is found
   unsigned per_split;  // 2^31 / split, rounded up, since a division would leave the uniform registers
   cutlass::FastDivmod band_tiles;
-  float per_limit, per_beta;
   float shrink, grow;  // powers of two: into units where any sum fits fp16, and out to those of the row scales
 };
 

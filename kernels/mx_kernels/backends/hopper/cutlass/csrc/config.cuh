@@ -13,8 +13,7 @@ struct Config {
   using Output = Output_;
   static constexpr int kTokens = Tokens, kChunks = Tokens / kChunk;
 
-  // Where a run fits fp16 as it is, the tensor cores sum it in that. It then needs no conversion, and half the
-  // registers.
+  // Where a run fits fp16 as it is, the tensor cores sum it in that: with no conversion, and in half the registers.
   static constexpr bool kHalfRuns = Format::kRunFitsHalf;
   // Otherwise, up to this many tokens there are registers to sum a segment in float32.
   static constexpr int kNarrow = kHalfRuns ? 0 : Blocks == 1 ? 128 : 32;

@@ -58,7 +58,7 @@ struct Decoded {
       for (int block = First; block < First + Count; ++block) {
 #pragma unroll
         for (int index = 0; index < 4; ++index) registers(4 * block + index) = rows[index % 2].expand(block, index / 2);
-        // Keeps the compiler from moving the work into the warpgroup's turn.
+        // ptxas still moves some of the work among the turn's first instructions, which measures best.
 #pragma unroll
         for (int index = 0; index < 4; ++index) cute::warpgroup_fence_operand(registers(4 * block + index));
       }
@@ -69,7 +69,7 @@ struct Decoded {
   struct Operand {
     using State = typename T::State;
     // Blocks that are decoded while the run before theirs ends. That pays only in the widest tile.
-    static constexpr int kAhead = T::kTokens >= 256 ? 2 : 0;
+    static constexpr int kAhead = T::kTokens == 256 ? 2 : 0;
 
     Fragment fragments[kRun];
 

@@ -28,14 +28,13 @@ struct Gemm {
     p.token_tiles = cute::ceil_div(args.m, Tokens);
     p.row_groups = cute::ceil_div(args.n, kRows * args.pair);
     Scheduler::template plan<T>(p);
-    p.per_limit = 1 / args.limit, p.per_beta = 1 / args.beta;
     p.band_tiles = cutlass::FastDivmod(args.band * p.row_groups);
     p.per_split = (1u << 31) / args.split + 1;
     const double largest_sum = 448. * Format::kMeanMagnitude * cute::round_up(args.k, kRun * kTileK);
     p.shrink = std::exp2(-std::ceil(std::log2(largest_sum / 32000.)));
     p.grow = Format::kUnit / p.shrink;
     for (int index = 0; index < T::kMaps; ++index) {
-      const int tokens = Scheduler::box(Tokens, index), box = tokens / (tokens > kLargestBox ? 2 : args.pair);
+      const int box = Scheduler::box(Tokens, index) / args.pair;
       if (!describe(p.x_maps[index], args.x, 1, args.k, args.m, args.k, kTileK, box)) return false;
     }
     if (Source<T>::kByMap && !Source<T>::describe(p)) return false;

@@ -52,14 +52,6 @@ struct Mainloop {
   // Begins on the next run. `multiply` does this itself if `more` follow.
   CUTLASS_DEVICE void prepare() { weight.prepare(stages); }
 
-  // The rest of the work on the next run that comes before the warpgroup's turn.
-  template <int Tiles>
-  CUTLASS_DEVICE void load() {
-    State last = stages.state;
-    if constexpr (Tiles > 1) ++last;
-    weight.template load<Tiles>(stages, stages.state, last);
-  }
-
   // Issues one block's product for `Width` tokens from `First`.
   template <int Index, int First, int Width, class Accumulator>
   CUTLASS_DEVICE void issue_part(Accumulator& acc, const State& at, int block) {
@@ -74,11 +66,10 @@ struct Mainloop {
     cute::gemm(mma, weight.template tile<Index>(stages, at, whole)(_, _, block), x(_, _, block, at.index()), part);
   }
 
-  // Widths past 256 take two instructions. So do 160 and 224, which CuTe has only in headers that treble a build's
-  // time.
+  // Widths of 160 and 224 take two instructions. CuTe has one only in headers that treble the time of a build.
   template <int Index, int Width, class Accumulator>
   CUTLASS_DEVICE void issue(Accumulator& acc, const State& at) {
-    constexpr int kFirst = Width > 256 ? 192 : Width > 128 && Width % 64 ? Width / 2 + 16 : Width;
+    constexpr int kFirst = Width > 128 && Width % 64 ? Width / 2 + 16 : Width;
     cute::warpgroup_arrive();
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
@@ -95,6 +86,7 @@ struct Mainloop {
   CUTLASS_DEVICE void multiply(Accumulator& acc, bool more, Meanwhile meanwhile) {
     using namespace cute;
     const State first = stages.take(), last = Tiles > 1 ? stages.take() : first;
+    weight.template load<Tiles>(stages, first, last);
     // The second stage may come late, but a wait between the two would idle the tensor cores.
     const bool arrived = Tiles == 1 || T::Format::kInRegisters || stages.s.full[last.index()].test_wait(last.phase());
     await_turn();

@@ -90,10 +90,6 @@ CUTLASS_DEVICE void copy_operands(const typename T::Params& p, typename T::Stora
       const auto* map = &p.x_maps[T::kMaps > 1 ? source.map : 0];
       if (place.pair == 1) {
         cute::SM90_TMA_LOAD_2D::copy(map, raw(s.full[stage]), hint, s.x[stage], k_tile * kTileK, source.first);
-        if (const int half = source.tokens() >> 1; T::kTokens > kLargestBox && source.tokens() > kLargestBox) {
-          cute::SM90_TMA_LOAD_2D::copy(map, raw(s.full[stage]), hint, s.x[stage] + half * kTileK, k_tile * kTileK,
-                                       source.first + half);
-        }
       } else {
         const int offset = place.member * (source.tokens() >> 1);
         cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, raw(s.full[stage]), 3 << 2 * place.part, hint,

@@ -11,8 +11,8 @@ namespace mx {
 struct ExpertTable {
   static constexpr bool kRagged = true;  // a tile is only as wide as its tokens
 
-  // A short K would leave one team no time to reach global memory. A tile of 256 gives a slot's room to a stage.
-  static constexpr int scale_teams(int tokens) { return tokens == 256 ? 2 : 3; }
+  // A short K would leave one team no time to reach global memory. The widest tile gives a slot's room to a stage.
+  static constexpr int scale_teams(int tokens) { return tokens < 256 ? 3 : 2; }
 
   // The next width of instruction under `width`, or 0.
   static constexpr CUTLASS_HOST_DEVICE int narrower(int tokens, int width) {

@@ -39,19 +39,12 @@ struct Total {
       }
     };
     mainloop.prepare();
-    // A run is loaded at the end of the loop. From its start, ptxas would move the decoding into the warpgroup's turn.
-    if (left >= kRun) {
-      mainloop.template load<kRun>();
 #pragma unroll 1
-      for (;;) {
-        mainloop.template multiply<Width, kRun>(acc, left > kRun, await_scales);
-        keep();
-        if ((left -= kRun) < kRun) break;
-        mainloop.template load<kRun>();
-      }
+    for (; left >= kRun; left -= kRun) {
+      mainloop.template multiply<Width, kRun>(acc, left > kRun, await_scales);
+      keep();
     }
     if (left > 0) {
-      mainloop.template load<1>();
       mainloop.template multiply<Width, 1>(acc, false, await_scales);
       keep();
     }
