@@ -21,7 +21,7 @@ def interpret(monkeypatch, arch, sm):
     """Sorting starts at 9 pairs and takes them 16 at a time, since the interpreter is slow."""
     interpreter.install(monkeypatch, sm)
     monkeypatch.setattr(machine, "device_arch", lambda device: arch)
-    monkeypatch.setattr(machine, "missing", {"hopper.cutlass": "it cannot be interpreted"}.get)
+    monkeypatch.setattr(machine, "missing", lambda module: "it cannot be interpreted" if "hopper" in module else None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "an interpreter")
     monkeypatch.setattr(ops, "runs_kernels", lambda x: True)
     monkeypatch.setattr(moe, "_FEW_PAIRS", 8)
