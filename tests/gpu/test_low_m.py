@@ -10,7 +10,7 @@ import mx_kernels as mx
 from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
 from mx_kernels.backends import Fused, Operands, Problem
 from mx_kernels.backends.hopper import cutedsl, folding
-from mx_kernels.backends.hopper.cutedsl import grouped, tiles
+from mx_kernels.backends.hopper.cutedsl import grouped
 from mx_kernels.build import jit
 from mx_kernels.ops import moe
 from mx_kernels.plan import options
@@ -164,8 +164,7 @@ class Experts:
             grouped.Gemm(layer, options.resolve(), DEVICE),
             reference.fused_experts(x, ids, weights, *given),
         )
-        policies = [tiles.Policy(*each) for each in ((0, 0, 3), (64, 110, 0))]
-        others = [grouped.Tile(*(grouped.stream_of(layer, down, 1, 132, each) for down in (0, 1))) for each in policies]
+        others = [grouped.default(layer, 1, 132, (rule, rule)) for rule in ((0, 0, 3, 1), (64, 110, 0, 2))]
         for tile in (gemm.default(len(x)), *others):
             guarded, in_place = x.new_full((len(x) + 16, x.shape[1]), torch.nan), x.clone()
             for out, source in ((guarded[8:-8], x), (in_place, in_place)):

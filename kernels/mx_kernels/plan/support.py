@@ -81,6 +81,8 @@ FEW_TOKENS = Candidate(
     "hopper.cutedsl.grouped",
 )
 """Takes a layer of experts up to ``few_tokens``. It cannot take more, and so cannot be forced."""
+_FEW_TOKENS_MAX, _FEW_TOKENS_ELEMENTS = 2, 200_000_000
+"""The launches that it saves stop counting once a batch reads more weights than this."""
 
 
 def canonical_arch(arch: str) -> str:
@@ -114,4 +116,6 @@ def few_tokens(problem: Problem) -> int:
         return 0
     if problem.activations != "mxfp8" or problem.top_k > 8:  # a cluster holds a token's slots
         return 0
-    return max(1, min(2, (problem.mapped or problem.experts) // (4 * problem.top_k)))
+    unshared = max(1, (problem.mapped or problem.experts) // (4 * problem.top_k))
+    elements = problem.top_k * problem.hidden * (problem.n + problem.intermediate)
+    return min(_FEW_TOKENS_MAX, unshared, _FEW_TOKENS_ELEMENTS // elements)

@@ -18,13 +18,14 @@ _CLUSTER = 8
 
 
 class Stream(NamedTuple):
-    """How one of the two GEMMs reads its weights. The fields are those of a dense tile."""
+    """How one of the two GEMMs reads its weights. The first three fields are those of a dense tile."""
 
     split: int
     stages: int
     prefetch: int
-    trigger: int = 0
-    """At which of three points the next kernel may start."""
+    trigger: int
+    """When the next kernel may start: 0 is as early as is safe, and 2 is after the products. 1 is after gate_up's
+    last fetch, or after down's wait."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,10 @@ class Tile:
     down: Stream
 
 
-_RULE = tiles.Policy(3, 40, 0), tiles.Policy(3, 36, 0)
+Rule = tuple[float, int, int, int]
+"""The fields of a ``tiles.Policy``, and the trigger."""
+_RULES = ((3, 32, 0, 0), (3, 60, 0, 1))
+"""Gate_up's and down's."""
 
 
 def _slots(layer: Layer, down: bool) -> int:
@@ -46,18 +50,18 @@ def shared_bytes(layer: Layer, down: bool, split: int, stages: int) -> int:
     return fixed + tiles.held_bytes(layer.shape(down)[1], split, 1) + stages * tiles.stage_bytes(layer.format)
 
 
-def stream_of(layer: Layer, down: bool, tokens: int, sms: int, policy: tiles.Policy) -> Stream:
-    n, k = layer.shape(down)
+def stream_of(layer: Layer, down: bool, tokens: int, sms: int, rule: Rule) -> Stream:
+    (n, k), policy = layer.shape(down), tiles.Policy(*rule[:3])
     # With an expert map, only this rank's share of the pairs has work.
     busy = ceil_div(n, TILE_N) * ceil_div(tokens * layer.top_k * layer.experts, layer.mapped or layer.experts)
     steps, most = tiles.steps_of(k), _CLUSTER // _slots(layer, down)
     split = max(1, min(most, int(policy.blocks_per_sm * sms) // busy, ceil_div(steps, 2)))
     room = (policy.kib * 1024 - shared_bytes(layer, down, split, 0)) // tiles.stage_bytes(layer.format)
-    return Stream(split, min(max(2, room), ceil_div(steps, split)), policy.prefetch)
+    return Stream(split, min(max(2, room), ceil_div(steps, split)), policy.prefetch, rule[3])
 
 
-def default(layer: Layer, tokens: int, sms: int) -> Tile:
-    return Tile(*(stream_of(layer, bool(down), tokens, sms, policy) for down, policy in enumerate(_RULE)))
+def default(layer: Layer, tokens: int, sms: int, rules: tuple[Rule, Rule] = _RULES) -> Tile:
+    return Tile(*(stream_of(layer, bool(down), tokens, sms, rule) for down, rule in enumerate(rules)))
 
 
 def builds(problem: Problem) -> list[jit.Build]:
