@@ -76,11 +76,15 @@ def forward(
     return layers["down"](activation(x)) if "down" in layers else x, residual
 
 
-def random_weights(case: Case, device: torch.device) -> Weights:
-    return {
-        name: quantize_weight(torch.randn(n, k, device=device, dtype=torch.bfloat16) * k**-0.5, case.weights)
-        for name, (n, k) in case.shapes.items()
-    }
+def random_weights(case: Case, device: torch.device, rows: int | None = None) -> Weights:
+    """Past ``rows``, rows repeat."""
+
+    def weight(n: int, k: int) -> tuple[Tensor, ...]:
+        values = torch.randn(min(n, rows or n), k, device=device, dtype=torch.bfloat16) * k**-0.5
+        drawn, order = quantize_weight(values, case.weights), torch.arange(n, device=device) % len(values)
+        return *(each.view(torch.uint8)[order].view(each.dtype) for each in drawn[:2]), *drawn[2:]
+
+    return {name: weight(*shape) for name, shape in case.shapes.items()}
 
 
 def exact(case: Case, weights: Weights, gain: Tensor, x: Tensor, residual: Tensor) -> list[Tensor]:

@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 from benchmarks import blocks, mlp_report, peers
 from benchmarks.blocks import Case
-from benchmarks.moe_build import CONTEXT, share_the_cores
+from benchmarks.moe_build import CONTEXT, DRAWN_ROWS, share_the_cores
 from fusion_passes.cli import arguments, models, projections
 from mx_kernels.spec import formats
 from mx_kernels.tools import timing
@@ -55,7 +55,7 @@ class Bench:
         torch._dynamo.reset()
         self.case, device = case, torch.device("cuda")
         weights, gain = (
-            blocks.random_weights(case, device),
+            blocks.random_weights(case, device, None if cold else DRAWN_ROWS),
             torch.ones(case.hidden, device=device, dtype=torch.bfloat16),
         )
         self.inputs = torch.randn(2, max(ms), case.width, device=device, dtype=torch.bfloat16)
@@ -131,9 +131,10 @@ def configure(ms: Sequence[int]) -> None:
 
 
 def compile_ahead(tasks: Sequence[tuple[Case, str]], ms: Sequence[int]) -> None:
-    """Fills these contenders' compile caches on disk."""
+    """Fills these contenders' compile caches on disk. Marlin and Humming build all their kernels at the first call."""
     for case, name in tasks:
-        Bench(case, [name], ms, cold=False).warm(ms)
+        sizes = [min(ms)] if name.startswith(("Marlin", "Humming")) else ms
+        Bench(case, [name], sizes, cold=False).warm(sizes)
         torch.cuda.empty_cache()
 
 

@@ -11,10 +11,12 @@ import torch
 
 from benchmarks import moe_peers
 from benchmarks.moe_bench import Layer, reason
-from benchmarks.moe_layers import random_tokens
+from benchmarks.moe_layers import Checkpoint, random_tokens
 from benchmarks.moe_peers import Contender
 
 CONTEXT = multiprocessing.get_context("spawn")
+DRAWN_ROWS = 256
+"""A build needs only a weight's shape and range, so it draws this many rows, in little memory, and repeats them."""
 
 
 class Room:
@@ -79,7 +81,13 @@ def _work(tasks: Any, token_counts: Sequence[int], room: Room) -> None:
         for layer, name in lane:
             began, outcome, builder = time.monotonic(), "built", moe_peers.contenders(layer.recipe)[name]
             try:
-                warm(layer, builder(layer.checkpoint(device), token_counts), token_counts, room, device)
+                warm(
+                    layer,
+                    builder(Checkpoint.random(layer.shape, layer.recipe, device, 2, DRAWN_ROWS), token_counts),
+                    token_counts,
+                    room,
+                    device,
+                )
             except Exception as failure:
                 outcome = reason(failure, device)
             torch.cuda.empty_cache()

@@ -70,12 +70,12 @@ def _quantize(values: Tensor, recipe: Recipe) -> tuple[Tensor, ...]:
     return reference.quantize_fp8(values, None if recipe.per_channel else values.abs().max().view(1, 1) / 448)
 
 
-def _random_matrices(count: int, n: int, k: int, recipe: Recipe, device: torch.device) -> list[Any]:
+def _random_matrices(count: int, n: int, k: int, recipe: Recipe, device: torch.device, rows: int | None) -> list[Any]:
     """Payloads, scales, and global scales or None.
 
     Rows and blocks differ in size, so that a misplaced scale shows. A few draws are rolled to give the rest.
     """
-    draws = []
+    draws, whole, n = [], torch.arange(n, device=device), min(n, rows or n)
     for index in range(min(count, 3)):
         sizes = 2 ** (2 * torch.rand(n, 1, 1, device=device) + torch.rand(n, k // 32, 1, device=device) - index / 2 - 1)
         draws.append(_quantize((torch.randn(n, k // 32, 32, device=device) * sizes).flatten(1) / k**0.5, recipe))
@@ -83,6 +83,11 @@ def _random_matrices(count: int, n: int, k: int, recipe: Recipe, device: torch.d
     for expert in range(count):
         for stack, drawn in zip((payload, scales), draws[expert % 3][:2], strict=True):
             stack[expert].view(torch.uint8).copy_(drawn.view(torch.uint8).roll(expert // 3, 0))
+    if n < len(whole):
+        payload, scales = (
+            each.view(torch.uint8)[:, whole % n].view(each.dtype) if each.shape[1] == n else each
+            for each in (payload, scales)
+        )
     overall = torch.stack([draws[expert % 3][2] for expert in range(count)]) if recipe.format == "nvfp4" else None
     return [payload, scales, overall]
 
@@ -113,11 +118,13 @@ class Checkpoint:
     down_global_scales: Tensor | None = None
 
     @classmethod
-    def random(cls, shape: Shape, recipe: Recipe, device: torch.device, distinct: int | None = None) -> "Checkpoint":
-        """Per-tensor activation scales are fixed, as if calibrated on the inputs of ``random_tokens``."""
+    def random(
+        cls, shape: Shape, recipe: Recipe, device: torch.device, distinct: int | None = None, rows: int | None = None
+    ) -> "Checkpoint":
+        """Per-tensor activation scales are fixed, as if calibrated on ``random_tokens``. Past ``rows``, rows repeat."""
         count = min(shape.experts, distinct or shape.experts)
-        *gate_up, first = _random_matrices(count, shape.width, shape.hidden, recipe, device)
-        *down, second = _random_matrices(count, shape.hidden, shape.intermediate, recipe, device)
+        *gate_up, first = _random_matrices(count, shape.width, shape.hidden, recipe, device, rows)
+        *down, second = _random_matrices(count, shape.hidden, shape.intermediate, recipe, device, rows)
         fixed = recipe.format == "fp8" and not recipe.per_token
         widths = (shape.width, shape.hidden) if shape.biases else ()
         biases = [torch.randn(count, width, device=device).bfloat16() for width in widths]

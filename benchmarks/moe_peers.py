@@ -199,7 +199,7 @@ def humming(checkpoint: Checkpoint, token_counts: Sequence[int], activation: dic
     empty = functools.partial(torch.empty, dtype=torch.bfloat16, device=locks.device)
     may_process_input(gemms[0][0], empty(1, shape.hidden))  # builds its kernels for any number of rows
     may_process_input(gemms[1][0], empty(1, shape.width), **gate)
-    for tokens in token_counts:
+    for tokens in {min(each, 256 + each % 16) for each in token_counts}:  # more would take the same kernels
         moe_fused_mul_sum(empty(tokens, shape.top_k, shape.hidden), empty(tokens, shape.top_k, dtype=torch.float32))
 
     def load() -> Run:

@@ -107,6 +107,14 @@ def test_repeated_and_padded_experts_give_the_same_result(format, interleaved):
     assert row_error(plain, expected) > moe_bench.MAX_ERROR
 
 
+@pytest.mark.parametrize("recipe", [Recipe("mxfp8"), Recipe("nvfp4"), Recipe("fp8", per_channel=False)])
+def test_a_builds_checkpoint_repeats_a_few_rows_in_the_full_shape(recipe):
+    full, light = (Checkpoint.random(TINY, recipe, CPU, rows=rows) for rows in (None, 24))
+    assert (light.gate_up.shape, light.down_scales.shape) == (full.gate_up.shape, full.down_scales.shape)
+    gate_up, _ = light.values(1)
+    assert torch.equal(gate_up[:24], gate_up[24:48]) and not torch.equal(gate_up[0], gate_up[1])
+
+
 def test_a_transposed_tensor_is_spread_in_its_own_layout():
     few = torch.arange(18).view(3, 2, 3).mT
     whole = Checkpoint.random(Shape(8, 1, 32, 32), Recipe("mxfp4"), CPU).spread(few)
