@@ -94,7 +94,7 @@ def test_one_tile_holds_an_expert_with_a_little_more_than_the_mean(m):
 def test_each_grouped_tile_has_its_range_of_means():
     widths = {1: 32, 12: 32, 13: 64, 32: 64, 33: 128, 74: 128, 75: 192, 1023: 192, 1024: 256, 1 << 24: 256}
     assert {m: grouped.default(m, "mxfp8").tokens for m in widths} == widths
-    widths |= {33: 64, 48: 64, 49: 128, 223: 192, 224: 256, 1023: 256}
+    widths |= {33: 64, 48: 64, 49: 128, 160: 192, 161: 256, 1023: 256}
     assert {m: grouped.default(m, "mxfp4").tokens for m in widths} == widths
 
 
