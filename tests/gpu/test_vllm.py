@@ -93,6 +93,7 @@ class Fleet:
     def start(self, name, label):
         setup = SETUPS[name]
         flags = [flag.format(adapter=self.folder / "adapter") for flag in setup.flags]
+        flags += ["--kv-cache-memory-bytes", str(1 << 28)]
         caches = {"VLLM_CACHE_ROOT": str(self.folder / "vllm"), "TRITON_HOME": str(self.folder)}
         log, ours = self.output / f"{label}.log", setup.stock is not None
         return self.stack.enter_context(

@@ -34,7 +34,7 @@ def with_flags(case, **flags):
 
 
 def assert_ours(result):
-    assert OURS in result.lines("INFO") and not result.lines("WARNING")
+    assert any(line.startswith(OURS) for line in result.lines("INFO")) and not result.lines("WARNING")
 
 
 def assert_warmup_builds_it(result, case, config, ranks=1):
@@ -70,6 +70,7 @@ def one_rank(gpu):
 def test_compiled_gpt_oss_matches_transformers_with_the_toggle_alone(gpu):
     result = run(gpu, case := replace(GPT_OSS, engine={}))
     assert_ours(result)
+    assert f"{OURS}, or cutedsl for a batch of up to 1" in result.lines("INFO")
     assert any("activations become MXFP8" in line for line in result.lines("INFO"))
     assert_formula(result, case)
     assert median_error(result.outputs[33], case.expected(cases.tokens(33))) < BOUNDS["mxfp8"]

@@ -18,12 +18,14 @@ from vllm.distributed import get_ep_group
 
 from fusion_passes import schemes
 from fusion_passes.integrations.vllm import choice, compat, hooks, nvfp4, parameters, summary
-from fusion_passes.integrations.vllm.experts import INTERLEAVED, PARAMETERS, MxFusionExperts
+from fusion_passes.integrations.vllm.experts import INTERLEAVED, PARAMETERS, MxFusionExperts, gate_of
 from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass
 from fusion_passes.schemes import Refusal
 from mx_kernels.backends.hopper.experts import mixed_width
-from mx_kernels.ops.experts import Experts, mx_layout, prepare_in_layout, problem_of
+from mx_kernels.ops.experts import Experts, mx_layout, prepare_in_layout
+from mx_kernels.ops.moe import layer_of
 from mx_kernels.plan import dispatch
+from mx_kernels.spec.experts import Gating
 from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, round_up
 
 logger = logging.getLogger("fusion_passes")
@@ -100,8 +102,8 @@ class _Method(_MethodBase):
         layer.mx_layout = experts.layout
         if self.mx_experts is not None:
             return
-        form = experts.format, experts.layout, experts.hidden, experts.intermediate
-        problem = problem_of(engine.arch, *form, layer.params_dtype, engine.options, experts.gated)
+        like = experts.gate_up.new_empty((0, layer.moe_config.experts_per_token), dtype=layer.params_dtype)
+        problem = layer_of(like, experts, like.int(), like.float(), layer.expert_map, gating=Gating(**gate_of(layer)))
         self.mx_buckets = dispatch.buckets(problem, engine.options)
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         self.mx_experts = MxFusionExperts(layer, self.moe_quant_config, experts)

@@ -24,11 +24,11 @@ from mx_kernels.backends.triton.prefetch import Prefetcher, spread
 logger = logging.getLogger("fusion_passes")
 
 MOST_TOKENS = 2
-"""A branch costs up to 1 us a layer even if it fetches nothing, and a larger batch seldom has so little context."""
+"""A branch costs about 1 us a layer even if it fetches nothing, and a larger batch seldom has so little context."""
 MOST_CACHE_BYTES = 8_000_000
 """Attention that reads more keys and values than this needs the memory and the multiprocessors itself."""
-BEFORE_AN_MLP, BEFORE_EXPERTS = 24_000_000, 40_000_000
-"""The bytes to fetch. Routing leaves memory idle for longer. Much less than the first does not pay for the branch."""
+BEFORE_AN_MLP, BEFORE_EXPERTS = (24_000_000, 12), (40_000_000, 9)
+"""The bytes, and the blocks that fetch them. Routing leaves more time. Fewer bytes than the first do not pay."""
 
 
 class Site(NamedTuple):
@@ -38,6 +38,7 @@ class Site(NamedTuple):
     first: Tensor
     second: Tensor
     size: int
+    blocks: int
 
 
 def _weight(module: nn.Module | None, path: str) -> Tensor | None:
@@ -51,14 +52,14 @@ def sites(model: nn.Module) -> list[Site]:
     paths = [[model.get_submodule(".".join(name[: len(name) - up])) for up in range(3)] for name in names if name[1:]]
     found = []
     for (attention, block, layer), following in zip(paths, [*(path[1] for path in paths[1:]), None], strict=False):
-        first, second, size = _weight(block, "o_proj"), _weight(layer, "mlp.gate_up_proj"), BEFORE_AN_MLP
+        first, second, amount = _weight(block, "o_proj"), _weight(layer, "mlp.gate_up_proj"), BEFORE_AN_MLP
         if second is None:
-            second, size = _weight(following, "qkv_proj"), BEFORE_EXPERTS
+            second, amount = _weight(following, "qkv_proj"), BEFORE_EXPERTS
         is_ours = any(hasattr(each, "mx_layout") for each in {*layer.modules()} - {*block.modules()})
         if first is None or second is None or not is_ours or not compat.is_flash_attention(attention):
             continue
-        if first.nbytes + second.nbytes >= BEFORE_AN_MLP:
-            found.append(Site(attention, first, second, size))
+        if first.nbytes + second.nbytes >= BEFORE_AN_MLP[0]:
+            found.append(Site(attention, first, second, *amount))
     return found
 
 
@@ -81,7 +82,7 @@ class _Branch:
         window = site.attention.sliding_window or 1 << 24
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
-            self.fetch(*runs, lengths[:tokens], window, MOST_CACHE_BYTES // token_bytes)
+            self.fetch(site.blocks, *runs, lengths[:tokens], window, MOST_CACHE_BYTES // token_bytes)
         self.is_forked = True
         self.tokens.add(tokens)
 

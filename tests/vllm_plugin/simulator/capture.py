@@ -66,7 +66,7 @@ def run(case, folder, steps, size):
         moe.watching(),
         engine.loaded(case, folder) as (model, config, result),
         mock.patch.multiple(torch.cuda, **cuda),
-        mock.patch.multiple(prefetch, BEFORE_AN_MLP=size, BEFORE_EXPERTS=2 * size),
+        mock.patch.multiple(prefetch, BEFORE_AN_MLP=(size, 1), BEFORE_EXPERTS=(2 * size, 1)),
         mock.patch.object(torch.cuda.CUDAGraph, "capture_end", lambda graph: events.append("end")),
         mock.patch.object(
             kernels.CausalAttention, "do_kv_cache_update", lambda *_: events.append("write"), create=True

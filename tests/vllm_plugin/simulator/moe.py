@@ -48,8 +48,9 @@ def watching():
         vendors.calls.append(("fused_experts", len(x)))
         return fused_experts(x, *rest)
 
-    def note(*arguments):
-        described.add(layer := layer_of(*arguments))
+    def note(x, *arguments, **more):
+        layer = layer_of(x, *arguments, **more)
+        described.update([layer] if len(x) else [])  # The log's line comes from a call with no tokens.
         return layer
 
     with contextlib.ExitStack() as stack:

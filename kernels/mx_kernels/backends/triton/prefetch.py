@@ -11,8 +11,6 @@ from mx_kernels.backends.triton import launch
 
 RUN = 8192
 """The bytes that one instruction fetches."""
-BLOCKS = 12
-"""Each fetches 130 GB/s. More would lengthen the queues in which the kernels beside it wait."""
 MOST_SEQUENCES = 8
 
 
@@ -68,6 +66,9 @@ class Prefetcher:
     def __init__(self, device: torch.device) -> None:
         self.launch = launch.load(VARIANT, device)
 
-    def __call__(self, first: Runs, second: Runs, lengths: Tensor, window: int, most_context: int) -> None:
-        """It fetches nothing if the int32 ``lengths``, each cut to ``window``, add up to more than ``most_context``."""
-        self.launch((BLOCKS, 1, 1), *first, *second, lengths.data_ptr(), len(lengths), window, most_context)
+    def __call__(self, blocks: int, first: Runs, second: Runs, lengths: Tensor, window: int, most_context: int) -> None:
+        """It fetches nothing if the int32 ``lengths``, each cut to ``window``, add up to more than ``most_context``.
+
+        Each block fetches 130 GB/s. Too many lengthen the queues in which the kernels beside them wait.
+        """
+        self.launch((blocks, 1, 1), *first, *second, lengths.data_ptr(), len(lengths), window, most_context)
