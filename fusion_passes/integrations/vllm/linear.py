@@ -84,16 +84,16 @@ class Kernel:
 
     def _in_layout(self, layer: Any, payload: Tensor, scales: Tensor, **more: Any) -> Weight:
         """The first weight chooses the layout. Later ones must keep it, for the graphs that were compiled."""
-        engine, given = self.engine, (payload, scales, self.format)
+        engine, given = self.engine, {"payload": payload, "scales": scales, "format": self.format, **more}
         if hasattr(layer, "mx_layout"):
-            return prepare_in_layout(layer.mx_layout, *given, **more, **dataclasses.asdict(engine.options))
+            return prepare_in_layout(layer.mx_layout, **given, **dataclasses.asdict(engine.options))
         if not engine.has_dummy_weights:
-            return prepare_weight(*given, **more, **dataclasses.asdict(engine.options))
+            return prepare_weight(**given, **dataclasses.asdict(engine.options))
         k = scales.shape[1] * weight_format(self.format).block
         problem = engine.arch, self.format, self.activations, len(payload), k
         layout = dispatch.weight_layout(*problem, engine.options, machine.missing)
         with parameters.ignoring_errors(engine.options) as options:
-            return prepare_in_layout(layout, *given, **more, **options)
+            return prepare_in_layout(layout, **given, **options)
 
     def prepare(self, layer: Any, payload: Tensor, scales: Tensor, **more: Any) -> Weight:
         # While vLLM loads, large cached blocks are not split, so a weight would keep all of one that was left over.

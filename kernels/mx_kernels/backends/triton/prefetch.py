@@ -16,20 +16,20 @@ MOST_SEQUENCES = 8
 
 @triton.jit
 def mx_prefetch(
-    first,
-    first_runs,
-    first_period,
-    second,
-    second_runs,
-    second_period,
-    lengths,
-    sequences,
-    window,
-    most_context,
+    first: tl.tensor,
+    first_runs: tl.tensor,
+    first_period: tl.tensor,
+    second: tl.tensor,
+    second_runs: tl.tensor,
+    second_period: tl.tensor,
+    lengths: tl.tensor,
+    sequences: tl.tensor,
+    window: tl.tensor,
+    most_context: tl.tensor,
     RUN: tl.constexpr,
     MOST_SEQUENCES: tl.constexpr,
     SM: tl.constexpr,
-):
+) -> None:
     each = tl.arange(0, MOST_SEQUENCES)
     context = tl.sum(tl.minimum(tl.load(lengths + each, each < sequences, 0), window))
     count = tl.where(context <= most_context, first_runs + second_runs, 0)
