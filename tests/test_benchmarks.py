@@ -187,11 +187,11 @@ def test_random_nvfp4_weights_hold_the_reciprocal_of_their_global_scale():
     assert 0.015 < nvfp4.dequantize(payload, scales, 1 / reciprocals[1]).std() < 0.025
 
 
+@torch._inductor.config.patch(fx_graph_cache=False)
 def test_host_times_cover_the_operators_that_a_compiled_block_calls(monkeypatch):
     for name, value in {"WIDTH": 32, "EXPERTS": Shape(2, 1, 32, 32), "CALLS": 1, "ROUNDS": 1}.items():
         monkeypatch.setattr(host_time, name, value)
     monkeypatch.setattr("fusion_passes.codegen.DEVICES", ("cpu",))
-    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
     arguments = host_time.parse(["--only", "lowered", "eager", "experts", "--tokens", "3"])
     assert [name.removesuffix(", mxfp4") for name in host_time.run(arguments, torch.device("cpu"))] == [
         *("lowered quantize", "lowered act_mul_and_quant", "lowered add_rms_norm_and_quant", "lowered gemm"),

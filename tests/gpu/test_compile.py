@@ -116,7 +116,8 @@ def test_gemms_take_on_their_neighbours_where_the_report_says(weights, monkeypat
     model = Layer(weights)
     joined, separate = without_guards(model), without_guards(model, disable="epilogue")
     o, gate_up, down = fusion_passes.explain(model, rows(8, 1024), low_m_max=32).gemms
-    assert all(any(1 in span for span in spans) for spans in (o.quantizes, gate_up.gates, down.quantizes))
+    assert any(1 in span for span in o.quantizes)
+    assert any(1 in span for span in gate_up.gates) == (weights == "mxfp4")
     assert any(2049 in span for span in gate_up.gates)
     for module, builder in ((jit, "ensure"), (triton, "compile")):
         monkeypatch.setattr(module, builder, None)
@@ -129,9 +130,10 @@ def test_gemms_take_on_their_neighbours_where_the_report_says(weights, monkeypat
         # Another tile's order of summation moves a few values across a rounding boundary of MXFP8.
         assert error(y.float(), separate(x).float()) < 2e-2
         ours, theirs = launches(joined, x), launches(separate, x)
-        assert len(ours) == len(theirs) - sum(m in span for span in (*o.quantizes, *down.quantizes))
-        assert any("act_mul" in name for name in ours) != any(m in span for span in gate_up.gates)
-        assert m > 1 or len(ours) == 4
+        gated = any(m in span for span in gate_up.gates)
+        assert len(ours) == len(theirs) - sum(m in span for span in (*o.quantizes, *(down.quantizes if gated else ())))
+        assert any("act_mul" in name for name in ours) != gated
+        assert m > 1 or len(ours) == 5 - gated
     assert ops.linear.sites and ops.gated_mlp.sites
 
 

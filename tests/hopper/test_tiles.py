@@ -50,6 +50,14 @@ def test_fused_low_m_tiles(problem, m, sms, fusion):
         assert tile.row_blocks == row_tiles if tile.split > 1 else 1 <= tile.row_blocks <= min(row_tiles, 65535)
 
 
+def test_the_low_m_gate_is_used_only_where_it_gains():
+    def most(weights, n, k):
+        return len(cutedsl.fuses(Fused("sm_90", weights, "mxfp8", n, k, FOLDED, gating=SILU)))
+
+    assert [most("mxfp4", *shape) for shape in ((28672, 4096), (3072, 576), (7168, 8192))] == [8, 8, 0]
+    assert (most("nvfp4", 28672, 4096), most("mxfp8", 28672, 4096)) == (8, 0)
+
+
 @seeded
 @given(st.sampled_from(["mxfp8", "mxfp4", "nvfp4"]), st.integers(1, 8), st.integers(1, 2048), st.integers(1, 8))
 def test_tiles_of_experts_with_few_tokens(weights, top_k, blocks, tokens):

@@ -13,13 +13,17 @@ from mx_kernels.build import jit
 from mx_kernels.spec import formats
 from mx_kernels.spec.experts import SILU
 
+_GATED_ROWS, _SMALL_WEIGHT = 16384, 27e6
+
 
 def fuses(problem: Fused) -> range:
     if problem.gating and (problem.n % (2 * TILE_N) or problem.gating.activation not in formats.ACTIVATIONS):
         return range(0)
     if problem.rounding:  # Every row tile repeats that work, which soon costs more than the launch that it saves.
         return range(1, 1 + min(4, tiles.most_quantized(problem.k, 1 << 15)))
-    return range(1, 1 + tiles.widths(problem)[-1])
+    # A gate halves the number of tiles. That costs FP8 all that it saves, and a large weight with few rows more.
+    narrow = problem.n < _GATED_ROWS and problem.n * problem.k > _SMALL_WEIGHT
+    return range(0) if problem.weights == "mxfp8" or narrow else range(1, 1 + tiles.widths(problem)[-1])
 
 
 def builds(problem: Problem) -> list[jit.Build]:

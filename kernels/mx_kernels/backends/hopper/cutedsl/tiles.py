@@ -21,8 +21,7 @@ def fusions(problem: Problem) -> tuple[bool, bool]:
 
 def widths(problem: Problem) -> tuple[int, ...]:
     """A gate gains nothing in the wider tiles."""
-    gated, quantizes = fusions(problem)
-    return TOKENS[: 1 if quantizes or problem.weights == "mxfp8" else 2] if gated or quantizes else TOKENS
+    return TOKENS[:1] if any(fusions(problem)) else TOKENS
 
 
 def most_quantized(k: int, elements: int = _MOST_HELD) -> int:
@@ -90,7 +89,6 @@ blocks, because one warpgroup decodes more slowly than its share of the memory d
 _GATED = {
     ("mxfp8", 8): ((2.5, 72, 4), (1, 220, 4)),
     ("mxfp4", 8): ((4, 36, 2), (4, 36, 2), (2, 110, 4), (4, 54, 2)),
-    ("mxfp4", 16): ((4, 36, 2), (4, 36, 2), (2, 110, 2), (4, 36, 2)),
 }
 _QUANTIZING = {
     ("mxfp8", 8): ((2, 110, 4), (2, 110, 4), (64, 54, 2)),
