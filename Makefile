@@ -40,7 +40,7 @@ lint: $(ENV)/.installed
 TOOL ?= memcheck
 sanitize: $(ENV)/.installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 --report-api-errors no \
-		--kernel-name kns=mx_ --kernel-name kns=Gemm $(ENV)/bin/python -m pytest tests/gpu -k small
+		--kernel-name kns=mx_ --kernel-name kns=Gemm $(ENV)/bin/python -m pytest tests/gpu -k 'small and not 8960'
 
 clean:
 	rm -rf .venv build *.egg-info

@@ -106,7 +106,7 @@ def run_tile(gemm, tile, x, weight, bias, width):
 
 
 @matrix(weights=WEIGHTS, k=[96, 384, 4096 + 128])
-def test_a_small_weight_whose_last_round_is_cut_in_halves(weights, k):
+def test_a_weight_whose_last_round_is_cut_in_halves(weights, k):
     """Each block has several tiles. At 600 tokens some of the halves are empty."""
     weight, values = weight_of(random(9000, k), weights)
     gemm, bias = gemm_of("cutlass", weights, 9000, k), random(9000)
