@@ -72,7 +72,7 @@ def gpu(monkeypatch):
 def test_explain_names_the_steps_that_vllms_gemms_take_on(run, monkeypatch, arch, joined):
     monkeypatch.setattr("fusion_passes.cli.models.has_decoder", lambda file: False)
     text = run(
-        "explain", LLAMA | {"intermediate_size": 128, "quantization_config": compressed(group(8))}, "--arch", arch
+        "explain", LLAMA | {"intermediate_size": 128, "quantization_config": compressed(group(4))}, "--arch", arch
     )
     steps = re.findall(r"(\w+)_proj: [^:]*: [^:;]*; with the ([\w' ]+) for M <= ", text)
     assert (

@@ -35,14 +35,32 @@ def built(backend, weights, which, dtype=torch.bfloat16):
     return list(jit.ensure(builds[which] if isinstance(which, slice) else [builds[which]], options.resolve().cache_dir))
 
 
-@pytest.mark.parametrize("weights", ["mxfp8", "mxfp4", pytest.param("nvfp4", marks=pytest.mark.full)])
-def test_every_cutlass_variant_loads_and_spills_no_registers(weights):
-    wide, problem = (
-        layer_of("sm_90", weights, FOLDED, intermediate=4096),
-        ("sm_90", weights, "mxfp8", 4096, 4096, FOLDED),
-    )
+def cutlass_builds(weights):
+    problem = "sm_90", weights, "mxfp8", 4096, 4096, FOLDED
     builds = [*cutlass_sm90.builds(Problem(*problem)), *cutlass_sm90.builds(Fused(*problem, gating=Gating()))]
-    assert_no_spills([*builds, *grouped.builds(wide)])
+    return builds + [
+        each for inner in (4096, 256) for each in grouped.builds(layer_of("sm_90", weights, FOLDED, intermediate=inner))
+    ]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("weights", ["mxfp8", "mxfp4", "nvfp4"])
+def test_every_cutlass_variant_loads_and_spills_no_registers(weights):
+    assert_no_spills(cutlass_builds(weights))
+
+
+def test_the_cutlass_variants_with_the_fewest_spare_registers_spill_none():
+    names = (
+        *(
+            "mxfp4-tilestore-gated-product-silu-256x1",
+            "mxfp4-rowstore-gated-product-silu-256x1",
+            "mxfp4-rowstore-plain-64x2",
+        ),
+        *("mxfp8-tilestore-gated-product-silu-256x1", "mxfp8-rowstore-plain-256x1"),
+        *("nvfp4-tilestore-plain-256x1", "nvfp4-rowstore-plain-256x1", "nvfp4-rowstore-plain-64x2"),
+    )
+    builds = {each.name: each for weights in ("mxfp8", "mxfp4", "nvfp4") for each in cutlass_builds(weights)}
+    assert_no_spills([builds[f"cutlass-{name}"] for name in names])
 
 
 @pytest.mark.full
@@ -53,11 +71,6 @@ def test_no_gate_spills_registers(activation):
     for weights in ("mxfp8", "mxfp4", "nvfp4"):
         builds += cutlass_sm90.builds(Fused("sm_90", weights, "mxfp8", 4096, 4096, FOLDED, gating=gating))
     assert_no_spills(builds)
-
-
-def test_the_widest_nvfp4_tile_spills_no_registers():
-    builds = cutlass_sm90.builds(Problem("sm_90", "nvfp4", "mxfp8", 4096, 4096, FOLDED))
-    assert_no_spills([each for each in builds if "nvfp4" in each.name and "256" in each.name])
 
 
 def assert_no_spills(builds):
