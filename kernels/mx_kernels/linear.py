@@ -14,6 +14,7 @@ from mx_kernels import ops
 from mx_kernels.backends.cpu import dequantize_weight
 from mx_kernels.build import machine
 from mx_kernels.holder import Holder, Prepared, Tensors
+from mx_kernels.ops.dense import dispatcher_is_idle
 from mx_kernels.ops.functional import quantize_weight
 from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
@@ -192,9 +193,11 @@ class MXLinear(Holder):
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x has shape {list(x.shape)}; expected [..., {self.in_features}]")
-        payload, scales = ops.quantize(x, self.activations, self.rounding, self.layout)
-        operands = payload, scales, *self._operands(), self.bias
-        out = ops.gemm(*operands, self.layout, self.layout, x.dtype, "auto", self.options)
+        weights, quantize, gemm = (*self._operands(), self.bias), ops.quantize, ops.gemm
+        if dispatcher_is_idle(x, *weights):
+            quantize, gemm = quantize.body, gemm.body
+        payload, scales = quantize(x, self.activations, self.rounding, self.layout)
+        out = gemm(payload, scales, *weights, self.layout, self.layout, x.dtype, "auto", self.options)
         if torch.is_grad_enabled() and x.requires_grad and not payload.is_floating_point():
             return _NoGradient.apply(out, x)
         return out

@@ -1,5 +1,6 @@
 """A call that has been seen before only launches, and one that differs is checked."""
 
+import functools
 import gc
 import re
 import weakref
@@ -7,12 +8,17 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import BaseTorchFunctionMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 import mx_kernels as mx
+from benchmarks.moe_layers import Checkpoint, random_tokens
 from mx_kernels import ops
 from mx_kernels.backends.triton import launch, producers
 from mx_kernels.plan import calls, dispatch, options
 from mx_kernels.spec import checks
+from tests.moe.cases import RECIPES, SMALL
 from tests.runtime.data import row_error
 
 
@@ -105,6 +111,49 @@ def test_a_call_that_needs_no_gradient_is_dispatched_once():
     x = torch.ones(1, 32, requires_grad=True)
     with mock.patch.object(type(ops.quantize), "redispatch", side_effect=AssertionError), torch.no_grad():
         assert ops.quantize(x, "mxfp8", "rceil", "row_major")[1].tolist() == [[119]]
+
+
+@pytest.fixture(params=["MXLinear", "fused_experts"])
+def eager(request):
+    """A function of x that has been called once, that x, and the name of the last operator that it stands for."""
+    x, ids, weights = random_tokens(4, SMALL, torch.device("cpu"))
+    if request.param == "MXLinear":
+        function, name = mx.MXLinear.from_linear(torch.nn.Linear(SMALL.hidden, 32)), "gemm"
+    else:
+        experts, name = Checkpoint.random(SMALL, RECIPES["w4a8"], x.device).prepare(), "fused_experts"
+        function = functools.partial(mx.fused_experts, experts=experts, topk_ids=ids, topk_weights=weights, limit=7)
+    function(x)
+    return function, x, f"mx_kernels::{name}"
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_an_eager_call_skips_the_dispatcher_and_gives_the_operators_result(eager, monkeypatch, mode):
+    function, x, _ = eager
+    with BaseTorchFunctionMode():
+        expected = function(-x)
+    monkeypatch.setattr(type(ops.gemm), "__call__", None)
+    with mode():
+        assert torch.equal(function(-x), expected)
+
+
+def test_whatever_watches_or_transforms_an_eager_call_still_meets_the_operator(eager):
+    function, x, name = eager
+    for pre_dispatch in (False, True):
+        traced = make_fx(lambda x: function(x), pre_dispatch=pre_dispatch)(x)
+        assert name.replace("::", ".") in traced.code and torch.equal(traced(-x), function(-x))
+    assert torch.equal(function(torch._neg_view(x)), function(-x))
+    assert torch.equal(function(TwoTensor(x, -x)).b, function(-x))
+    with pytest.raises(RuntimeError, match="is an inference operator"):
+        function(x.clone().requires_grad_()).sum().backward()
+
+
+def test_a_gates_limit_that_is_a_tensor_is_read_at_each_call():
+    x, *routing = random_tokens(4, SMALL, torch.device("cpu"))
+    run = functools.partial(
+        mx.fused_experts, x, Checkpoint.random(SMALL, RECIPES["w4a8"], x.device).prepare(), *routing
+    )
+    first = run(limit=(limit := torch.tensor(7.0)))
+    assert torch.equal(run(limit=limit.fill_(0.25)), run(limit=0.25)) and not torch.equal(first, run(limit=0.25))
 
 
 def test_complete_options_read_no_variable(monkeypatch):

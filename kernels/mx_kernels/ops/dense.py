@@ -54,10 +54,30 @@ def _inference_operator(body: Callable[..., Any], fake: Callable[..., Any], sche
     return operator
 
 
+def _keys(*names: str) -> int:
+    keys = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return functools.reduce(torch._C.DispatchKeySet.__or__, keys).raw_repr()
+
+
+_IDLE = _keys("CPU", "CUDA", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect")
+
+
+def dispatcher_is_idle(*tensors: Tensor | None) -> bool:
+    """Whether it would only call an operator's body: no tracer, mode, transform, subclass or gradient is involved."""
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
+        return False
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for each in tensors:
+        if isinstance(each, Tensor):
+            keys |= torch._C._dispatch_keys(each).raw_repr()
+        elif each is not None:
+            return False
+    return not keys & ~_IDLE and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
+
+
 def _skip_idle_autograd(operator: Any, name: str, body: Callable[..., Any], backend: str) -> None:
     """Calls the body at once for plain tensors that need no gradient. PyTorch's own kernel would dispatch again."""
-    keys = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, each)) for each in (backend, f"Autograd{backend}")]
-    plain, general = (keys[0] | keys[1]).raw_repr(), torch.library.get_kernel(operator, f"Autograd{backend}")
+    plain, general = _keys(backend, f"Autograd{backend}"), torch.library.get_kernel(operator, f"Autograd{backend}")
 
     def kernel(keyset: Any, *arguments: Any) -> Any:
         if keyset.raw_repr() != plain or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):

@@ -1,5 +1,6 @@
 """The operators that run a layer of experts, and the public function that calls them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -207,6 +208,29 @@ def _through_copies(run: Run) -> Run:
     return copying
 
 
+_like = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
+
+
+def _signature(
+    out: Tensor,
+    x: Tensor,
+    experts: Experts,
+    ids: Tensor,
+    weights: Tensor,
+    expert_map: Tensor | None,
+    *rest: object,
+) -> tuple[object, ...]:
+    """It starts with whether the kernels can use the experts and the output where they lie."""
+    held = out, experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales
+    held += experts.activation_scales, experts.gate_up_bias, experts.down_bias  # type: ignore[assignment]
+    usable = all(each is None or (each.is_contiguous() and each.data_ptr() % 16 == 0) for each in held)
+    likes = [
+        None if each is None else (each.shape, each.dtype, each.device) for each in (x, ids, weights, expert_map, *held)
+    ]
+    form = experts.format, experts.layout, experts.hidden, experts.intermediate, experts.gated, experts.options
+    return usable, *likes, form, settings.environment(experts.options), rest
+
+
 def _run(
     out: Tensor | None,
     x: Tensor,
@@ -217,20 +241,13 @@ def _run(
     weight_on_input: bool,
     gating: Gating,
 ) -> Tensor:
-    out = x.new_empty(x.shape) if out is None else out
-    held = out, experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales
-    held += experts.activation_scales, experts.gate_up_bias, experts.down_bias  # type: ignore[assignment]
-    usable = all(each is None or (each.is_contiguous() and each.data_ptr() % 16 == 0) for each in held)
-    likes = [
-        None if each is None else (each.shape, each.dtype, each.device) for each in (x, ids, weights, expert_map, *held)
-    ]
-    form = experts.format, experts.layout, experts.hidden, experts.intermediate, experts.gated, experts.options
-    signature = *likes, usable, form, settings.environment(experts.options), weight_on_input, gating
+    out = _like(x) if out is None else out
+    signature = _signature(out, x, experts, ids, weights, expert_map, weight_on_input, gating)
     if (run := calls.find(signature)) is None:
         _check(x, experts, ids, weights, expert_map, gating)
         checks.alike("out", out, "x", x)
         run = _runner(x, experts, ids, weights, expert_map, weight_on_input, gating)
-        if not usable or getattr(experts.activation_scales, "dtype", torch.float32) != torch.float32:
+        if not signature[0] or getattr(experts.activation_scales, "dtype", torch.float32) != torch.float32:
             run = _through_copies(run)
         calls.remember(signature, run)
     run(out, x, experts, ids, weights, expert_map)
@@ -296,6 +313,12 @@ def fused_experts(
     """
     if not isinstance(experts, Experts):
         raise TypeError(f"experts is a {type(experts).__name__}; pass the result of mx_kernels.prepare_experts")
+    if dense.dispatcher_is_idle(x, topk_ids, topk_weights, expert_map, experts.gate_up):
+        # The operator converts and checks a first call's arguments. It would double the host's time for the rest.
+        given = (out := _like(x)), x, experts, topk_ids, topk_weights, expert_map
+        if run := calls.find(_signature(*given, weight_on_input, (activation, limit, alpha, beta, _situ(situ)))):
+            run(*given)
+            return out
     arguments = (
         *(x, topk_ids, topk_weights, expert_map),
         *(experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales, experts.activation_scales),
