@@ -39,7 +39,5 @@ def shards(model: str, tp: int) -> list[Shape]:
     first = ceil_div(shape.intermediate, tp * BLOCK) * BLOCK
     last = shape.intermediate - (tp - 1) * first
     if last != first and (last <= 0 or not model.startswith("gpt-oss")):
-        raise ValueError(
-            f"--tp-sizes {tp} does not split {model}'s {shape.intermediate} columns into multiples of {BLOCK}"
-        )
+        raise ValueError(f"TP {tp} does not split {model}'s {shape.intermediate} columns into multiples of {BLOCK}")
     return [replace(shape, intermediate=size) for size in dict.fromkeys((first, last))]
