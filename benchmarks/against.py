@@ -22,8 +22,7 @@ from benchmarks import mlp, moe_models
 from benchmarks.mlp_report import Cell, markdown
 from benchmarks.moe_layers import Recipe
 from fusion_passes.cli import arguments
-from mx_kernels.spec.formats import ceil_div
-from mx_kernels.tools.timing import COLD_BYTES
+from mx_kernels.tools.timing import cold_copies
 
 HERE = Path(__file__).resolve().parents[1]
 MLPS = "llama-8b", "llama-70b", "llama-70b-tp8"
@@ -45,7 +44,7 @@ class Case(NamedTuple):
     @property
     def copies(self) -> int:
         size = 3 * self.hidden * self.intermediate * (self.experts or 1) * Recipe(self.format).element_bytes
-        return min(64, ceil_div(COLD_BYTES, int(size)))
+        return cold_copies(int(size))
 
 
 class Worker:
@@ -90,7 +89,7 @@ def sides(other: Path, device: str = "cuda") -> Iterator[list[Worker]]:
 
 def disagreement(workers: Sequence[Worker], m: int) -> str | None:
     """Also makes this M ready to time."""
-    return mlp.wrong(*map(torch.from_numpy, ask(workers, "prepare", m, 12 if m <= 256 else 3)))
+    return mlp.wrong(*map(torch.from_numpy, ask(workers, "prepare", m, mlp.least_calls(m))))
 
 
 def times(workers: Sequence[Worker], repeats: int) -> list[float]:

@@ -51,12 +51,13 @@ class Side:
         self.hidden, self.experts, self.top_k = hidden, experts, top_k
         torch._dynamo.reset()
         block = torch.compile(_block, options=fusion_passes.inductor_options(strict=True), fullgraph=True)
+        torch.manual_seed(0)
+        with self.device:
+            sizes = (2 * intermediate, hidden), (hidden, intermediate)
+            drawn = [_weight(experts or 1, n, k, format) for n, k in sizes]
+            gain = torch.ones(hidden, dtype=torch.bfloat16)
         for _ in range(copies):
-            torch.manual_seed(0)
-            with self.device:
-                sizes = (2 * intermediate, hidden), (hidden, intermediate)
-                weights = [_weight(experts or 1, n, k, format) for n, k in sizes]
-                gain = torch.ones(hidden, dtype=torch.bfloat16)
+            weights = [(payload.clone(), scales.clone()) for payload, scales in drawn]
             if experts:
                 prepared = mx.prepare_experts(*itertools.chain(*weights), format, strict=True)
                 self.layers.append(functools.partial(mx.fused_experts, experts=prepared))

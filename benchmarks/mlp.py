@@ -47,6 +47,11 @@ def wrong(out: Tensor, exact: Tensor) -> str | None:
     return None if error < MAX_ERROR else f"wrong result: relative error {error:.2g}"
 
 
+def least_calls(m: int) -> int:
+    """In one timed graph. Short calls need more, to outweigh the replay's own cost."""
+    return 12 if m <= 256 else 3
+
+
 class Bench:
     """The contenders of one case. One that fails is left out of the cells concerned, with the reason."""
 
@@ -61,7 +66,7 @@ class Bench:
         self.inputs = torch.randn(2, max(ms), case.width, device=device, dtype=torch.bfloat16)
         self.compute_exact = functools.partial(blocks.exact, case, weights, gain, *self.inputs)
         size = sum(payload.numel() for payload, *_ in weights.values())
-        copies = min(64, formats.ceil_div(timing.COLD_BYTES, size)) if cold else 1
+        copies = timing.cold_copies(size) if cold else 1
         self.runs: dict[str, list[blocks.Run]] = {}
         self.skipped: dict[str, str] = {}
         for name in names:
@@ -105,8 +110,7 @@ class Bench:
     def measure(self, m: int, repeats: int) -> dict[str, Any]:
         skipped, operands = self.check(m), self.operands(m)
         calls = {
-            name: [functools.partial(run, *operands) for run in runs]
-            * formats.ceil_div(12 if m <= 256 else 3, len(runs))
+            name: [functools.partial(run, *operands) for run in runs] * formats.ceil_div(least_calls(m), len(runs))
             for name, runs in self.runs.items()
             if name not in skipped
         }

@@ -23,6 +23,7 @@ from mx_kernels.spec.experts import SITU, Gating
 from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, NVFP4
 
 MAX_PAIRS = 1 << 24
+_like = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 def _check_indices(argument: str, indices: Tensor, x: Tensor) -> None:
@@ -202,13 +203,10 @@ def _through_copies(run: Run) -> Run:
         if experts.activation_scales is not None:
             tensors["activation_scales"] = experts.activation_scales.float()
         usable = replace(experts, **{name: aligned(each) for name, each in tensors.items()})  # type: ignore[arg-type]
-        run(result := x.new_empty(x.shape), x, usable, *routing)
+        run(result := _like(x), x, usable, *routing)
         out.copy_(result)
 
     return copying
-
-
-_like = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 def _signature(

@@ -7,10 +7,17 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from mx_kernels.spec.formats import ceil_div
+
 COLD_BYTES = 200_000_000
 """Weights are rotated through at least this much memory, several times any L2, so that each is read from DRAM."""
 _latest: dict[int, torch.cuda.CUDAGraph] = {}
 """Keeps one memory pool alive for all of a device's graphs. A pool each would exhaust the GPU during a sweep."""
+
+
+def cold_copies(size: int) -> int:
+    """How many copies to rotate, of weights that take this many bytes."""
+    return min(64, ceil_div(COLD_BYTES, size))
 
 
 @functools.cache

@@ -52,7 +52,7 @@ class Tuner:
         payload, scales, *overall = quantize_weight(self._random(self.n), weights)
         self.weight = folding.fold(payload, scales, *(each.expand(self.n) for each in overall))
         self.values = dequantize_weight(self.weight.tiles, self.weight.row_scales, FOLDED, self.k, torch.float32)
-        count = min(64, ceil_div(timing.COLD_BYTES, self.weight.tiles.numel()))
+        count = timing.cold_copies(self.weight.tiles.numel())
         self.copies = [self.weight.tiles.clone() for _ in range(count)]
 
     def _random(self, rows: int) -> torch.Tensor:
