@@ -47,6 +47,7 @@ SIDES = {
     "fp8": Side({"quantization": "fp8"}, marks=("Fp8",)),
     "ours": Side(),
     "ours-quantize": Side({}, {"MX_FUSION_QUANTIZE": "attention,head"}, ("MxFusionQuantizeMethod",)),
+    **{f"ours-no-{each}": Side({}, {"MX_FUSION_DISABLE": each}) for each in ("epilogue", "prefetch", "rotary")},
 }
 HUMMING_SIDES = ("stock", "humming", "humming-fp8")
 

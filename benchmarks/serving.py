@@ -163,7 +163,8 @@ def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> ar
         nargs="+",
         choices=[*SIDES, *(f"{side}-eager" for side in SIDES)],
         help="the runs of each model, in place of --order. Humming's are for experts, fp8 is for llama-8b, "
-        "ours-quantize sets MX_FUSION_QUANTIZE=attention,head, and an eager one times only decode",
+        "ours-quantize sets MX_FUSION_QUANTIZE=attention,head, ours-no-X sets MX_FUSION_DISABLE=X, "
+        "and an eager one times only decode",
     )
     add("--measures", nargs="+", choices=MEASURES, default=MEASURES, help="weight memory is always given")
     add("--together", type=int, default=1, help="how many engines start at once; for --shapes, as memory allows")

@@ -69,8 +69,10 @@ def run(args: argparse.Namespace) -> None:
         for layer in experts.layers(config, *ranks, weights, arch, kernels.dtype, settings, ids):
             for form in kernels.forms(layer):
                 kernels.add_experts(form)
-    if work.model and work.model.merged and (work.dense or work.experts) and args.tp == args.dp == 1:
-        kernels.add_prefetch()
+    if work.model and work.model.merged and (work.dense or work.experts):
+        kernels.add_rotary()
+        if args.tp == args.dp == 1:
+            kernels.add_prefetch()
     total, jobs = len(kernels.needed), args.jobs or len(os.sched_getaffinity(0))
     print(f"{total} kernels for {' and '.join(work.formats)} weights, in {dtype}, on {arch}", flush=True)
     for _ in tqdm(kernels.build(jobs), total=total, unit="kernel"):

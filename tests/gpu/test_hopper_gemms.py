@@ -105,6 +105,16 @@ def run_tile(gemm, tile, x, weight, bias, width):
     return guarded[8:-8]
 
 
+@matrix(n=[17_000, 36_000], k=[96, 1408])
+def test_two_blocks_on_a_multiprocessor_give_a_small_weight_the_bits_of_one(n, k):
+    weight, values = weight_of(random(n, k), "mxfp4")
+    gemm, x, bias = gemm_of("cutlass", "mxfp4", n, k), uneven(50, k), random(n)
+    alone = run_tile(gemm, gemm.invariant(), x, weight, bias, n)
+    assert worst_row(alone, x, values, bias) < BOUND
+    for tile in (each for each in gemm.candidates(50) if each.tokens == 64):
+        assert gemm._form(tile, 50) == "doubled" and torch.equal(run_tile(gemm, tile, x, weight, bias, n), alone), tile
+
+
 @matrix(weights=WEIGHTS, k=[96, 384, 4096 + 128])
 def test_a_weight_whose_last_round_is_cut_in_halves(weights, k):
     """Each block has several tiles. At 600 tokens some of the halves are empty."""

@@ -11,6 +11,7 @@ import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,8 @@ from mx_kernels.plan import options
 
 MODEL = Path(os.environ.get("MX_TEST_MODEL", ""))
 TIMEOUT = float(os.environ.get("MX_TEST_TIMEOUT", 600))
-PASSAGES = 16
+PASSAGES, ADAPTER_PASSAGES = 16, 44
+"""MXFP8 activations alone cost the adapter's model 1.7%, and last bits move that by 0.2% over 16 passages."""
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif("MX_TEST_MODEL" not in os.environ, reason="set MX_TEST_MODEL to a small chat model's folder"),
@@ -55,6 +57,8 @@ SETUPS = {
     "eager": Setup("mxfp8", "stock8", ("--enforce-eager",)),
     "invariant": Setup("mxfp8", "stock8", environment={**STRICT, "VLLM_BATCH_INVARIANT": "1"}),
     "lora": Setup("mxfp8", "stock_lora", LORA),
+    "no_rotary": Setup("mxfp8", "stock8", environment={**STRICT, "MX_FUSION_DISABLE": "rotary"}),
+    "rotary": Setup("mxfp8", "no_rotary", environment=STRICT),
 }
 
 
@@ -87,7 +91,7 @@ class Fleet:
             quantize_checkpoint(MODEL, folder / format, format)
         pool = stack.enter_context(ThreadPoolExecutor(len(names)))
         self.servers = {name: self.start(name, name) for name in names}
-        self.prompts = accuracy.passages(MODEL, PASSAGES)
+        self.prompts = accuracy.passages(MODEL, ADAPTER_PASSAGES)
         self.scores = {name: pool.submit(self.score, name) for name in names}
 
     def start(self, name, label):
@@ -102,7 +106,9 @@ class Fleet:
 
     def score(self, name):
         self.servers[name].wait(TIMEOUT)
-        return accuracy.score(self.servers[name], self.prompts, model="adapter" if "lora" in name else "model")
+        if "lora" in name:
+            return accuracy.score(self.servers[name], self.prompts, model="adapter", timeout=TIMEOUT)
+        return accuracy.score(self.servers[name], self.prompts[:PASSAGES])
 
     def ready(self, name):
         self.scores[name].result()
@@ -187,6 +193,16 @@ def test_decode_agrees_with_prefill(fleet, name, bound):
         pairs = zip((each for _, logprobs in decoded for each in logprobs), prefilled, strict=True)
         fleet.record(name, **{f"decode_gap_{batch}": (gap := statistics.fmean(abs(a - b) for a, b in pairs))})
         assert gap < bound
+
+
+@pytest.mark.parametrize("name", ["rotary"])
+def test_the_rotary_kernel_keeps_the_perplexity_and_the_answer(fleet, name):
+    names = name, SETUPS[name].stock
+    fused, apart = (accuracy.perplexity(fleet.scores[each].result()) for each in names)
+    fleet.record(name, perplexity=fused, without=apart, answer=(answer := ask(fleet.ready(name))))
+    logged = ["one kernel rotates" in fleet.servers[each].log.read_text() for each in names]
+    assert logged == [not version("vllm").startswith("0.26."), False]
+    assert fused == pytest.approx(apart, rel=0.01) and "Paris" in answer
 
 
 @pytest.mark.parametrize("name", ["invariant"])

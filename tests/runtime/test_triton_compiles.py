@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mx_kernels.backends import Problem
-from mx_kernels.backends.triton import gemm, launch, prefetch, producers
+from mx_kernels.backends.triton import gemm, launch, prefetch, producers, rotary
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.formats import FOLDED, MXFP4, MXFP8
 from tests.matrix import matrix
@@ -71,3 +71,15 @@ def test_nvfp4_gemm(arch, compiled, layout):
 def test_the_prefetch_writes_nothing():
     code = launch.compile_variant(prefetch.VARIANT, "sm_90").asm["ptx"]
     assert "cp.async.bulk.prefetch.L2" in code and "st.global" not in code
+
+
+@matrix(angles=[torch.bfloat16, torch.float32], size=rotary.HEAD_SIZES)
+def test_the_rotary_kernel_moves_16_bytes_at_a_time_and_reads_only_indices_early(angles, size):
+    compiled = launch.compile_variant(rotary.variant(torch.bfloat16, angles, size), "sm_90")
+    early, late = (
+        [line for line in part.splitlines() if ".global" in line and ".param" not in line]
+        for part in compiled.asm["ptx"].split("griddepcontrol.wait")
+    )
+    assert len(early) == 2 and all("ld.global.b64" in line for line in early)
+    assert all(".v4.b32" in line for line in late) and compiled.metadata.shared == 0
+    assert "launch_dependents" not in compiled.asm["ptx"]

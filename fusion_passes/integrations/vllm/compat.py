@@ -22,6 +22,7 @@ REQUIRED = (
     f"{_KERNELS}:MxFp4LinearKernel",
     f"{_KERNELS}:NvFp4LinearKernel",
 )
+COMPILE_MODEL = "vllm.compilation.backends:VllmBackend.__call__"
 COMPILE_PIECE = "vllm.compilation.backends:CompilerManager.compile"
 WATCH_COMPILATION = "vllm.compilation.decorators:monitor_torch_compile"
 
@@ -40,6 +41,11 @@ OFFLOADED = "_vllm_is_uva_offloaded"
 """Marks a parameter that lies in host memory. vLLM moves it there again if processing takes the mark away."""
 
 CAPTURE_GRAPHS = "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model"
+ATTENTION_CONTEXT = "vllm.model_executor.layers.attention.attention:get_attention_context"
+LAYER_NAME = "vllm.utils.torch_utils:_resolve_layer_name"
+WRITE_CACHE, ATTEND = "vllm.unified_kv_cache_update", "vllm.unified_attention_with_output"
+ROTATIONS = ("vllm_ir.rotary_embedding", "vllm_ir.rotary_embedding.maybe_inplace")
+"""0.26 has no such operator in its graphs."""
 
 CREATE_LINEAR = "vllm.model_executor.layers.linear:LinearBase.__init__"
 NVFP4_SOURCES = (
@@ -180,10 +186,15 @@ def is_flash_attention(attention: Any) -> bool:
     return type(attention.impl).__name__ == "FlashAttentionImpl"
 
 
+def has_plain_cache(attention: Any) -> bool:
+    """Whether its cache is FlashAttention's ``[pages, heads, slots, key and value]``, in the model's own dtype."""
+    is_stored_as_is = attention.kv_cache_dtype in ("auto", str(attention.dtype).removeprefix("torch."))
+    return is_flash_attention(attention) and attention.attn_type == "decoder" and is_stored_as_is
+
+
 def cached_sequences(attention: Any) -> tuple[Tensor, int]:
     """The tensor from which FlashAttention reads this step's lengths, and the bytes of a token's key and value."""
-    context = hooks.find("vllm.model_executor.layers.attention.attention:get_attention_context")
-    metadata, _, cache, _ = context(attention.layer_name)
+    metadata, _, cache, _ = hooks.find(ATTENTION_CONTEXT)(attention.layer_name)
     return metadata.seq_lens, 2 * attention.num_kv_heads * attention.head_size * cache.element_size()
 
 

@@ -51,8 +51,10 @@ def switch_on(config: Any) -> None:
     """Puts the pass in the configuration, which carries its settings to every worker and into the cache key."""
     _activate()
 
+    from fusion_passes.integrations.vllm import rotary
     from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass, installed
 
+    rotary.register(config)
     compilation = config.compilation_config
     compilation.enabled_custom_ops[plugin.OPERATION] = 1
     if config.model_config and config.model_config.is_moe:
@@ -87,7 +89,7 @@ def _why_not_compiled(config: Any, model: nn.Module) -> str | None:
 def _load_model(
     original: Callable[..., nn.Module], loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    from fusion_passes.integrations.vllm import choice, linear, manual, prefetch, summary
+    from fusion_passes.integrations.vllm import choice, linear, manual, prefetch, rotary, summary
     from fusion_passes.integrations.vllm.graph_pass import installed
 
     if (fusion := installed(vllm_config)) is None:
@@ -107,6 +109,7 @@ def _load_model(
 
         remaining.quantize(model, fusion.options.quantize, vllm_config, fusion.options.strict)
     fusion.layouts.append(linear.layouts(model))
+    rotary.offer(model, vllm_config)
     if is_draft:
         return model
     if model_config.is_moe:

@@ -70,11 +70,11 @@ class _Branch:
         self.fetch, self.stream, self.is_forked = Prefetcher(device), torch.cuda.Stream(device), False
         self.tokens: set[int] = set()
 
-    def write_cache(self, site: Site, original: Callable[..., None], layer: Any, key: Tensor, *rest: Any) -> None:
+    def write_cache(self, site: Site, original: Callable[..., None], first: Any, key: Tensor, *rest: Any) -> None:
         is_piece = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
         if len(key) <= MOST_TOKENS and not is_piece and torch.cuda.is_current_stream_capturing():
             self._fork(site, len(key))
-        original(layer, key, *rest)
+        original(first, key, *rest)
 
     def _fork(self, site: Site, tokens: int) -> None:
         lengths, token_bytes = compat.cached_sequences(site.attention)
@@ -115,8 +115,10 @@ def _capture(original: Callable[..., Any], worker: Any) -> Any:
             mock.patch.object(torch.cuda.CUDAGraph, "capture_end", lambda graph: branch.end_capture(end, graph))
         )
         for site in found:
-            write = functools.partial(branch.write_cache, site, site.attention.impl.do_kv_cache_update)
-            stack.enter_context(mock.patch.object(site.attention.impl, "do_kv_cache_update", write))
+            for owner, name in ((site.attention.impl, "do_kv_cache_update"), (site.attention, "mx_rotary")):
+                if hasattr(owner, name):
+                    write = functools.partial(branch.write_cache, site, getattr(owner, name))
+                    stack.enter_context(mock.patch.object(owner, name, write))
         result = original(worker)
     if branch.tokens:
         line = "mx-fusion: %d layers prefetch weights during attention, in steps of up to %d tokens"

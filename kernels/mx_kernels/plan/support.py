@@ -81,7 +81,7 @@ FEW_TOKENS = Candidate(
     "hopper.cutedsl.grouped",
 )
 """Takes a layer of experts up to ``few_tokens``. It cannot take more, and so cannot be forced."""
-_FEW_TOKENS_MAX, _FEW_TOKENS_ELEMENTS = 2, 200_000_000
+_FEW_TOKENS_MAX, _FEW_TOKENS_ELEMENTS = 4, 200_000_000
 """The launches that it saves stop counting once a batch reads more weights than this."""
 
 

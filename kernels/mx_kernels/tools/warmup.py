@@ -1,6 +1,7 @@
 """Lists the kernels that a model's layers will launch on an architecture, and builds them with no GPU."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.experts import Layer
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
-from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, prefetch, producers
+from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, prefetch, producers, rotary
 from mx_kernels.backends.triton.launch import Variant
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import dispatch
@@ -98,6 +99,11 @@ class Kernels:
     def add_prefetch(self) -> None:
         if self.arch == "sm_90" and "prefetch" not in self.options.disable:
             self.needed[prefetch.VARIANT] = None
+
+    def add_rotary(self) -> None:
+        if self.arch == "sm_90" and "rotary" not in self.options.disable:
+            kinds = itertools.product((self.dtype, torch.float32), rotary.HEAD_SIZES)
+            self.needed |= dict.fromkeys(rotary.variant(self.dtype, *each) for each in kinds)
 
     def _add_gemm(self, problem: Problem) -> None:
         chosen = dispatch.choose(problem, self.options)

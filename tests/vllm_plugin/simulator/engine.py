@@ -117,7 +117,7 @@ def _load(case, config, result):
     return model
 
 
-def _forward(model, config, m, **context):
+def forward(model, config, m, **context):
     """The hidden states, and the stand-ins that were called."""
     vendors.calls.clear()
     with set_forward_context(None, config, num_tokens=m, **context), torch.inference_mode():
@@ -145,7 +145,7 @@ class UnroundedSums(TorchFunctionMode):
 
 def _uncompiled(model, config, m):
     with UnroundedSums() as sums, register_module_forward_hook(sums.norm):
-        return _forward(model, config, m, skip_compiled=True)
+        return forward(model, config, m, skip_compiled=True)
 
 
 def _is_outermost_operator(event):
@@ -180,12 +180,12 @@ def loaded(case, folder, pickled_config=None):
 def run(case, folder, pickled_config=None):
     with loaded(case, folder, pickled_config) as (model, config, result):
         if case.rows:
-            _forward(model, config, LARGEST)
+            forward(model, config, LARGEST)
         for m in case.rows:
-            result.outputs[m], result.calls[m] = _forward(model, config, m)
+            result.outputs[m], result.calls[m] = forward(model, config, m)
             result.eager[m], result.eager_calls[m] = _uncompiled(model, config, m)
         if case.generate_code:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-                _forward(model, config, 1)
+                forward(model, config, 1)
             result.operators = [event.name for event in profile.events() if _is_outermost_operator(event)]
     return result

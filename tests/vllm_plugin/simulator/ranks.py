@@ -40,7 +40,7 @@ def data_parallel(case, folder):
         with engine.loaded(case, folder) as (model, config, result):
             rank = config.parallel_config.data_parallel_rank = get_world_group().rank
             m, counts = case.rows[rank], torch.tensor(case.rows, dtype=torch.int32)
-            result.outputs[m], result.calls[m] = engine._forward(model, config, m, num_tokens_across_dp=counts)
+            result.outputs[m], result.calls[m] = engine.forward(model, config, m, num_tokens_across_dp=counts)
     moe.describe(result, layers, described)
     result.routed = routed
     return result

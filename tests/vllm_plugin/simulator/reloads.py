@@ -53,7 +53,7 @@ def run(first, steps, folder, m=33):
         moe.watching(),
         engine.loaded(first, folder) as (model, config, result),
     ):
-        engine._forward(model, config, engine.LARGEST if not config.model_config.enforce_eager else 1)
+        engine.forward(model, config, engine.LARGEST if not config.model_config.enforce_eager else 1)
         captured, moved = _as_captured(model), set()
         kept = [each.untyped_storage() for each in model.parameters()]  # So that no address is given out again.
         for step, (case, directly) in enumerate(steps):
@@ -61,7 +61,7 @@ def run(first, steps, folder, m=33):
             for each in [*kept, *(each.untyped_storage() for each in plain if each.dim())]:
                 each.fill_(0x7F)
             _reload(model, config, case.checkpoint()[1], directly)
-            result.outputs[step], result.calls[step] = engine._forward(model, config, m)
+            result.outputs[step], result.calls[step] = engine.forward(model, config, m)
             moved |= {name for name, now in _as_captured(model).items() if captured.get(name) != now}
     return result, moved
 
@@ -95,7 +95,7 @@ def offload(case, folder):
         moe.watching(),
         engine.loaded(case, folder) as (model, config, result),
     ):
-        result.outputs[33], _ = engine._forward(model, config, 33)
+        result.outputs[33], _ = engine.forward(model, config, 33)
     ours = {name: layer for name, layer in model.named_modules() if hasattr(layer, "mx_layout")}
     found = [pair for name, layer in ours.items() for pair in layer.named_parameters(name, recurse=False)]
     return result, {name: hasattr(each, OFFLOADED) and each not in wrongly_marked for name, each in found}

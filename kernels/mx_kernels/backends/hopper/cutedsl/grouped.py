@@ -36,7 +36,7 @@ class Tile:
 
 Rule = tuple[float, int, int, int]
 """The fields of a ``tiles.Policy``, and the trigger."""
-_RULES = ((3, 32, 0, 0), (3, 60, 0, 1))
+_RULES = ((3, 32, 0, 1), (3, 26, 0, 2))
 """Gate_up's and down's."""
 
 

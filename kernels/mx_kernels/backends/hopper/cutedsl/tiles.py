@@ -80,11 +80,14 @@ _POLICIES = {
     ("mxfp4", 16): ((3, 36, 0), (3, 44, 0), (2, 110, 2)),
     ("mxfp4", 32): ((2.5, 44, 16), (2.5, 54, 2), (2, 110, 0)),
     ("mxfp4", 64): ((1.5, 72, 2), (2, 110, 0), (2, 110, 0)),
+    ("nvfp4", 16): ((3, 36, 0), (3, 44, 0), (4, 36, 2)),
+    ("nvfp4", 32): ((2.5, 44, 16), (2.5, 54, 2), (4, 54, 2)),
 }
 """For weights of each size, as ``_SIZES`` divides them, and the last for any larger; searched over models' layers.
 
 A small weight gains most from leaving room for its neighbours, and a large one from a deep pipeline. MXFP4 wants more
-blocks, because one warpgroup decodes more slowly than its share of the memory delivers. NVFP4 follows MXFP4.
+blocks, because one warpgroup decodes more slowly than its share of the memory delivers. NVFP4 decodes more slowly
+still, and follows MXFP4 where it has no entry.
 """
 _GATED = {
     ("mxfp8", 8): ((2.5, 72, 4), (1, 220, 4)),
@@ -109,9 +112,10 @@ def _make(problem: Problem, m: int, sms: int, tokens: int, policy: Policy) -> Ti
 
 def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
     """The rule's tile comes first."""
-    (gated, quantizes), kind = fusions(problem), "mxfp8" if problem.weights == "mxfp8" else "mxfp4"
+    gated, quantizes = fusions(problem)
     tokens = next((each for each in widths(problem) if m <= each), widths(problem)[-1])
-    by_size = (_QUANTIZING if quantizes else _GATED if gated else _POLICIES)[kind, tokens]
+    rules = _QUANTIZING if quantizes else _GATED if gated else _POLICIES
+    by_size = rules.get((problem.weights, tokens)) or rules["mxfp4", tokens]
     rule = by_size[min(bisect.bisect(_SIZES, problem.n * problem.k), len(by_size) - 1)]
     policies = (rule, *_OTHERS) if m <= 2 * tokens else (rule,)
     return list(dict.fromkeys(_make(problem, m, sms, tokens, Policy(*each)) for each in policies))

@@ -16,7 +16,7 @@ from mx_kernels.build import jit
 from mx_kernels.spec.experts import Gating
 from mx_kernels.spec.formats import MXFP8, ceil_div, round_up
 
-_WIDEST = tiles.TOKENS[-1]
+_NARROWEST, _WIDEST = tiles.TOKENS[0], tiles.TOKENS[-1]
 EXPANDS_FROM = 1536
 """The M from which NVFP4 is decoded once, into a scratch FP8 weight, and not once for each tile of tokens."""
 _GATED_ELEMENTS = 14_000_000
@@ -33,12 +33,17 @@ def fuses(problem: Fused) -> range:
     return range(max(2 * _WIDEST, ceil_div(_GATED_ELEMENTS, problem.n)), sys.maxsize)
 
 
-def _variants(problem: Problem) -> dict[tuple[int, bool], Variant]:
-    """For each width of tile, and whether the weight has been expanded. Only the widest applies an activation."""
+def _variants(problem: Problem) -> dict[tuple[int, str], Variant]:
+    """For each width of tile, and its form. Only the widest applies an activation.
+
+    A narrow MXFP4 tile waits for its own decoding. So where there are tiles enough, two blocks share a multiprocessor.
+    """
     output, widths = f"TileStore<{gates.values(_gating(problem))}>", (_WIDEST,) if _gating(problem) else tiles.TOKENS
-    found = {(tokens, False): Variant(problem.weights.title(), "DenseOrder", output, tokens) for tokens in widths}
+    found = {(tokens, "plain"): Variant(problem.weights.title(), "DenseOrder", output, tokens) for tokens in widths}
+    if problem.weights == "mxfp4" and _NARROWEST in widths:
+        found[_NARROWEST, "doubled"] = found[_NARROWEST, "plain"]._replace(blocks=2)
     if problem.weights == "nvfp4":
-        found[_WIDEST, True] = Variant("Mxfp8", "DenseOrder", output, _WIDEST)
+        found[_WIDEST, "expanded"] = Variant("Mxfp8", "DenseOrder", output, _WIDEST)
     return found
 
 
@@ -52,8 +57,8 @@ class Gemm:
     def __init__(self, problem: Problem, options: Settings, device: torch.device) -> None:
         self.problem, self.device, variants = problem, device, _variants(problem)
         loaded = library.load(variants.values(), options, device)
-        self.kernels = {key: kernel.bind for key, kernel in zip(variants, loaded, strict=True)}
-        self.capacities = loaded[-1].capacities  # the same for every variant, since each fills a multiprocessor
+        self.kernels = dict(zip(variants, loaded, strict=True))
+        self.capacities = loaded[0].capacities  # the same for every variant that fills a multiprocessor
         self.sizes = functools.lru_cache(maxsize=1024)(self._sizes)
         if problem.weights == "nvfp4":
             self.expand = importlib.import_module("mx_kernels.backends.triton.expand").expander("nvfp4", device)
@@ -67,20 +72,25 @@ class Gemm:
     def candidates(self, m: int) -> list[Tile]:
         return tiles.candidates(self.problem, m, self.capacities)
 
-    def _sizes(self, tile: Tile, m: int, settled: bool) -> tuple[float, ...]:
+    def _form(self, tile: Tile, m: int) -> str:
+        if (tile.tokens, "doubled") in self.kernels and tile.count(self.problem, m) > self.capacities[tile.pair - 1]:
+            return "doubled"
+        return "expanded" if (tile.tokens, "expanded") in self.kernels and m >= EXPANDS_FROM else "plain"
+
+    def _sizes(self, tile: Tile, m: int, form: str) -> tuple[float, ...]:
         """The arguments from ``m`` on. The copy engine wants the output's rows a multiple of 8 apart."""
         n, k, gating = self.problem.n, self.problem.k, _gating(self.problem)
-        clusters, dtype = tile.clusters(self.problem, m, self.capacities), DTYPE_CODES[self.problem.out_dtype]
+        clusters = tile.clusters(self.problem, m, self.kernels[tile.tokens, form].capacities)
+        dtype, settled = DTYPE_CODES[self.problem.out_dtype], form != "expanded"
         grid = m, n // 2 if gating else round_up(n, 8), clusters, BAND // tile.tokens, True, settled
         return *grid, dtype, n, k, n, gating is not None, tile.pair, tile.split, *gates.arguments(gating)
 
     def bind(self, tile: Tile, m: int, bias_dtype: torch.dtype | None) -> Direct:
-        if (tile.tokens, False) not in self.kernels:
+        if (tile.tokens, "plain") not in self.kernels:
             tile = self.default(m)
-        code, expands = DTYPE_CODES[bias_dtype] if bias_dtype else 0, m >= EXPANDS_FROM
-        expands &= (tile.tokens, True) in self.kernels
-        launch = self.kernels[tile.tokens, expands](0, 0, 0, code, 0, *self.sizes(tile, m, not expands))
-        return self._through_scratch(launch) if expands else launch
+        code, form = DTYPE_CODES[bias_dtype] if bias_dtype else 0, self._form(tile, m)
+        launch = self.kernels[tile.tokens, form].bind(0, 0, 0, code, 0, *self.sizes(tile, m, form))
+        return self._through_scratch(launch) if form == "expanded" else launch
 
     def _through_scratch(self, launch: Direct) -> Direct:
         """The scratch goes back to PyTorch's allocator at once, so that layers share it."""

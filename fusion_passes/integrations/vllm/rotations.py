@@ -1,0 +1,168 @@
+"""Finds the rotary embedding before a call of attention in Dynamo's graph, and moves it into the cache's write.
+
+vLLM's own models call an operator, with positions and a table. Those of transformers, Llama among them, spell the
+arithmetic out, with each token's cosines and sines. Either must turn the halves of whole heads.
+"""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fusion_passes.integrations.vllm import compat
+from mx_kernels.backends.triton.rotary import HEAD_SIZES
+
+_RESHAPES = ("view", "reshape", "contiguous")
+
+
+class Rotation(NamedTuple):
+    source: Node
+    is_transposed: bool
+    """Whether ``source`` is ``[1, heads, tokens, size]``. Otherwise it begins with the tokens."""
+    angles: tuple[Node, Node, Node | None]
+    """The kernel's ``cos``, ``sin`` and ``positions``."""
+
+
+def _value(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _operands(node: Any, target: Any, *last: Any) -> tuple[Any, ...]:
+    """The arguments of a call of ``target`` before ``last``, or nothing if it is any other."""
+    if not isinstance(node, Node) or target not in (node.target, str(node.target).removesuffix(".default")):
+        return ()
+    given = *node.args, *node.kwargs.values()
+    return given[: len(given) - len(last)] if given[len(given) - len(last) :] == last else ()
+
+
+def _by_operator(result: Node, index: int, size: int) -> Rotation | None:
+    (call,) = _operands(result, operator.getitem, index) or (None,)
+    if not (operands := next(filter(None, (_operands(call, each, True) for each in compat.ROTATIONS)), ())):
+        return None
+    positions, *sources, head_size, table = operands
+    table = (_operands(table, "to") or (table,))[0]
+    if head_size != size or len(call.users) > 2 or {positions.op, table.op} != {"placeholder"}:
+        return None
+    order, rows = _value(positions), _value(table)
+    is_plain = (order.dtype, order.stride(), rows.shape[1:], rows.stride()) == (torch.int64, (1,), (size,), (size, 1))
+    return Rotation(sources[index], False, (table, table, positions)) if is_plain else None
+
+
+def _spelt_out(result: Node, size: int) -> Rotation | None:
+    """``(x * cos + cat((-x[..., half:], x[..., :half]), -1) * sin).transpose(1, 2)``"""
+    try:
+        (total,) = _operands(result, "transpose", 1, 2)
+        (x, cos), (turned, sin) = (_operands(each, operator.mul) for each in _operands(total, operator.add))
+        ((negated, low),) = _operands(turned, torch.cat, -1)
+        (high,) = _operands(negated, operator.neg)
+        (cos,), (sin,) = (_operands(each, "unsqueeze", 1) for each in (cos, sin))
+    except ValueError:
+        return None
+    halves = (low, slice(None, size // 2)), (high, slice(size // 2, None))
+    if any(_operands(each, operator.getitem, (..., part)) != (x,) for each, part in halves):
+        return None
+    heads = _value(x)
+
+    def has_a_row_a_token(rows: Tensor) -> bool:
+        is_plain = (rows.dim(), rows.dtype, rows.storage_offset()) == (3, heads.dtype, 0) and rows.is_contiguous()
+        return is_plain and all(
+            statically_known_true(a == b) for a, b in zip(rows.shape, heads[:, 0].shape, strict=True)
+        )
+
+    is_plain = heads.dim() == 4 and statically_known_true(heads.shape[0] == 1) and heads.shape[3] == size
+    return (
+        Rotation(x, True, (cos, sin, None))
+        if is_plain and all(has_a_row_a_token(_value(each)) for each in (cos, sin))
+        else None
+    )
+
+
+def _rotation(heads: Node, index: int) -> Rotation | None:
+    """Of the queries at index 0, or the keys at 1. Nothing else may use the result."""
+    size = _value(heads).shape[-1]
+    while heads.op == "call_method" and heads.target in _RESHAPES and len(heads.all_input_nodes[0].users) == 1:
+        heads = heads.all_input_nodes[0]
+    return _by_operator(heads, index, size) or _spelt_out(heads, size)
+
+
+def _by_token(rotation: Rotation) -> Tensor:
+    source = _value(rotation.source)
+    return source.transpose(1, 2)[0] if rotation.is_transposed else source
+
+
+def _has_whole_vectors(x: Tensor, like: Tensor) -> bool:
+    """Whether each token has the elements that it has in ``like``, in order, from a multiple of 16 bytes."""
+    is_aligned = all(isinstance(each, int) and each % 8 == 0 for each in (x.storage_offset(), x.stride(0)))
+    is_alike = x.dtype == like.dtype and x.shape[1:].numel() == like.shape[1:].numel()
+    return is_aligned and is_alike and x[0].is_contiguous()
+
+
+def _is_dead_after(node: Node, last: Node) -> bool:
+    """Whether nothing after ``last`` reads a tensor's memory, in the graph or outside it."""
+    storage = _value(node).untyped_storage()
+
+    def shares(each: Node) -> bool:
+        values = _value(each) if isinstance(_value(each), tuple | list) else [_value(each)]
+        return any(isinstance(x, Tensor) and x.untyped_storage() is storage for x in values)
+
+    aliases, waiting = set(), [node]
+    while waiting:
+        aliases.add(alias := waiting.pop())
+        waiting += [each for each in (*alias.users, *alias.all_input_nodes) if each not in aliases and shares(each)]
+    return not any(each.op == "placeholder" or any(user > last for user in each.users) for each in aliases)
+
+
+def _unrotated(graph: Graph, rotation: Rotation, shape: torch.Size) -> Node:
+    def call(method: str, x: Node, *arguments: int) -> Node:
+        node = graph.call_method(method, (x, *arguments))
+        node.meta["example_value"] = getattr(_value(x), method)(*arguments)
+        return node
+
+    source = call("transpose", rotation.source, 1, 2) if rotation.is_transposed else rotation.source
+    return call("view", source, -1, *shape[1:])
+
+
+def _erase(node: Node) -> None:
+    """With all that only it used."""
+    inputs = node.all_input_nodes
+    node.graph.erase_node(node)
+    for each in inputs:
+        if not each.users and not each._erased and each.op != "placeholder":
+            _erase(each)
+
+
+def _fuse(attend: Node, fused: Any) -> bool:
+    query, key, value, _, name = _operands(attend, compat.ATTEND)[:5]
+    write: Any = attend.kwargs.get("kv_cache_dummy_dep")
+    if _operands(write, compat.WRITE_CACHE) != (key, value, name) or {*query.users, *key.users} != {write, attend}:
+        return False
+    first, second = _rotation(query, 0), _rotation(key, 1)
+    if first is None or second is None or first.angles != second.angles:
+        return False
+    tensors, dtype = (_by_token(first), _by_token(second), _value(value)), _value(query).dtype
+    if not (
+        dtype in (torch.bfloat16, torch.float16)
+        and _value(query).shape[-1] in HEAD_SIZES
+        and _value(first.angles[0]).dtype in (dtype, torch.float32)
+        and all(map(_has_whole_vectors, tensors, map(_value, (query, key, key))))
+        and len({(id(each.untyped_storage()), each.storage_offset()) for each in tensors}) == len(tensors)
+        and all(_is_dead_after(each.source, attend) for each in (first, second))
+    ):
+        return False
+    graph = attend.graph
+    with graph.inserting_before(write):
+        heads = _unrotated(graph, first, _value(query).shape), _unrotated(graph, second, _value(key).shape)
+        graph.call_function(fused, (*heads, value, *first.angles, name)).meta["example_value"] = None
+    attend.args = *heads, *attend.args[2:]
+    attend.update_kwarg("kv_cache_dummy_dep", None)
+    _erase(write)
+    _erase(query)
+    return True
+
+
+def rewrite(graph: Graph, fused: Any) -> int:
+    """Returns how many calls of the operator ``fused`` it made."""
+    return sum(_fuse(node, fused) for node in [each for each in graph.nodes if _operands(each, compat.ATTEND)])

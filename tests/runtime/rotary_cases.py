@@ -1,0 +1,72 @@
+"""What the rotary kernel must do, and its tests for any device."""
+
+import torch
+
+from mx_kernels.backends.triton.rotary import Rotary
+from tests.matrix import matrix
+
+HEADS = [(32, 8, 128), (64, 8, 64), (7, 1, 128), (9, 3, 64), (10, 5, 256)]
+"""Query heads, key heads and their size."""
+
+
+def write(key, value, cache, slots):
+    kept = (slots >= 0).nonzero()[:, 0]
+    cache[slots[kept] // cache.shape[2], :, slots[kept] % cache.shape[2]] = torch.cat([key, value], -1)[kept]
+
+
+def reference(query, key, value, cos, sin, positions, cache, slots):
+    if positions is not None:
+        cos, sin = (each.repeat(1, 2) for each in cos[positions].chunk(2, -1))
+    cos, sin = (each.reshape(len(query), 1, -1).double() for each in (cos, sin))
+    for heads in (query, key):
+        first, second = heads.double().chunk(2, -1)
+        heads.copy_(heads * cos + torch.cat([-second, first], -1) * sin)
+    if slots is not None:
+        write(key, value, cache, slots)
+
+
+def check(device, heads, tokens, dtype, table_dtype, by_slot=True, cached=True):
+    """With no ``table_dtype`` each token has its own angles. Values are small multiples of 1/8, so results are exact.
+
+    The last token is padding, as is every fifth.
+    """
+    torch.manual_seed(tokens)
+    query_heads, key_heads, size = heads
+    pages = tokens // 16 + 2
+    qkv = torch.randint(-7, 8, (tokens, query_heads + 2 * key_heads, size)).to(dtype)
+    angles = torch.randint(-8, 9, (2, 50 if table_dtype else tokens, size)).to(table_dtype or dtype) / 8
+    positions = torch.randint(50, (tokens,))
+    slots = torch.randperm(pages * 16)[: max(1, tokens - 1)]
+    slots[4::5] = -1
+    cache = torch.ones(pages, *((16, key_heads) if by_slot else (key_heads, 16)), 2 * size, dtype=dtype)
+    cache, results = cache.transpose(1, 2) if by_slot else cache, []
+    for where in ("cpu", device):
+        whole, written, cos, sin, *rest = (
+            each.to(where, copy=True) for each in (qkv, cache, *angles, positions, slots)
+        )
+        query, key, value = whole.split([query_heads, key_heads, key_heads], 1)
+        run = Rotary(query, key, cos) if results else reference
+        given = (cos, cos, rest[0]) if table_dtype else (cos, sin, None)
+        run(query, key, value, *given, written, rest[1] if cached else None)
+        results.append((whole.cpu(), written.cpu()))
+    torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)
+    assert not results[1][0].equal(qkv) and results[1][1].equal(cache) != cached
+
+
+class TestRotary:
+    @matrix(
+        heads=HEADS, dtype=[torch.bfloat16, torch.float16], table=["none", "alike", "float32"], by_slot=[True, False]
+    )
+    def test_a_small_batch_is_rotated_in_place_and_cached_but_for_padding(self, device, heads, dtype, table, by_slot):
+        table_dtype = {"alike": dtype, "float32": torch.float32}.get(table)
+        for tokens in (1, 7) if device.type == "cpu" else (1, 7, 1100):
+            check(device, heads, tokens, dtype, table_dtype, by_slot)
+
+    def test_a_small_batch_without_slots_is_only_rotated(self, device):
+        check(device, HEADS[2], 3, torch.bfloat16, None, cached=False)
+
+    def test_a_position_that_the_table_lacks_gives_nan(self, device):
+        query, key, value, table = torch.ones(4, 3, 1, 64, dtype=torch.bfloat16, device=device)
+        positions = torch.tensor([-1, 2, 3], device=device)
+        Rotary(query, key, table)(query, key, value, table, table, positions, value[:0], None)
+        assert query.isnan().all(-1)[:, 0].tolist() == [True, False, True]

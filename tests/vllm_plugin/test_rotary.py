@@ -1,0 +1,55 @@
+"""The rotary embedding joins the cache's write, on a simulated sm_90."""
+
+import pytest
+
+from tests.vllm_plugin.cases import LAYERS, OPS_ON, Case
+from tests.vllm_plugin.gpt_oss import GptOss
+from tests.vllm_plugin.results import BOUNDS, median_error, needs_new
+from tests.vllm_plugin.simulator import Machine
+
+ARCH = "sm_90"
+LINE = "mx-fusion: one kernel rotates and writes the KV cache"
+
+
+def run(gpu, case):
+    """Checks the model and its caches against the eager one, which has vLLM's two kernels."""
+    result, writers, compiled, eager = gpu.call("rotation:run", case, gpu.folder)
+    for ours, theirs in zip(compiled, eager, strict=True):
+        written = theirs.any(-1)
+        assert ours.any(-1).equal(written) and median_error(ours[written], theirs[written]) < BOUNDS["mxfp8"]
+    return result, writers
+
+
+@needs_new
+@pytest.mark.parametrize(
+    "case",
+    [Case(), Case("Qwen3", custom_ops=(*OPS_ON, "+rotary_embedding")), GptOss()],
+    ids=["Llama", "normed heads and the custom operator", "gpt-oss"],
+)
+def test_every_layer_takes_the_kernel(gpu, case):
+    result, writers = run(gpu, case)
+    assert writers == ["fused"] * LAYERS and result.lines("INFO").count(LINE) == 1
+    assert not [name for graph in result.graphs for name in graph if "rotary" in name or "index" in name]
+
+
+@needs_new
+@pytest.mark.full
+def test_generated_code_and_a_warm_start_take_it_too(tmp_path):
+    for is_warm in (False, True):
+        with Machine(ARCH, tmp_path) as machine:
+            result, writers = run(machine, Case(generate_code=True))
+        assert writers == ["fused"] * LAYERS and LINE in result.lines("INFO") and bool(result.graphs) != is_warm
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(environment={"MX_FUSION_DISABLE": "rotary"}),
+        pytest.param(Case(format=None), marks=pytest.mark.full),
+        pytest.param(Case(compilation={"splitting_ops": []}), marks=pytest.mark.full),
+    ],
+    ids=["disabled", "not ours", "one graph"],
+)
+def test_other_engines_keep_vllms_kernels(gpu, case):
+    result, writers = run(gpu, case)
+    assert writers == ["write"] * LAYERS and LINE not in result.lines("INFO")
