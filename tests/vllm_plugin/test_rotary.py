@@ -53,3 +53,22 @@ def test_generated_code_and_a_warm_start_take_it_too(tmp_path):
 def test_other_engines_keep_vllms_kernels(gpu, case):
     result, writers = run(gpu, case)
     assert writers == ["write"] * LAYERS and LINE not in result.lines("INFO")
+
+
+@needs_new
+@pytest.mark.parametrize("form", ["spelt out", "table"])
+def test_both_forms_are_found(gpu, form):
+    assert gpu.call("rotation:fused_calls", form) == [1]
+
+
+@needs_new
+@pytest.mark.parametrize(
+    "change",
+    [
+        *("odd head size", "strided", "turned the other way", "keys have other angles", "one angle for all"),
+        *("the caller's tensor", "qkv is read later", "keys are read later", "keys are values"),
+        *("table, pairs", "table, part of a head", "table, computed positions"),
+    ],
+)
+def test_what_the_kernel_would_get_wrong_is_left(gpu, change):
+    assert gpu.call("rotation:fused_calls", change) == [0]

@@ -34,6 +34,48 @@ def standing_in(calls):
         yield
 
 
+def _spelt_out(heads, cos, sin, sign=1):
+    x, half = heads[None].transpose(1, 2), heads.shape[-1] // 2
+    turned = torch.cat((-x[..., half:], x[..., :half]) if sign > 0 else (x[..., half:], -x[..., :half]), dim=-1)
+    return (x * cos.unsqueeze(1) + turned * sin.unsqueeze(1)).transpose(1, 2).reshape(heads.shape)
+
+
+def fused_calls(change):
+    """How many calls the rewrite makes in one layer's graph, where ``change`` names what is unusual about it."""
+    from vllm.utils.torch_utils import _encode_layer_name
+
+    from fusion_passes.integrations.vllm import rotary, rotations  # noqa: F401
+
+    size, name, counts = 96 if change == "odd head size" else 64, _encode_layer_name("layer"), []
+
+    def layer(x, cos, sin, table, positions):
+        qkv = x if change == "the caller's tensor" else x + 1
+        query, key, value = (qkv.repeat(1, 1, 2)[..., ::2] if change == "strided" else qkv).split([4, 2, 2], 1)
+        value = key if change == "keys are values" else value
+        if "table" in change:
+            order = positions + 1 if change == "table, computed positions" else positions
+            query, key = torch.ops.vllm_ir.rotary_embedding(order, query, key, size, table, "pairs" not in change)
+        else:
+            query = _spelt_out(query, cos, sin, -1 if change == "turned the other way" else 1)
+            key = _spelt_out(key, *((sin, cos) if change == "keys have other angles" else (cos, sin)))
+        output = x.new_empty(query.shape)
+        written = torch.ops.vllm.unified_kv_cache_update(key, value, name)
+        torch.ops.vllm.unified_attention_with_output(query, key, value, output, name, kv_cache_dummy_dep=written)
+        return output, {"qkv is read later": qkv, "keys are read later": key}.get(change)
+
+    def backend(module, inputs):
+        counts.append(rotations.rewrite(module.graph, torch.ops.mx_fusion.rotate_and_cache))
+        module.graph.lint()
+        return lambda *given: [None] * len(module.graph.output_node().args[0])
+
+    angles = torch.ones(2, 1, 1 if change == "one angle for all" else 5, size, dtype=torch.bfloat16)
+    table = torch.ones(9, size // 2 if change == "table, part of a head" else size)
+    torch._dynamo.reset()
+    run = torch.compile(layer, backend=backend, fullgraph=True, dynamic=False)
+    run(torch.ones(5, 8, size, dtype=torch.bfloat16), *map(torch.clone, angles), table, torch.arange(5))
+    return counts
+
+
 def run(case, folder):
     """The result, the writers, and the hidden states and caches of the compiled model and then of the eager one."""
     calls, found = [], []
