@@ -40,11 +40,27 @@ def addresses(model):
     return {name: each.data_ptr() for name, each in model.named_parameters()}
 
 
+def use_dummy_scales_that_fold_badly():
+    """vLLM leaves them uninitialised. A stray NaN then has its warm-up sample a token past this small vocabulary."""
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    load_dummy = DummyModelLoader.load_weights
+
+    def load(loader, model, config):
+        load_dummy(loader, model, config)
+        for name, each in model.named_parameters():
+            if name.endswith("weight_scale"):
+                each.data.view(torch.uint8).random_(90, 120)
+
+    DummyModelLoader.load_weights = load
+
+
 def serve(folder):
     """For each set of weights, the sampled tokens, their log-probabilities, and how many graphs were replayed."""
     os.environ.update(QUIET, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_RELOAD_MODE="direct", MX_FUSION_STRICT="1")
     import vllm
 
+    use_dummy_scales_that_fold_badly()
     llm = vllm.LLM(
         str(folder),
         load_format="dummy",
