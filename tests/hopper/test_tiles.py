@@ -50,6 +50,15 @@ def test_fused_low_m_tiles(problem, m, sms, fusion):
         assert tile.row_blocks == row_tiles if tile.split > 1 else 1 <= tile.row_blocks <= min(row_tiles, 65535)
 
 
+@seeded
+@given(st.sampled_from(["mxfp4", "nvfp4"]), st.integers(1, 4 * 132), st.integers(1, 64), st.integers(1, 8))
+def test_a_gates_tiles_all_run_at_once_where_they_can(weights, row_tiles, steps, m):
+    problem = Fused("sm_90", weights, "mxfp8", 128 * row_tiles, 256 * steps, FOLDED, gating=SILU)
+    tile = low.default(problem, m, 132)
+    assert tile.row_blocks == row_tiles
+    assert ceil_div(row_tiles * tile.split, 132) * (tile.shared_bytes(problem, m) + 1024) <= 228 * 1024
+
+
 def test_the_low_m_gate_is_used_only_where_it_gains():
     def most(weights, n, k):
         return len(cutedsl.fuses(Fused("sm_90", weights, "mxfp8", n, k, FOLDED, gating=SILU)))

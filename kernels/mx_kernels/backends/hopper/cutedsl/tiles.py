@@ -93,6 +93,8 @@ _GATED = {
     ("mxfp8", 8): ((2.5, 72, 4), (1, 220, 4)),
     ("mxfp4", 8): ((4, 36, 2), (4, 36, 2), (2, 110, 4), (4, 54, 2)),
 }
+_ONE_ROUND = ((3, 72, 4), (4, 54, 2))
+"""For a gate with more tiles than its rule has blocks. A second round could leave one block to a multiprocessor."""
 _QUANTIZING = {
     ("mxfp8", 8): ((2, 110, 4), (2, 110, 4), (64, 54, 2)),
     ("mxfp4", 8): ((2, 54, 4), (4, 36, 2), (2, 110, 4)),
@@ -117,6 +119,8 @@ def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
     rules = _QUANTIZING if quantizes else _GATED if gated else _POLICIES
     by_size = rules.get((problem.weights, tokens)) or rules["mxfp4", tokens]
     rule = by_size[min(bisect.bisect(_SIZES, problem.n * problem.k), len(by_size) - 1)]
+    if gated:
+        rule = next((each for each in (rule, *_ONE_ROUND) if problem.n <= each[0] * sms * 2 * TILE_N), rule)
     policies = (rule, *_OTHERS) if m <= 2 * tokens else (rule,)
     return list(dict.fromkeys(_make(problem, m, sms, tokens, Policy(*each)) for each in policies))
 
