@@ -35,7 +35,9 @@ def table(results: Results) -> str:
     cells, sides = _means(results), [side for side in SIDES if any(result["side"] == side for result in results)]
     same = [side for side in sides if side != "fp8" and not side.startswith("ours")]
     ratios = {"Ratio": ("ours", same), "To FP8": ("ours", ["fp8"]), "Ratio, quantize": ("ours-quantize", same)}
-    ratios = {title: (ours, rivals) for title, (ours, rivals) in ratios.items() if {ours, *rivals} <= {*sides}}
+    ratios = {
+        title: (ours, rivals) for title, (ours, rivals) in ratios.items() if rivals and {ours, *rivals} <= {*sides}
+    }
     header = ["Model", "Measure", *(side.capitalize() for side in sides), *ratios]
     rows = [header, ["---"] * len(header)]
     for (model, name), means in cells.items():
