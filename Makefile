@@ -39,8 +39,8 @@ lint: $(ENV)/.installed
 # Needs a Hopper GPU. TOOL may also be racecheck. API errors are off, since cuda-python probes the driver by failing.
 TOOL ?= memcheck
 sanitize: $(ENV)/.installed
-	$(ENV)/bin/python -m pytest --collect-only -q tests/gpu -k 'small and not 8960' | grep '^tests/.*::' \
-		| PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs --delimiter '\n' --max-args 30 \
+	$(ENV)/bin/python -m pytest --collect-only -q tests/gpu -k 'small and not 8960' >$(ENV)/sanitized || { cat $(ENV)/sanitized; exit 1; }
+	grep '^tests/.*::' $(ENV)/sanitized | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs --delimiter '\n' --max-args 30 \
 		compute-sanitizer --tool $(TOOL) --error-exitcode 1 --report-api-errors no \
 		--kernel-name kns=mx_ --kernel-name kns=Gemm $(ENV)/bin/python -m pytest
 
