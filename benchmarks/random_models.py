@@ -1,6 +1,7 @@
 """Published models' shapes with random weights, for vLLM's dummy loader."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -136,7 +137,7 @@ def randomize(model: torch.nn.Module) -> None:
             tensor.normal_(*((1, 0.1) if "norm" in name else (0, 2) if "embed" in name else (0, DEVIATION)))
 
 
-def use_random_weights() -> None:
+def use_random_weights(fill: Callable[[torch.nn.Module], None] = randomize) -> None:
     """vLLM's own dummy weights are zeros or uninitialised bytes, which give NaN or flattering times."""
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -144,6 +145,6 @@ def use_random_weights() -> None:
 
     def load(loader: Any, model: torch.nn.Module, config: Any) -> None:
         load_dummy(loader, model, config)
-        randomize(model)
+        fill(model)
 
     DummyModelLoader.load_weights = load

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.random_models import use_random_weights
 from benchmarks.servers import QUIET, TOGGLE
 from tests.gpu.test_moe_vllm import scores_of
 from tests.vllm_plugin import cases, moe_cases
@@ -40,19 +41,11 @@ def addresses(model):
     return {name: each.data_ptr() for name, each in model.named_parameters()}
 
 
-def use_dummy_scales_that_fold_badly():
-    """vLLM leaves them uninitialised. A stray NaN then has its warm-up sample a token past this small vocabulary."""
-    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-
-    load_dummy = DummyModelLoader.load_weights
-
-    def load(loader, model, config):
-        load_dummy(loader, model, config)
-        for name, each in model.named_parameters():
-            if name.endswith("weight_scale"):
-                each.data.view(torch.uint8).random_(90, 120)
-
-    DummyModelLoader.load_weights = load
+def draw_scales_that_fold_badly(model):
+    """vLLM leaves dummy scales uninitialised, so they could be NaN."""
+    for name, each in model.named_parameters():
+        if name.endswith("weight_scale"):
+            each.data.view(torch.uint8).random_(90, 120)
 
 
 def serve(folder):
@@ -60,7 +53,7 @@ def serve(folder):
     os.environ.update(QUIET, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_RELOAD_MODE="direct", MX_FUSION_STRICT="1")
     import vllm
 
-    use_dummy_scales_that_fold_badly()
+    use_random_weights(draw_scales_that_fold_badly)
     llm = vllm.LLM(
         str(folder),
         load_format="dummy",
