@@ -18,6 +18,10 @@ struct Config {
   // Otherwise, up to this many tokens there are registers to sum a segment in float32.
   static constexpr int kNarrow = kHalfRuns ? 0 : Blocks == 1 ? 128 : 32;
   using Sum = std::conditional_t<kHalfRuns, cutlass::half_t, float>;
+  // A lone segment's ratios are all alike, and reading them after every run would cost up to 6%.
+  static constexpr bool kSparesRatios = Tokens == 256 && (kHalfRuns || !Format::kInRegisters);
+  // Whether the last stage stops halfway if K does, as gpt-oss's 2,880 does.
+  static constexpr bool kSparesPadding = Tokens == 256 && kHalfRuns && Scheduler::kRagged;
 
   // A dense weight is not stored in pairs. A block takes a tile of the gate and one of up, and pairs them as it reads.
   static constexpr bool kPairsRows = Output::Values::kColumns < kTileN && !Scheduler::kRagged;

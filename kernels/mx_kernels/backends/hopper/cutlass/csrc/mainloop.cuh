@@ -67,12 +67,12 @@ struct Mainloop {
   }
 
   // Widths of 160 and 224 take two instructions. CuTe has one only in headers that treble the time of a build.
-  template <int Index, int Width, class Accumulator>
+  template <int Index, int Width, int Blocks = 4, class Accumulator>
   CUTLASS_DEVICE void issue(Accumulator& acc, const State& at) {
     constexpr int kFirst = Width > 128 && Width % 64 ? Width / 2 + 16 : Width;
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int block = 0; block < 4; ++block) {
+    for (int block = 0; block < Blocks; ++block) {
       issue_part<Index, 0, kFirst>(acc, at, block);
       if constexpr (kFirst < Width) issue_part<Index, kFirst, Width - kFirst>(acc, at, block);
     }
@@ -81,8 +81,8 @@ struct Mainloop {
 
   // Sets `acc` to the product over a run: the first `Width` tokens of the next stages, of which only K's last has one.
   // Element 4 * j + 2 * half + i is weight row 8 * half and token 8 * j + i, from this thread's first.
-  // `meanwhile` runs while the tensor cores work.
-  template <int Width, int Tiles, class Accumulator, class Meanwhile>
+  // A lone stage may stop after `Blocks` of 32 columns. `meanwhile` runs while the tensor cores work.
+  template <int Width, int Tiles, int Blocks = 4, class Accumulator, class Meanwhile>
   CUTLASS_DEVICE void multiply(Accumulator& acc, bool more, Meanwhile meanwhile) {
     using namespace cute;
     const State first = stages.take(), last = Tiles > 1 ? stages.take() : first;
@@ -91,7 +91,7 @@ struct Mainloop {
     const bool arrived = Tiles == 1 || T::Format::kInRegisters || stages.s.full[last.index()].test_wait(last.phase());
     await_turn();
     warpgroup_fence_operand(acc);
-    issue<0, Width>(acc, first);
+    issue<0, Width, Blocks>(acc, first);
     if constexpr (Tiles > 1) {
       if (!arrived) stages.await(last);
       issue<1, Width>(acc, last);

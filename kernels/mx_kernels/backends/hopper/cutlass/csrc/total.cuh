@@ -34,6 +34,8 @@ struct Total {
       if constexpr (kInFloat) {
 #pragma unroll
         for (int index = 0; index < Width / 2; ++index) sums[index] += acc(index);
+      } else if (T::kSparesRatios && p.segments == 1) {
+        add<Width, T::kSparesRatios>(acc, slot);
       } else {
         add<Width>(acc, slot);
       }
@@ -44,7 +46,10 @@ struct Total {
       mainloop.template multiply<Width, kRun>(acc, left > kRun, await_scales);
       keep();
     }
-    if (left > 0) {
+    if (T::kSparesPadding && left > 0 && (p.k - 1) % kTileK < kTileK / 2) {
+      mainloop.template multiply<Width, 1, 2>(acc, false, await_scales);
+      keep();
+    } else if (left > 0) {
       mainloop.template multiply<Width, 1>(acc, false, await_scales);
       keep();
     }
@@ -54,11 +59,12 @@ struct Total {
     }
   }
 
-  template <int Width, class Sums>
+  template <int Width, bool LoneSegment = false, class Sums>
   CUTLASS_DEVICE void add(const Sums& sums, const Slot& slot) {
 #pragma unroll
     for (int chunk = 0; chunk * kChunk < Width; ++chunk) {
-      const uint4 ratios = reinterpret_cast<const uint4*>(slot.ratio)[4 * chunk + thread % 4];
+      [[maybe_unused]] uint4 ratios;
+      if constexpr (!LoneSegment) ratios = reinterpret_cast<const uint4*>(slot.ratio)[4 * chunk + thread % 4];
 #pragma unroll
       for (int inside = 0; inside < kChunkPairs && 4 * inside < Width; ++inside) {
         const int pair = chunk * kChunkPairs + inside;
@@ -68,7 +74,13 @@ struct Total {
         } else {
           product = __floats2half2_rn(sums[2 * pair] * p.shrink, sums[2 * pair + 1] * p.shrink);
         }
-        pairs[pair] = __hfma2(product, reinterpret_cast<const __half2*>(&ratios)[inside / 2], pairs[pair]);
+        if constexpr (!LoneSegment) {
+          pairs[pair] = __hfma2(product, reinterpret_cast<const __half2*>(&ratios)[inside / 2], pairs[pair]);
+        } else if constexpr (T::kHalfRuns) {
+          pairs[pair] = __hfma2(product, __float2half2_rn(p.shrink), pairs[pair]);
+        } else {
+          pairs[pair] = __hadd2(product, pairs[pair]);
+        }
       }
     }
   }
