@@ -59,6 +59,15 @@ def test_a_gates_tiles_all_run_at_once_where_they_can(weights, row_tiles, steps,
     assert ceil_div(row_tiles * tile.split, 132) * (tile.shared_bytes(problem, m) + 1024) <= 228 * 1024
 
 
+def test_four_bit_weights_split_k_evenly_where_they_can():
+    def splits(weights, n, k):
+        return [low.default(Problem("sm_90", weights, "mxfp8", n, k, FOLDED), m, 132).split for m in (8, 16, 32)]
+
+    assert splits("mxfp4", 5120, 17920) == splits("mxfp4", 5120, 25600) == splits("nvfp4", 5120, 25600) == [4, 4, 4]
+    assert splits("mxfp4", 4096, 14336) == [8, 6, 5]
+    assert splits("mxfp4", 6144, 4096) == [4, 4, 3]
+
+
 def test_the_low_m_gate_is_used_only_where_it_gains():
     def most(weights, n, k):
         return len(cutedsl.fuses(Fused("sm_90", weights, "mxfp8", n, k, FOLDED, gating=SILU)))

@@ -80,7 +80,7 @@ _POLICIES = {
     ("mxfp4", 16): ((3, 36, 0), (3, 44, 0), (2, 110, 2)),
     ("mxfp4", 32): ((2.5, 44, 16), (2.5, 54, 2), (2, 110, 0)),
     ("mxfp4", 64): ((1.5, 72, 2), (2, 110, 0), (2, 110, 0)),
-    ("nvfp4", 16): ((3, 36, 0), (3, 44, 0), (4, 36, 2)),
+    ("nvfp4", 16): ((3, 36, 0), (3, 44, 0), (4, 54, 2)),
     ("nvfp4", 32): ((2.5, 44, 16), (2.5, 54, 2), (4, 54, 2)),
 }
 """For weights of each size, as ``_SIZES`` divides them, and the last for any larger; searched over models' layers.
@@ -95,6 +95,8 @@ _GATED = {
 }
 _ONE_ROUND = ((3, 72, 4), (4, 54, 2))
 """For a gate with more tiles than its rule has blocks. A second round could leave one block to a multiprocessor."""
+_EVEN_SPLIT = (3, 72, 4)
+"""For a 4-bit weight that is not small, if its rule splits K in 3, 5, 6 or 7 parts and this in a power of two."""
 _QUANTIZING = {
     ("mxfp8", 8): ((2, 110, 4), (2, 110, 4), (64, 54, 2)),
     ("mxfp4", 8): ((2, 54, 4), (4, 36, 2), (2, 110, 4)),
@@ -121,6 +123,9 @@ def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
     rule = by_size[min(bisect.bisect(_SIZES, problem.n * problem.k), len(by_size) - 1)]
     if gated:
         rule = next((each for each in (rule, *_ONE_ROUND) if problem.n <= each[0] * sms * 2 * TILE_N), rule)
+    elif problem.weights != "mxfp8" and tokens <= 32 and problem.n * problem.k >= _SIZES[0]:
+        splits = {each: _make(problem, m, sms, tokens, Policy(*each)).split for each in (rule, _EVEN_SPLIT)}
+        rule = next((each for each, split in splits.items() if split.bit_count() == 1), rule)
     policies = (rule, *_OTHERS) if m <= 2 * tokens else (rule,)
     return list(dict.fromkeys(_make(problem, m, sms, tokens, Policy(*each)) for each in policies))
 
