@@ -36,6 +36,7 @@ class Side:
     """What its kernels' names must show."""
 
 
+OPTIONAL = ("epilogue", "prefetch", "rotary", "router")
 SIDES = {
     "stock": Side(),
     "humming": Side({"moe_backend": "humming"}, marks=("Humming", "bfloat16")),
@@ -47,7 +48,7 @@ SIDES = {
     "fp8": Side({"quantization": "fp8"}, marks=("Fp8",)),
     "ours": Side(),
     "ours-quantize": Side({}, {"MX_FUSION_QUANTIZE": "attention,head"}, ("MxFusionQuantizeMethod",)),
-    **{f"ours-no-{each}": Side({}, {"MX_FUSION_DISABLE": each}) for each in ("epilogue", "prefetch", "rotary")},
+    **{f"ours-no-{each}": Side({}, {"MX_FUSION_DISABLE": each}) for each in OPTIONAL},
 }
 HUMMING_SIDES = ("stock", "humming", "humming-fp8")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from fusion_passes.cli import arguments, experts, families, placement
+from fusion_passes.cli import arguments, experts, families, models, placement
 from fusion_passes.cli.projections import Linear
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options
@@ -71,6 +71,8 @@ def run(args: argparse.Namespace) -> None:
                 kernels.add_experts(form)
     if work.model and work.model.merged and (work.dense or work.experts):
         kernels.add_rotary()
+        if work.experts and models.is_family(config, "gpt_oss"):
+            kernels.add_router(experts.hidden(config))
         if args.tp == args.dp == 1:
             kernels.add_prefetch()
     total, jobs = len(kernels.needed), args.jobs or len(os.sched_getaffinity(0))

@@ -11,6 +11,7 @@ from mx_kernels.spec.formats import FOLDED, MXFP8, get_format
 from tests.matrix import matrix
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
 from tests.runtime.rotary_cases import TestRotary  # noqa: F401
+from tests.runtime.router_cases import TestRouter  # noqa: F401
 from tests.runtime.triton_cases import TestGemm, TestProducers, assert_nearly_same, poisoned  # noqa: F401
 
 pytestmark = pytest.mark.gpu

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mx_kernels.backends import Problem
-from mx_kernels.backends.triton import gemm, launch, prefetch, producers, rotary
+from mx_kernels.backends.triton import gemm, launch, prefetch, producers, rotary, router
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.formats import FOLDED, MXFP4, MXFP8
 from tests.matrix import matrix
@@ -83,3 +83,10 @@ def test_the_rotary_kernel_moves_16_bytes_at_a_time_and_reads_only_indices_early
     assert len(early) == 2 and all("ld.global.b64" in line for line in early)
     assert all(".v4.b32" in line for line in late) and compiled.metadata.shared == 0
     assert "launch_dependents" not in compiled.asm["ptx"]
+
+
+def test_the_router_reads_its_parameters_early_and_writes_nothing_until_then():
+    compiled = launch.compile_variant(router.variants(torch.bfloat16, 2880)[-1], "sm_90")
+    early, late = compiled.asm["ptx"].split("griddepcontrol.wait")
+    rows = [part.count("ld.global.v4") / 2 for part in (early, late)]  # a thread has 32 bytes of each
+    assert rows == [1 + router.GROUP, 2] and "st.global" not in early

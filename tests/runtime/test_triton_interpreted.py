@@ -6,6 +6,7 @@ import torch
 from mx_kernels.backends.triton import producers
 from tests.runtime import interpreter
 from tests.runtime.rotary_cases import TestRotary  # noqa: F401
+from tests.runtime.router_cases import TestRouter  # noqa: F401
 from tests.runtime.triton_cases import TestGemm, TestProducers, poisoned  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array with ndim > 0:DeprecationWarning")

@@ -13,6 +13,7 @@ from vllm.config import CompilationMode
 from fusion_passes.backend import SLOT
 from fusion_passes.integrations import vllm as plugin
 from fusion_passes.integrations.vllm import compat, hooks
+from mx_kernels.ops import router
 
 logger = logging.getLogger("fusion_passes")
 
@@ -114,6 +115,7 @@ def _load_model(
         return model
     if model_config.is_moe:
         moe.report(model, fusion)
+        fusion.joins_routers = bool(moe.our_layers(model)) and router.is_wanted(fusion.options)
     fusion.obstacle = linear.report(model, choice.engine_of(vllm_config))
     if not linear.mx_layers(model):
         summary.nothing_fused(fusion)

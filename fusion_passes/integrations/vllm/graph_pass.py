@@ -13,7 +13,7 @@ from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 
 from fusion_passes.backend import SLOT
 from fusion_passes.fusion_pass import FusionPass
-from fusion_passes.integrations.vllm import blackwell, producers, rocm
+from fusion_passes.integrations.vllm import blackwell, producers, rocm, router
 from fusion_passes.lowering import Lowering
 from fusion_passes.sites import Consumer, Producer
 
@@ -33,6 +33,8 @@ class VllmFusionPass(FusionPass, InductorPass):
         self.obstacle: str | None = None
         """Why the loaded model cannot fuse, if that is known before it is compiled."""
         self.announced = False
+        self.joins_routers = False
+        """Whether the loaded model has experts of ours, whose routers may join their norms."""
 
     def producers(self) -> Sequence[Producer]:
         norms = producers.ir_norm, producers.in_place_norm, producers.norm_in_collective
@@ -57,10 +59,13 @@ class VllmFusionPass(FusionPass, InductorPass):
         ):
             self.earlier(graph)
         if self.piecewise:
+            if self.joins_routers:
+                router.join(graph)
             counters["inductor"][COUNTER + json.dumps(vars(self.run(graph).tally()))] += 1
 
     def uuid(self) -> str:
-        state = super().uuid(), self.earlier and self.earlier.uuid(), self.choose_backends, self.layouts
+        loaded = self.layouts, self.joins_routers
+        state = super().uuid(), self.earlier and self.earlier.uuid(), self.choose_backends, loaded
         return hashlib.sha256(repr(state).encode()).hexdigest()
 
 

@@ -205,7 +205,7 @@ def _layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if isinstance(layer, hooks.find(compat.EXPERTS_LAYER))]
 
 
-def _our_layers(model: nn.Module) -> list[Any]:
+def our_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in _layers(model) if isinstance(layer.quant_method, _Method)]
 
 
@@ -214,7 +214,7 @@ def agree(model: nn.Module, device: torch.device) -> None:
 
     This comes after loading, since ranks that quantize as they load reach their layers at different times.
     """
-    if not (layers := _our_layers(model)) or (group := get_ep_group()).world_size == 1:
+    if not (layers := our_layers(model)) or (group := get_ep_group()).world_size == 1:
         return
     mixed = torch.tensor([layer.mx_layout == MIXED for layer in layers], dtype=torch.int32, device="cpu")
     torch.distributed.all_reduce(mixed, group=group.cpu_group)

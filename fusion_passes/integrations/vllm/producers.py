@@ -9,7 +9,7 @@ from torch.fx import Node
 from fusion_passes.graph import arguments, aten, look_through, results, same, value
 from fusion_passes.sites import Half, Miss, Produced, gated, normed
 
-_FUNCTIONALIZED = (torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.auto_functionalized_v2)
+FUNCTIONALIZED = (torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.auto_functionalized_v2)
 _GATED: dict[str, dict[str, Any]] = {
     "_C::silu_and_mul": {},
     "_C::mul_and_silu": {},
@@ -31,7 +31,7 @@ def _picked_from(node: Node, index: int) -> Any:
 
 def custom_activation(node: Node, dtype: torch.dtype) -> Produced | Miss | None:
     call = _picked_from(node, 1)
-    if call is None or call.target not in _FUNCTIONALIZED:
+    if call is None or call.target not in FUNCTIONALIZED:
         return None
     if (name := operator_name(call.args[0]) or "") not in _GATED:
         return Miss("act", f"{name} is not an activation that can be fused") if "_and_mul" in name else None
@@ -46,7 +46,7 @@ def custom_activation(node: Node, dtype: torch.dtype) -> Produced | Miss | None:
 def in_place_norm(node: Node, dtype: torch.dtype) -> Produced | Miss | None:
     """The norm that batch-invariant mode calls when ``rms_norm`` is on."""
     call = _picked_from(node, 1)
-    if call is None or call.target is not _FUNCTIONALIZED[0] or operator_name(call.args[0]) != "_C::fused_add_rms_norm":
+    if call is None or call.target is not FUNCTIONALIZED[0] or operator_name(call.args[0]) != "_C::fused_add_rms_norm":
         return None
     if (given := call.kwargs)["weight"] is None:
         return Miss("norm", "the norm has no weight")
@@ -89,7 +89,7 @@ def norm_in_collective(node: Node, dtype: torch.dtype) -> Miss | None:
     call = node.args[0] if node.target is operator.getitem else node
     if not isinstance(call, Node):
         return None
-    name = operator_name(call.args[0] if call.target in _FUNCTIONALIZED else call.target) or ""
+    name = operator_name(call.args[0] if call.target in FUNCTIONALIZED else call.target) or ""
     if "allreduce" in name and "norm" in name:
         return Miss("norm", "vLLM has fused the norm into an all-reduce (pass_config.fuse_allreduce_rms)")
     if name == "vllm::all_gather" and ir_norm(call.all_input_nodes[0], dtype):

@@ -13,7 +13,7 @@ from mx_kernels.build import jit
 logger = logging.getLogger("mx_kernels")
 
 GEMM_BACKENDS = ("auto", "cutedsl", "cutlass", "triton")
-FUSIONS = ("act", "norm", "moe", "epilogue", "prefetch", "rotary")
+FUSIONS = ("act", "norm", "moe", "epilogue", "prefetch", "rotary", "router")
 REMAINING_LAYERS = ("attention", "head")
 
 

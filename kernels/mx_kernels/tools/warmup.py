@@ -11,9 +11,10 @@ import torch
 from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.experts import Layer
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
-from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, prefetch, producers, rotary
+from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, prefetch, producers, rotary, router
 from mx_kernels.backends.triton.launch import Variant
 from mx_kernels.build import jit, machine
+from mx_kernels.ops.router import is_wanted, takes
 from mx_kernels.plan import dispatch
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats
@@ -104,6 +105,10 @@ class Kernels:
         if self.arch == "sm_90" and "rotary" not in self.options.disable:
             kinds = itertools.product((self.dtype, torch.float32), rotary.HEAD_SIZES)
             self.needed |= dict.fromkeys(rotary.variant(self.dtype, *each) for each in kinds)
+
+    def add_router(self, k: int) -> None:
+        if self.arch == "sm_90" and is_wanted(self.options) and takes(self.dtype, k):
+            self.needed |= dict.fromkeys(router.variants(self.dtype, k))
 
     def _add_gemm(self, problem: Problem) -> None:
         chosen = dispatch.choose(problem, self.options)

@@ -1,0 +1,88 @@
+"""One kernel before a layer of experts: it adds the residual, applies RMSNorm, and gives the router's logits."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mx_kernels.backends import aligned, allocator
+from mx_kernels.backends.triton import launch
+from mx_kernels.backends.triton.producer_kernels import _round_to
+from mx_kernels.spec.formats import ceil_div
+
+GROUP = 4
+"""The experts of one program, which holds their weights in registers."""
+MOST_LOGITS = 4096
+"""Each token reads the whole weight again. So a batch with more logits than this has only its norm from the kernel."""
+
+
+@triton.jit
+def mx_norm_and_route(
+    normed: tl.tensor,
+    total: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    gain: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    logits: tl.tensor,
+    experts: tl.tensor,
+    eps: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """A token's programs all compute its norm, and the first stores it. With no ``GROUP`` that is all."""
+    token, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    column = tl.arange(0, triton.next_power_of_2(K))
+    exists, place = column < K, token * K + column
+    gains = tl.load(gain + column, exists, 0.0)
+    if GROUP > 0:
+        expert = group * GROUP + tl.arange(0, GROUP)
+        weights = tl.load(weight + expert[:, None] * K + column, (expert < experts)[:, None] & exists, 0.0)
+        biases = tl.load(bias + expert, expert < experts, 0.0)
+    if SM >= 90:
+        tl.extra.cuda.gdc_wait()
+
+    sums = tl.load(x + place, exists, 0.0).to(tl.float32) + tl.load(residual + place, exists, 0.0).to(tl.float32)
+    values = sums * tl.rsqrt(tl.sum(sums * sums) * (1.0 / K) + eps) * gains.to(tl.float32)
+    values = _round_to(values, normed.dtype.element_ty, SM)
+    tl.store(total + place, sums, exists & (group == 0))
+    tl.store(normed + place, values, exists & (group == 0))
+    if GROUP > 0:
+        products = tl.sum(weights.to(tl.float32) * values, 1)
+        tl.store(logits + token * experts + expert, products + biases.to(tl.float32), expert < experts)
+
+
+def variants(dtype: torch.dtype, k: int) -> list[launch.Variant]:
+    """For the norm alone, and with the logits."""
+    pointer = f"*{launch.TYPES[dtype]}"
+    signature = *[f"{pointer}:16"] * 6, pointer, pointer, "i32", "fp32"
+    warps = ceil_div(triton.next_power_of_2(k), 512)
+    return [
+        launch.Variant(mx_norm_and_route, signature, (k, each), warps, dependent_launch=True) for each in (0, GROUP)
+    ]
+
+
+def router(x: Tensor, experts: int) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    """The ``norm_and_route`` operator for tokens like these. The kernel just before must not write its parameters."""
+    (tokens, k), new_rows = x.shape, allocator(x)
+    norm, both = (launch.load(each, x.device) for each in variants(x.dtype, k))
+    new_logits, is_few = allocator(x.new_empty(tokens, experts)), tokens * experts <= MOST_LOGITS
+
+    def call(
+        x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        normed, total, held = new_rows(), new_rows(), [aligned(each) for each in (x, residual, gain, weight, bias)]
+        addresses = [each.data_ptr() for each in (normed, total, *held)]
+        if not is_few:
+            norm((tokens, 1, 1), *addresses, 0, 0, eps)
+            return normed, total, F.linear(normed, weight, bias)
+        logits = new_logits()
+        both((tokens, ceil_div(experts, GROUP), 1), *addresses, logits.data_ptr(), experts, eps)
+        return normed, total, logits
+
+    return call

@@ -1,0 +1,42 @@
+"""The tests of the router's kernel, for any device."""
+
+import torch
+
+from mx_kernels.backends.triton import router
+from mx_kernels.ops.router import specified
+from tests.matrix import matrix
+
+
+def operands(tokens, k, experts, dtype, device):
+    torch.manual_seed(tokens)
+    x, residual = torch.randn(2, tokens, k)
+    parameters = 1 + torch.randn(k) / 8, torch.randn(experts, k) * k**-0.5, torch.randn(experts)
+    return [each.to(device, dtype, copy=True) for each in (x, residual, *parameters)]
+
+
+def check(given):
+    normed, total, logits = router.router(given[0], len(given[-1]))(*given, 1e-5)
+    expected, step = specified(*given, 1e-5), torch.finfo(normed.dtype).eps
+    torch.testing.assert_close(total, expected[1], rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(normed, expected[0], rtol=step, atol=1e-7, equal_nan=True)
+    exact = normed.double() @ given[3].double().T + given[4]
+    slack = 1e-5 if logits.numel() <= router.MOST_LOGITS else 4 * step  # cuBLAS may round the parts of a split K
+    torch.testing.assert_close(logits.double(), exact, rtol=step, atol=slack, equal_nan=True)
+    return logits
+
+
+class TestRouter:
+    @matrix(sizes=[(2880, 32), (4096, 6), (72, 1)], dtype=[torch.bfloat16, torch.float16])
+    def test_a_small_batch_has_its_norm_its_sum_and_its_logits(self, device, sizes, dtype):
+        for tokens in (1, 3) if device.type == "cpu" else (1, 3, 128, 129, 5000):
+            check(operands(tokens, *sizes, dtype, device))
+
+    def test_a_small_batch_with_too_many_logits_has_them_from_the_library(self, device):
+        check(operands(2, 64, router.MOST_LOGITS, torch.bfloat16, device))
+
+    def test_small_rows_may_be_strided_or_unaligned_and_nan_stays_in_its_row(self, device):
+        x, residual, *parameters = operands(3, 64, 5, torch.bfloat16, device)
+        x[1, 9] = torch.nan
+        shifted = torch.cat([residual[0, :1], residual.flatten()])[1:].view_as(residual)
+        logits = check([x.repeat(1, 2)[:, :64], shifted, *parameters])
+        assert logits.isnan().all(1).tolist() == [False, True, False]

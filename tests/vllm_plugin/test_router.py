@@ -1,0 +1,41 @@
+"""gpt-oss's router joins the norm before it, on a simulated sm_90."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.vllm_plugin import cases
+from tests.vllm_plugin.cases import OPS_ON, TOGGLE
+from tests.vllm_plugin.gpt_oss import GptOss
+from tests.vllm_plugin.results import BOUNDS, median_error
+
+ARCH = "sm_90"
+JOINED = "mx_kernels.norm_and_route.default"
+
+
+def joined(gpu, case):
+    """How many routers are joined in each piece of the graph. The first lies before any attention.
+
+    There is one batch, since an eager run changes the dtype of the rotary table that generated code reads.
+    """
+    result = gpu.call("moe:run", replace(case, rows=(33,)), gpu.folder)
+    assert median_error(result.outputs[33], case.expected(cases.tokens(33))) < BOUNDS["mxfp8"]
+    return [graph.count(JOINED) for graph in result.graphs]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        GptOss(custom_ops=(TOGGLE,)),
+        pytest.param(GptOss(custom_ops=OPS_ON), marks=pytest.mark.full),
+        pytest.param(GptOss(custom_ops=(TOGGLE,), generate_code=True), marks=pytest.mark.full),
+    ],
+    ids=["the toggle alone", "custom norms", "generated code"],
+)
+def test_every_layers_router_is_joined(gpu, case):
+    assert joined(gpu, case) == [0, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["router", pytest.param("norm", marks=pytest.mark.full)])
+def test_it_can_be_turned_off(gpu, name):
+    assert joined(gpu, GptOss(environment={"MX_FUSION_DISABLE": name})) == [0, 0, 0]
