@@ -39,3 +39,8 @@ def test_every_layers_router_is_joined(gpu, case):
 @pytest.mark.parametrize("name", ["router", pytest.param("norm", marks=pytest.mark.full)])
 def test_it_can_be_turned_off(gpu, name):
     assert joined(gpu, GptOss(environment={"MX_FUSION_DISABLE": name})) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("expert_parallel", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_it_is_joined_after_an_all_reduce(pair, expert_parallel):
+    assert joined(pair, GptOss(custom_ops=(TOGGLE,), engine={"enable_expert_parallel": expert_parallel})) == [0, 1, 1]
