@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.vllm_plugin.cases import LAYERS, OPS_ON, Case
+from tests.vllm_plugin.cases import LAYERS, OPS_ON, Case, tokens
 from tests.vllm_plugin.gpt_oss import GptOss
 from tests.vllm_plugin.results import BOUNDS, median_error, needs_new
 from tests.vllm_plugin.simulator import Machine
@@ -39,6 +39,16 @@ def test_generated_code_and_a_warm_start_take_it_too(tmp_path):
         with Machine(ARCH, tmp_path) as machine:
             result, writers = run(machine, Case(generate_code=True))
         assert writers == ["fused"] * LAYERS and LINE in result.lines("INFO") and bool(result.graphs) != is_warm
+
+
+@needs_new
+def test_a_cached_graph_does_not_serve_another_attention_backend(gpu):
+    """vLLM chooses the backend as it loads, so the two engines have the same configuration."""
+    case = GptOss(rows=(33,), intermediate=192)  # Other tests count compiled graphs, so it shares none with them.
+    fused, writers = run(gpu, case)
+    plain = gpu.call("moe:run", case, gpu.folder)
+    assert writers == ["fused"] * LAYERS and LINE not in plain.lines("INFO") and plain.cache_key != fused.cache_key
+    assert median_error(plain.outputs[33], case.expected(tokens(33))) < BOUNDS["mxfp8"]
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,7 @@ def _load_model(
         remaining.quantize(model, fusion.options.quantize, vllm_config, fusion.options.strict)
     fusion.layouts.append(linear.layouts(model))
     rotary.offer(model, vllm_config)
+    fusion.joins_rotary = rotary.is_offered(vllm_config)
     if is_draft:
         return model
     if model_config.is_moe:

@@ -35,6 +35,8 @@ class VllmFusionPass(FusionPass, InductorPass):
         self.announced = False
         self.joins_routers = False
         """Whether the loaded model has experts of ours, whose routers may join their norms."""
+        self.joins_rotary = False
+        """It depends on the attention backend. One that vLLM chooses as it loads is not in its cache key."""
 
     def producers(self) -> Sequence[Producer]:
         norms = producers.ir_norm, producers.in_place_norm, producers.norm_in_collective
@@ -64,7 +66,7 @@ class VllmFusionPass(FusionPass, InductorPass):
             counters["inductor"][COUNTER + json.dumps(vars(self.run(graph).tally()))] += 1
 
     def uuid(self) -> str:
-        loaded = self.layouts, self.joins_routers
+        loaded = self.layouts, self.joins_routers, self.joins_rotary
         state = super().uuid(), self.earlier and self.earlier.uuid(), self.choose_backends, loaded
         return hashlib.sha256(repr(state).encode()).hexdigest()
 

@@ -64,12 +64,15 @@ def offer(model: nn.Module, config: Any) -> None:
         layer.mx_rotary = _OnDemand(announce)
 
 
-def _compile(original: Callable[..., Any], backend: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def is_offered(config: Any) -> bool:
     """A graph is given its layers' names only as it runs, so every layer must be able to take the kernel."""
+    return all(hasattr(each, "mx_rotary") for each in _attention_layers(config))
+
+
+def _compile(original: Callable[..., Any], backend: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
     config = backend.vllm_config
     is_cut = OPERATOR in (config.compilation_config.splitting_ops or ())
-    is_offered = all(hasattr(each, "mx_rotary") for each in _attention_layers(config))
-    if is_cut and is_offered and rotations.rewrite(module.graph, torch.ops.mx_fusion.rotate_and_cache):
+    if is_cut and is_offered(config) and rotations.rewrite(module.graph, torch.ops.mx_fusion.rotate_and_cache):
         module.recompile()
     return original(backend, module, *args, **kwargs)
 
