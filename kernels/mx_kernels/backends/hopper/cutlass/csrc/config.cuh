@@ -18,8 +18,9 @@ struct Config {
   // Otherwise, up to this many tokens there are registers to sum a segment in float32.
   static constexpr int kNarrow = kHalfRuns ? 0 : Blocks == 1 ? 128 : 32;
   using Sum = std::conditional_t<kHalfRuns, cutlass::half_t, float>;
-  // A lone segment's ratios are all alike, and reading them after every run would cost up to 6%.
-  static constexpr bool kSparesRatios = Tokens == 256 && (kHalfRuns || !Format::kInRegisters);
+  // Reading a segment's ratios after every run costs up to 7%. Runs in fp16 leave registers to hold them. FP8's widest
+  // tile does without them if there is one segment, since they are then all 1.
+  static constexpr bool kHoldsRatios = kHalfRuns, kSparesRatios = Tokens == 256 && !Format::kInRegisters;
   // Whether the last stage stops halfway if K does, as gpt-oss's 2,880 does.
   static constexpr bool kSparesPadding = Tokens == 256 && kHalfRuns && Scheduler::kRagged;
 

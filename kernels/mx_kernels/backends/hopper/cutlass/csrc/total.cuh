@@ -10,6 +10,7 @@
 namespace mx {
 
 constexpr int kChunkPairs = kChunk / 4;
+constexpr uint32_t kOnes = 0x3C003C00;  // two in fp16
 
 template <class T>
 struct Total {
@@ -26,18 +27,28 @@ struct Total {
     constexpr bool kInFloat = (T::Scheduler::kRagged ? Width : T::kTokens) <= T::kNarrow;
     auto acc = cute::make_tensor<typename T::Sum>(cute::Int<Width / 2>{});
     [[maybe_unused]] float sums[Width / 2] = {};
+    // Left unset, each width's would count as live through all the others' loops.
+    [[maybe_unused]] uint4 held[cute::ceil_div(Width, kChunk)] = {};
+    const auto stored = [&](int chunk) { return reinterpret_cast<const uint4*>(slot.ratio)[4 * chunk + thread % 4]; };
     int left = k_tiles;
     const auto await_scales = [&] {
-      if (!kInFloat && left == k_tiles) ready.wait(phase);
+      if (kInFloat || left != k_tiles) return;
+      ready.wait(phase);
+      if constexpr (T::kHoldsRatios) {
+#pragma unroll
+        for (int chunk = 0; chunk * kChunk < Width; ++chunk) held[chunk] = stored(chunk);
+      }
     };
     const auto keep = [&] {
       if constexpr (kInFloat) {
 #pragma unroll
         for (int index = 0; index < Width / 2; ++index) sums[index] += acc(index);
+      } else if constexpr (T::kHoldsRatios) {
+        add<Width>(acc, [&](int chunk) { return held[chunk]; });
       } else if (T::kSparesRatios && p.segments == 1) {
-        add<Width, T::kSparesRatios>(acc, slot);
+        add<Width>(acc, [](int) { return uint4{kOnes, kOnes, kOnes, kOnes}; });
       } else {
-        add<Width>(acc, slot);
+        add<Width>(acc, stored);
       }
     };
     mainloop.prepare();
@@ -55,16 +66,16 @@ struct Total {
     }
     if constexpr (kInFloat) {
       ready.wait(phase);
-      add<Width>(sums, slot);
+      add<Width>(sums, stored);
     }
   }
 
-  template <int Width, bool LoneSegment = false, class Sums>
-  CUTLASS_DEVICE void add(const Sums& sums, const Slot& slot) {
+  // `ratios_of` a chunk are those of this thread's eight tokens in it.
+  template <int Width, class Sums, class Ratios>
+  CUTLASS_DEVICE void add(const Sums& sums, Ratios ratios_of) {
 #pragma unroll
     for (int chunk = 0; chunk * kChunk < Width; ++chunk) {
-      [[maybe_unused]] uint4 ratios;
-      if constexpr (!LoneSegment) ratios = reinterpret_cast<const uint4*>(slot.ratio)[4 * chunk + thread % 4];
+      const uint4 ratios = ratios_of(chunk);
 #pragma unroll
       for (int inside = 0; inside < kChunkPairs && 4 * inside < Width; ++inside) {
         const int pair = chunk * kChunkPairs + inside;
@@ -74,13 +85,7 @@ struct Total {
         } else {
           product = __floats2half2_rn(sums[2 * pair] * p.shrink, sums[2 * pair + 1] * p.shrink);
         }
-        if constexpr (!LoneSegment) {
-          pairs[pair] = __hfma2(product, reinterpret_cast<const __half2*>(&ratios)[inside / 2], pairs[pair]);
-        } else if constexpr (T::kHalfRuns) {
-          pairs[pair] = __hfma2(product, __float2half2_rn(p.shrink), pairs[pair]);
-        } else {
-          pairs[pair] = __hadd2(product, pairs[pair]);
-        }
+        pairs[pair] = __hfma2(product, reinterpret_cast<const __half2*>(&ratios)[inside / 2], pairs[pair]);
       }
     }
   }
