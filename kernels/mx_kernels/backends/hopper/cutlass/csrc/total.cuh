@@ -10,7 +10,7 @@
 namespace mx {
 
 constexpr int kChunkPairs = kChunk / 4;
-constexpr uint32_t kOnes = 0x3C003C00;  // two in fp16
+constexpr uint32_t kOnes = 0x3C003C00;  // a pair of them, in fp16
 
 template <class T>
 struct Total {
