@@ -1,8 +1,7 @@
 """What ``MXLinear`` and a layer of experts share: buffers in their device's form, and standard bytes for others."""
 
-import contextlib
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
@@ -78,21 +77,17 @@ class Holder(nn.Module):
             return {name: each if each.is_meta else each.to("cpu", copy=True) for name, each in self._unpack().items()}
         return {name: each if self._residue is None else each.cpu() for name, each in self._unpack().items()}
 
-    @contextlib.contextmanager
-    def _buffers_hidden(self) -> Iterator[None]:
-        buffers, self._buffers = self._buffers, {}
-        try:
-            yield
-        finally:
-            self._buffers = buffers
+    def _own_buffers(self) -> list[str]:
+        """The buffers that hold the prepared weight, as opposed to any that a user registered."""
+        return [name for name in self.KEYS if name in self._buffers]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Casts only parameters, and prepares the weight anew for another device."""
+        """Never casts the weight, and prepares it anew for another device."""
         target = fn(torch.empty(1, dtype=self.dtype, device=self._held_on()))
         if target.device != self._held_on():
             self._move(target.device)
-        with self._buffers_hidden():
-            super()._apply(fn, recurse)
+        own = [self._buffers[name] for name in self._own_buffers()]
+        super()._apply(lambda tensor: tensor if any(tensor is each for each in own) else fn(tensor), recurse)
         self.dtype = target.dtype
         return self
 
@@ -100,7 +95,11 @@ class Holder(nn.Module):
         """A copy or a pickle holds the standard bytes, to be prepared for whichever device they arrive on."""
         standard = {name: each.to(self._held_on()) for name, each in self._unpack().items()}
         buffers = {name: each.view(torch.uint8) if each.itemsize == 1 else each for name, each in standard.items()}
-        return {**super().__getstate__(), "_buffers": {**self._buffers, **buffers}, "_residue": None}
+        return super().__getstate__() | {
+            "_buffers": self._buffers | buffers,
+            "_non_persistent_buffers_set": set(self._non_persistent_buffers_set),
+            "_residue": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -113,7 +112,7 @@ class Holder(nn.Module):
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        if name == "_hf_hook" and not self._non_persistent_buffers_set:
+        if name == "_hf_hook" and self._non_persistent_buffers_set.isdisjoint(self._own_buffers()):
             self._move(self._held_on())
 
     def _follow_accelerate(self, hooks: list[Any]) -> None:
@@ -130,7 +129,7 @@ class Holder(nn.Module):
             hook.weights_map = _Renamed(hook.weights_map, self.KEYS)
         # The bytes arrive anew for each call, so they are multiplied as they are.
         self._hold((form, self._prepare(form, "row_major")[1]))
-        self._non_persistent_buffers_set.clear()
+        self._non_persistent_buffers_set.difference_update(self._own_buffers())
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # A model that got its MX layers by hand, or through one of its parts, has transformers' own method still.
@@ -139,8 +138,10 @@ class Holder(nn.Module):
         ):
             refuse_save_pretrained()
         destination.update({prefix + self.KEYS[name]: each for name, each in self._saved().items()})
-        with self._buffers_hidden():
-            super()._save_to_state_dict(destination, prefix, keep_vars)
+        rest: dict[str, Any] = {}
+        super()._save_to_state_dict(rest, "", keep_vars)
+        own = self._own_buffers()  # They are persistent while accelerate offloads them.
+        destination.update({prefix + name: each for name, each in rest.items() if name not in own})
 
     def _load_from_state_dict(
         self,
@@ -166,10 +167,12 @@ class Holder(nn.Module):
                 error_msgs.append(str(problem) if str(problem).startswith(prefix) else f"{prefix[:-1]}: {problem}")
                 return
         rest = {key: value for key, value in state_dict.items() if key not in keys.values()}
-        with self._buffers_hidden():
-            super()._load_from_state_dict(
-                rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-            )
+        # PyTorch would ask for the prepared buffers, and write to them, while accelerate has made them persistent.
+        own = [prefix + name for name in self._own_buffers()]
+        unexpected_keys += [key for key in own if rest.pop(key, None) is not None and strict]
+        missing: list[str] = []
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs)
+        missing_keys += [key for key in missing if key not in own]
 
     def _load(self, keys: dict[str, str], state_dict: dict[str, Any], assign: bool) -> None:
         standard, device = (

@@ -2,9 +2,11 @@
 
 import base64
 import copy
+import functools
 import io
 import json
 import logging
+import sys
 import zlib
 from pathlib import Path
 
@@ -16,8 +18,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import mx_kernels as mx
 from mx_kernels import linear
 from mx_kernels.build import machine
+from mx_kernels.models.experts import MXExperts
 from mx_kernels.ops.functional import dequantize_stored, quantize_weight
 from mx_kernels.spec import nvfp4
+from mx_kernels.spec.experts import SILU
 from mx_kernels.spec.formats import FOLDED, WEIGHT_FORMATS
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
 
@@ -96,6 +100,48 @@ def test_state_dict_round_trip(layer, saved, x):
     assert_holds(other, saved)
     assert torch.equal(other(x), layer(x))
     assert other.packed.data_ptr() == address
+
+
+@pytest.mark.parametrize("kind", ["linear", "experts"])
+@pytest.mark.parametrize("method", ["state_dict", "load_state_dict", "to", "share_memory", "copy", "deepcopy"])
+def test_another_thread_could_run_the_layer_at_any_line_of(method, kind, arch):
+    if kind == "linear":
+        layer = mx.MXLinear.from_linear(nn.Linear(32, 8))
+    else:
+        names = ("gate_up", "gate_up_scales", "down", "down_scales")
+        stacks = (*mx.quantize(torch.randn(2, 64, 32), "mxfp8"), *mx.quantize(torch.randn(2, 32, 32), "mxfp8"))
+        layer = MXExperts(dict(zip(names, stacks, strict=True)), SILU, torch.float32)
+    state = copy.deepcopy(layer.state_dict())
+    arguments = {"load_state_dict": [state], "to": ["cpu", torch.float32]}.get(method, [])
+    run = functools.partial(getattr(copy, method), layer) if "copy" in method else getattr(layer, method)
+
+    def held():
+        return layer.layout, *(id(layer._buffers.get(name)) for name in layer.KEYS), *layer._non_persistent_buffers_set
+
+    seen, tracer = {held()}, sys.gettrace()
+
+    def trace(*event):
+        seen.add(held())
+        return trace
+
+    sys.settrace(trace)
+    try:
+        run(*arguments)
+    finally:
+        sys.settrace(tracer)
+    assert seen == {held()}
+    assert_holds(layer, state)
+
+
+def test_a_buffer_that_a_user_adds_is_saved_loaded_and_cast():
+    layer = mx.MXLinear.from_linear(nn.Linear(32, 8, bias=False))
+    layer.register_buffer("gain", torch.ones(8))
+    state = layer.state_dict()
+    assert list(state) == ["weight", "weight_scale", "gain"]
+    layer.load_state_dict(state | {"gain": torch.full((8,), 2.0)})
+    assert (layer.half().gain.dtype, layer.gain.tolist()) == (torch.half, [2] * 8)
+    with pytest.raises(RuntimeError, match=r'Unexpected key.*"packed"'):
+        layer.load_state_dict(state | {"packed": layer.packed})
 
 
 def test_copies_are_equal_and_apart(layer, saved, x):
