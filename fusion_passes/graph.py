@@ -1,6 +1,7 @@
 """Reading and editing a post-grad graph, without ever guarding on a symbolic size."""
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -127,12 +128,20 @@ class Editor:
         self.writes_before: dict[Node, int] = {}
         """How many in-place operators precede a node. A read may move only between nodes that agree on this."""
         self._sizes: dict[Any, Node] = {}
+        self._axes: dict[Any, list[tuple[Node, int]]] = {}
+        """The tensors that have each symbolic size, with the axis."""
         writes = 0
         for position, node in enumerate(graph.nodes):
             self.position[node], self.writes_before[node] = position, writes
             writes += _mutates(node)
             if isinstance(size := node.meta.get("val"), torch.SymInt):
                 self._sizes.setdefault(size.node.expr, node)
+            self._note_axes(node)
+
+    def _note_axes(self, node: Node) -> None:
+        for axis, size in enumerate(value(node).shape if is_tensor(node) else ()):
+            if not is_concrete_int(size):
+                self._axes.setdefault(size.node.expr, []).append((node, axis))
 
     def call(self, before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
         """Inserts ``target(*args, **kwargs)`` ahead of the node ``before``."""
@@ -148,6 +157,7 @@ class Editor:
         if getattr(target, "namespace", "aten") not in ("aten", "mx_kernels"):
             # Inductor gives an operator these strides. Ours take any, so they are spared the copies.
             node.meta["eager_input_vals"] = inputs
+        self._note_axes(node)
         return node
 
     def unpack(self, before: Node, node: Node) -> list[Node]:
@@ -168,16 +178,32 @@ class Editor:
     def reshape(self, before: Node, node: Node, shape: Sequence[Any]) -> Node:
         if same(tuple(value(node).shape), tuple(shape)):
             return node
-        return self.call(before, aten.reshape.default, node, [self._size(before, node, size) for size in shape])
+        sizes = [self._size(before, node, size) for size in shape]
+        # Reshape infers only one size, so the others are read from the first tensors that have them. The last to
+        # appear is the one inferred, since reading it is the likeliest to keep a replaced value alive.
+        origins = {axis: self._origin(before, shape[axis]) for axis, size in enumerate(sizes) if size is None}
+        order = sorted(origins, key=lambda axis: self.position[found[0]] if (found := origins[axis]) else math.inf)
+        for axis in order[:-1]:
+            if (origin := origins[axis]) is None:
+                raise RuntimeError(f"no value before {before.name} has the size {shape[axis]} of {list(shape)}")
+            sizes[axis] = self.call(before, aten.sym_size.int, *origin)
+        return self.call(before, aten.reshape.default, node, [-1 if size is None else size for size in sizes])
 
-    def _size(self, before: Node, node: Node, size: Any) -> int | Node:
+    def _precedes(self, node: Node, before: Node) -> bool:
+        return not node._erased and self.position[node] < self.position[before]
+
+    def _origin(self, before: Node, size: torch.SymInt) -> tuple[Node, int] | None:
+        return next((each for each in self._axes.get(size.node.expr, ()) if self._precedes(each[0], before)), None)
+
+    def _size(self, before: Node, node: Node, size: Any) -> int | Node | None:
+        """A size as an argument, if it is constant, computed already, or one of ``node``'s own."""
         if is_concrete_int(size):
             return int(size)
         known = self._sizes.get(size.node.expr)
-        if known is not None and not known._erased and self.position[known] < self.position[before]:
+        if known is not None and self._precedes(known, before):
             return known
         axis = next((axis for axis, own in enumerate(value(node).shape) if same(own, size)), None)
-        return -1 if axis is None else self.call(before, aten.sym_size.int, node, axis)
+        return None if axis is None else self.call(before, aten.sym_size.int, node, axis)
 
     def replace(self, old: Node, new: Node) -> None:
         """Gives ``old``'s users the bytes of ``new``, in the shape and dtype that they expect."""
