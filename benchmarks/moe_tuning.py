@@ -54,4 +54,4 @@ class Sweep:
     def save(self, table: tuning.Table, path: Path) -> None:
         problem = self.layer
         results = {m: {name: self._fastest(m, name) for name in self.gemms} for m in self.losses}
-        record(path, table, (problem.weights, problem.n, problem.k), tuner.summarize(results, low="triton", default=0))
+        record(path, table, (problem.weights, problem.n, problem.k), results)

@@ -6,7 +6,7 @@ import torch
 
 from mx_kernels.backends import cpu
 from mx_kernels.build import machine
-from mx_kernels.plan import calls, dispatch
+from mx_kernels.plan import calls, dispatch, tuning
 
 gc.set_threshold(200_000)  # Tracing makes so many objects that the default spends much of its time collecting.
 
@@ -32,6 +32,7 @@ def clean_state(monkeypatch):
         if name.startswith("MX_FUSION_") and name != "MX_FUSION_CACHE_DIR":
             monkeypatch.delenv(name)
     torch.manual_seed(0)
+    tuning._followed.clear()
     calls.forget()
 
 

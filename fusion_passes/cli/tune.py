@@ -11,6 +11,7 @@ from tqdm import tqdm
 from fusion_passes.cli import arguments, placement
 from mx_kernels.build import machine
 from mx_kernels.plan import options, tuning
+from mx_kernels.spec import formats
 from mx_kernels.tools import tuner
 
 
@@ -35,7 +36,7 @@ def _table(path: Path, device: torch.device) -> tuning.Table:
     return tuning.to_extend(path, arch, gpu)
 
 
-def report(title: str, results: dict[int, dict[str, tuner.Timing]], entry: tuning.Entry) -> str:
+def report(title: str, results: tuning.Results, entry: tuning.Entry) -> str:
     lines = [f"{title}: CuTeDSL up to M = {entry.low_m_max}", f"  {'M':12}" + "".join(f"{m:>9} " for m in results)]
     for name in ("cutedsl", "cutlass"):
         cells = (
@@ -45,12 +46,16 @@ def report(title: str, results: dict[int, dict[str, tuner.Timing]], entry: tunin
     return "\n".join(lines)
 
 
-def record(path: Path, table: tuning.Table, shape: tuning.Shape, entry: tuning.Entry) -> None:
-    """Adds an entry to what the file holds by now, since other runs may be extending it too."""
+def record(path: Path, table: tuning.Table, shape: tuning.Shape, results: tuning.Results) -> tuning.Entry:
+    """Merges results into what the file holds by now, since other runs may be extending it too."""
+    low, default = ("triton", 0) if shape[0] in formats.EXPERT_FORMATS else ("cutedsl", tuning.DEFAULT_LOW_M_MAX)
     with filelock.FileLock(f"{(path := path.resolve())}.lock"):
         present = tuning.to_extend(path, table.arch, table.gpu)
-        present.entries[shape] = entry
+        # The new entry will hide the shipped one from dispatch, so it starts from that.
+        earlier = present.entries.get(shape) or tuning.shipped_entry(shape, table.arch, table.gpu)
+        entry = present.entries[shape] = tuner.summarize(results, low, default, earlier)
         tuning.write(path, present)
+    return entry
 
 
 def run(args: argparse.Namespace) -> None:
@@ -66,9 +71,12 @@ def run(args: argparse.Namespace) -> None:
     with tqdm(total=len(work) * len(ms), disable=None) as progress:
         for shape, name in work.items():
             measurer, results = tuner.Tuner(shape, settings, device), {}
-            for m in ms:
-                results[m] = measurer.measure(m)
-                progress.update()
-            record(args.output, table, shape, entry := tuner.summarize(results))
-            progress.write(report("{} ({}, {} x {})".format(name, *shape), results, entry))
+            try:
+                for m in ms:
+                    results[m] = measurer.measure(m)
+                    progress.update()
+            finally:  # An interrupt, or running out of memory at a large M, keeps what was measured.
+                if results:
+                    entry = record(args.output, table, shape, results)
+                    progress.write(report("{} ({}, {} x {})".format(name, *shape), results, entry))
     print(f"Use it with MX_FUSION_TUNING_TABLE={args.output.absolute()}")

@@ -232,6 +232,7 @@ def prepare_in_layout(
     """``prepare_experts`` with shapes that do not depend on the values, for reloads and for ranks that must agree."""
     overrides = settings.encode(**options)
     resolved, (hidden, intermediate) = settings.from_json(overrides), _sizes(gate_up, down, format, gated)
+    dispatch.follow_table(resolved)
     if layout is not None:
         formats.check_choice("layout", layout, (FOLDED,) if format == "fp8" else LAYOUTS)
     if interleaved and not gated:

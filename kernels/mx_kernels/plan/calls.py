@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mx_kernels.backends import Fused, Operands, Problem, aligned, allocator
 from mx_kernels.build import machine
-from mx_kernels.plan import dispatch
+from mx_kernels.plan import dispatch, tuning
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import reference
 from mx_kernels.spec.formats import FOLDED
@@ -54,8 +54,10 @@ def forget() -> None:
     """Makes later calls decide everything again."""
     for remembered in (_calls, *_sites):
         remembered.clear()
-    for function in (dispatch.plan, dispatch.fused_plan, dispatch.buckets):
-        function.cache_clear()
+    dispatch.forget()
+
+
+tuning.on_change.append(forget)
 
 
 def _converter(payload: Tensor, layout: str, wanted: str) -> Callable[[Tensor, Tensor], reference.Quantized]:

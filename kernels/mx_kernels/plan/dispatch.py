@@ -21,6 +21,8 @@ from mx_kernels.plan.support import Candidate
 from mx_kernels.spec import formats
 
 logger = logging.getLogger("mx_kernels")
+_every_plan: list["Plan"] = []
+"""Plans outlive ``forget``, since a captured graph may read a tensor that a backend's launcher holds."""
 
 
 @dataclass(frozen=True)
@@ -109,9 +111,23 @@ def _fall_back(message: str, options: Options) -> None:
     logger.warning(message)
 
 
-@functools.cache
+def follow_table(options: Options) -> None:
+    """Keeps a new layer or graph from inheriting the plan that an older version of the table gave its shape."""
+    if options.tuning_table:
+        tuning.follow(options.tuning_table)
+
+
 def buckets(problem: Problem, options: Options) -> Buckets:
-    """The buckets on this machine. A fallback is logged once, or is an error in strict mode."""
+    """The buckets on this machine, by the tuning table as it is now.
+
+    A fallback is logged once, or is an error in strict mode.
+    """
+    follow_table(options)
+    return _buckets(problem, options)
+
+
+@functools.cache
+def _buckets(problem: Problem, options: Options) -> Buckets:
     chosen = choose(problem, options, machine.missing)
     if chosen.fell_back:
         names = " and ".join(dict.fromkeys([chosen.low.name, chosen.high.name]))
@@ -129,6 +145,7 @@ def weight_layout(
     missing: Callable[[str], str | None] = lambda module: None,
 ) -> str:
     """The layout in which to prepare a weight: that of the first backend that will be able to run it."""
+    follow_table(options)
     for each in support.candidates(arch):
         layout = each.layout or "row_major"
         problem = Problem(arch, weights, activations, n, k, layout)
@@ -250,6 +267,7 @@ def _load(
     loaded = Plan(chosen, {}, {})
     for each in needed:
         loaded.add(each, problem, replace(options, low_m_max=chosen.low_m_max), device)
+    _every_plan.append(loaded)
     return loaded
 
 
@@ -272,3 +290,9 @@ def fused_plan(problem: Fused, options: Options, device: torch.device) -> tuple[
             _fall_back(f"{_describe(problem)} fall back to {each.name}'s unfused kernel ({reason})", options)
             del spans[each]
     return _load(chosen, spans, problem, options, device), tuple(spans.values())
+
+
+def forget() -> None:
+    """Makes each problem's next call choose its backends and tiles again."""
+    for function in (plan, fused_plan, _buckets):
+        function.cache_clear()

@@ -1,12 +1,15 @@
 """Tuning tables: for each measured weight shape, where the low-M bucket ends and which tiles beat the rule's."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
 import logging
+import math
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,10 +32,24 @@ Shape = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
+class Timing:
+    """A backend's best tile at one M. ``tile`` is None where that is the rule's."""
+
+    microseconds: float
+    tile: Any
+
+
+Results = dict[int, dict[str, Timing]]
+"""By ``bucket`` and then by backend."""
+
+
+@dataclass(frozen=True)
 class Entry:
     low_m_max: int
     tiles: dict[str, dict[int, dict[str, int]]] = field(default_factory=dict)
     """A tile's fields, by backend and then by ``bucket``."""
+    results: Results = field(default_factory=dict, repr=False)
+    """What was measured, with each tile as its fields. Only a later tuning run reads it, and never dispatch."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,12 @@ class Table:
     arch: str
     gpu: str
     entries: dict[Shape, Entry]
+
+
+_followed: dict[str, tuple[bytes, Table]] = {}
+"""The tables that this process has used, as they were when last read."""
+on_change: list[Callable[[], None]] = []
+"""Called when one of those has been rewritten, to drop what was decided from it."""
 
 
 def bucket(m: int) -> int:
@@ -50,6 +73,12 @@ def bucket(m: int) -> int:
 def _whole(value: object, name: str, least: int) -> int:
     if type(value) is not int or value < least:
         raise ValueError(f"{name} is {value!r}, not a whole number of {least} or more")
+    return value
+
+
+def _duration(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise ValueError(f"time is {value!r}, not a positive number")
     return value
 
 
@@ -64,11 +93,15 @@ def _parse(document: dict[str, Any]) -> Table:
         if shape in entries:
             raise ValueError(f"it lists {shape} twice")
         entry = entries[shape] = Entry(_whole(row["low_m_max"], "low_m_max", 0))
+        backends = ("triton" if grouped else "cutedsl", "cutlass")
         for tile in map(dict, row.get("tiles", ())):
-            formats.check_choice(
-                "backend", backend := tile.pop("backend"), ("triton" if grouped else "cutedsl", "cutlass")
-            )
+            formats.check_choice("backend", backend := tile.pop("backend"), backends)
             entry.tiles.setdefault(backend, {})[bucket(_whole(tile.pop("m"), "m", 1))] = tile
+        for times in row.get("measured", ()):
+            entry.results[bucket(_whole(times["m"], "m", 1))] = {
+                name: Timing(_duration(times[name]["time"]), dict(times[name].get("tile", {})) or None)
+                for name in backends
+            }
     return Table(str(document["arch"]), str(document["gpu"]), entries)
 
 
@@ -76,13 +109,31 @@ def _unusable(path: object, cause: object) -> ValueError:
     return ValueError(f"the tuning table {path} is unusable: {cause}. Write a new one with `mx-fusion tune`")
 
 
-def read(path: str | Path) -> Table:
+@contextlib.contextmanager
+def _reading(path: str | Path) -> Iterator[bytes]:
     try:
-        return _parse(json.loads(Path(path).read_bytes()))
+        yield Path(path).read_bytes()
     except KeyError as missing:
         raise _unusable(path, f"it lacks the field {missing}") from None
     except (OSError, TypeError, ValueError) as cause:
         raise _unusable(path, cause) from None
+
+
+def read(path: str | Path) -> Table:
+    with _reading(path) as data:
+        return _parse(json.loads(data))
+
+
+def follow(path: str) -> Table:
+    """The table as it is now. If it has been rewritten since it was last used, later calls are planned anew."""
+    known = _followed.get(path)
+    with _reading(path) as data:
+        table = known[1] if known and known[0] == data else _parse(json.loads(data))
+    _followed[path] = data, table
+    if known and known[1] != table:
+        for forget in on_change:
+            forget()
+    return table
 
 
 def to_extend(path: Path, arch: str, gpu: str) -> Table:
@@ -93,33 +144,39 @@ def to_extend(path: Path, arch: str, gpu: str) -> Table:
     return table
 
 
+def shipped_entry(shape: Shape, arch: str, gpu: str) -> Entry | None:
+    """What dispatch takes from the shipped table on a GPU, for as long as the user's table lacks the shape."""
+    table = follow(_SHIPPED)
+    if table.arch != arch or (entry := table.entries.get(shape)) is None:
+        return None
+    return entry if table.gpu == gpu else Entry(entry.low_m_max)
+
+
+def _row(shape: Shape, entry: Entry) -> dict[str, Any]:
+    row: dict[str, Any] = dict(zip(("weights", "n", "k"), shape, strict=True), low_m_max=entry.low_m_max)
+    row["tiles"] = [{"backend": name, "m": m, **tile} for name, by_m in entry.tiles.items() for m, tile in by_m.items()]
+    for m, times in sorted(entry.results.items()):
+        measured = {name: {"time": each.microseconds, "tile": each.tile or {}} for name, each in times.items()}
+        row.setdefault("measured", []).append({"m": m, **measured})
+    return row
+
+
 def write(path: str | Path, table: Table) -> None:
     """Replaces the file in one step, so that a reader sees the old table or the new one."""
-    shapes = [
-        {
-            "weights": weights,
-            "n": n,
-            "k": k,
-            "low_m_max": entry.low_m_max,
-            "tiles": [
-                {"backend": backend, "m": m, **tile}
-                for backend, by_m in entry.tiles.items()
-                for m, tile in by_m.items()
-            ],
-        }
-        for (weights, n, k), entry in sorted(table.entries.items())
-    ]
+    shapes = [_row(shape, entry) for shape, entry in sorted(table.entries.items())]
     head = json.dumps({"version": VERSION, "arch": table.arch, "gpu": table.gpu})[:-1]
     rows = ",\n  ".join(map(json.dumps, shapes))
     draft = Path(f"{path}.{os.getpid()}.tmp")
     draft.write_text(f'{head}, "shapes": [\n  {rows}\n]}}\n')
+    if Path(path).exists():
+        shutil.copymode(path, draft)
     draft.replace(path)
 
 
 def _measured(problem: Problem, options: Options) -> tuple[Table, Entry] | None:
     """A shape's entry in the user's table, or else in the shipped one."""
     for path in filter(None, (options.tuning_table, _SHIPPED)):
-        table = read(path)
+        table = follow(path)
         if table.arch == problem.arch:
             if entry := table.entries.get((problem.weights, problem.n, problem.k)):
                 return table, entry
@@ -139,7 +196,12 @@ def low_m_max(problem: Problem, options: Options) -> int:
 
 def fingerprint(options: Options) -> str:
     """What a compile cache keys on beside the options: the tables in force, and with no nvcc the libraries built."""
-    tables = [read(path) for path in filter(None, (options.tuning_table, _SHIPPED))]
+    own = [path for path in (options.tuning_table, _SHIPPED) if path]
+    tables = [follow(path) for path in own]
+    # A layer may name a table of its own, and a graph holds only its path.
+    for path in sorted(_followed.keys() - own):
+        with contextlib.suppress(ValueError):  # It is an error only for a graph that names it, when that is lowered.
+            tables.append(follow(path))
     libraries = jit.cache_dir(options.cache_dir).glob("*.so") if machine.nvcc_obstacle() else ()
     return hashlib.sha256(
         repr((DEFAULT_LOW_M_MAX, tables, sorted(each.name for each in libraries))).encode()
@@ -148,7 +210,7 @@ def fingerprint(options: Options) -> str:
 
 def _measured_tiles(gemm: Tunable, options: Options, backend: str) -> dict[int, Any]:
     gpu, path = torch.cuda.get_device_name(gemm.device), options.tuning_table
-    if path and (other := read(path).gpu) != gpu:
+    if path and (other := follow(path).gpu) != gpu:
         raise _unusable(path, f"it was measured on {other}, not {gpu}")
     measured = _measured(gemm.problem, options)
     stored = measured[1].tiles.get(backend, {}) if measured and measured[0].gpu == gpu else {}

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from mx_kernels.build import machine
 from mx_kernels.ops.functional import quantize_weight
 from mx_kernels.plan import tuning
 from mx_kernels.plan.options import Options
+from mx_kernels.plan.tuning import Results, Timing
 from mx_kernels.spec import reference
 from mx_kernels.spec.formats import FOLDED, ceil_div, round_up
 from mx_kernels.tools import timing
@@ -28,14 +28,6 @@ MARGIN = 1.03
 """How much faster than the rule's choice another must be to enter a table. Less would record noise."""
 _MAX_ERROR = 5e-3
 _OVERLAP_M_MAX = 128
-
-
-@dataclass(frozen=True)
-class Timing:
-    """A backend's best tile at one M. ``tile`` is None where that is the rule's."""
-
-    microseconds: float
-    tile: Any
 
 
 class Tuner:
@@ -94,22 +86,48 @@ def fastest(tiles: Sequence[Any], times: Sequence[float]) -> Timing:
     return Timing(best, tiles[times.index(best)]) if best * MARGIN < times[0] else Timing(times[0], None)
 
 
+def _loss(results: Results, low: str, cut: int) -> float:
+    """The sum over M of the time that a cut-off gives, relative to the best."""
+    return sum(
+        times[low if m <= cut else "cutlass"].microseconds / min(each.microseconds for each in times.values())
+        for m, times in results.items()
+    )
+
+
+def _cut_off(new: Results, known: Results, low: str, present: int, others: Sequence[int]) -> int:
+    """The cut-off moves only if the new results call for it, and then as little as all known results allow."""
+    cuts = sorted({0, *known, *others}, key=lambda cut: abs(cut - present))
+    for results in (new, known):
+        best = min(cuts, key=functools.partial(_loss, results, low))
+        if _loss(results, low, present) - _loss(results, low, best) <= (MARGIN - 1) / 2:
+            return present
+    return best
+
+
 def summarize(
-    results: dict[int, dict[str, Timing]], low: str = "cutedsl", default: int = tuning.DEFAULT_LOW_M_MAX
+    results: Results, low: str = "cutedsl", default: int = tuning.DEFAULT_LOW_M_MAX, earlier: tuning.Entry | None = None
 ) -> tuning.Entry:
-    """The cut-off between ``low`` and CUTLASS that loses least over the measured values of M, with the tiles that beat
-    the rule's."""
+    """The cut-off between ``low`` and CUTLASS that loses least, with the tiles that beat the rule's.
 
-    def loss(cut: int) -> float:
-        return sum(
-            times[low if m <= cut else "cutlass"].microseconds / min(each.microseconds for each in times.values())
-            for m, times in results.items()
-        )
-
-    best = min([0, *results], key=loss)
-    entry = tuning.Entry(best if loss(default) - loss(best) > (MARGIN - 1) / 2 else default)
-    for m, times in results.items():
-        for name, each in times.items():
-            if each.tile is not None and (name == low) == (m <= entry.low_m_max):
-                entry.tiles.setdefault(name, {})[m] = dataclasses.asdict(each.tile)
+    What an ``earlier`` entry says of other values of M is kept.
+    """
+    new = {
+        m: {
+            name: Timing(each.microseconds, each.tile and dataclasses.asdict(each.tile)) for name, each in times.items()
+        }
+        for m, times in results.items()
+    }
+    before = earlier or tuning.Entry(default)
+    known = before.results | new
+    # An entry vouches for the low backend up to its cut-off, even if it does not hold the times behind that.
+    vouched = [m for m in DEFAULT_MS if m < earlier.low_m_max] if earlier else []
+    cut = _cut_off(new, known, low, before.low_m_max, vouched)
+    tiles = {(name, m): tile for name, by_m in before.tiles.items() for m, tile in by_m.items() if m not in new}
+    for m, times in known.items():
+        name = low if m <= cut else "cutlass"
+        if times[name].tile and (m in new or (m <= cut) != (m <= before.low_m_max)):
+            tiles[name, m] = times[name].tile
+    entry = tuning.Entry(cut, results=known)
+    for name, m in sorted(tiles):
+        entry.tiles.setdefault(name, {})[m] = tiles[name, m]
     return entry
