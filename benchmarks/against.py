@@ -28,7 +28,7 @@ HERE = Path(__file__).resolve().parents[1]
 MLPS = "llama-8b", "llama-70b", "llama-70b-tp8"
 EXPERTS = "gpt-oss-20b/1", "Qwen3-30B-A3B/1", "DeepSeek-V3/8", "Llama-4-Maverick-17B-128E-Instruct-FP8/8"
 TOKENS = 1, 2, 8, 32, 128, 512, 2048, 8192
-FORMATS = "mxfp8", "mxfp4", "fp8"
+FORMATS = "mxfp8", "mxfp4", "nvfp4", "fp8"
 
 
 class Case(NamedTuple):
@@ -102,7 +102,7 @@ def times(workers: Sequence[Worker], repeats: int) -> list[float]:
 
 
 def cells(workers: Sequence[Worker], case: Case, args: argparse.Namespace) -> Iterator[Cell]:
-    ask(workers, "load", *case[1:], case.copies)
+    ask(workers, "load", *case[1:], case.copies, args.dead_columns)
     for m in sorted(args.tokens if case.experts else args.m, reverse=True):
         wrong, (ours, theirs) = disagreement(workers, m), times(workers, args.repeats)
         yield {"model": case.model, "format": case.format, "m": m, "ours": ours, "theirs": theirs, "wrong": wrong}
@@ -147,10 +147,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--tokens", nargs="+", type=arguments.positive, default=TOKENS, help="the experts' tokens")
     parser.add_argument("--repeats", type=arguments.positive, default=15, help="turns of which a time is the median")
     parser.add_argument("--margin", type=float, default=2, help="the percentage by which a cell may be slower")
+    parser.add_argument("--dead-columns", type=float, default=0, metavar="PERCENT", help="of each weight, set to zero")
     parser.add_argument("--output", type=Path, default=Path("results/against.json"))
     args = parser.parse_args(argv)
     if not (args.other / "kernels" / "mx_kernels").is_dir():
         parser.error(f"{args.other} is not a checkout of this project: it has no kernels/mx_kernels")
+    if not 0 <= args.dead_columns < 100:
+        parser.error(f"--dead-columns {args.dead_columns} is not a percentage from 0 to under 100")
     if not cases(args):
         parser.error("nothing is left to time: name an MLP with an MX format, or a layer of experts")
     if not torch.cuda.is_available():

@@ -1,7 +1,8 @@
-"""One side of ``benchmarks.against``. It may import any checkout since 0.1.0, so it uses only that release's names."""
+"""One side of ``benchmarks.against``. It may import any checkout since the last release, so it keeps to its names."""
 
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -13,17 +14,22 @@ from torch import Tensor
 
 import fusion_passes
 import mx_kernels as mx
+from mx_kernels.spec import nvfp4
 
+GLOBAL_SCALE = 2.0**-12
 DRAWN_ROWS = 509
 """The rest of a weight repeats these. No tile's height divides the number."""
 
 
-def _weight(count: int, n: int, k: int, format: str) -> tuple[Tensor, Tensor]:
+def _weight(count: int, n: int, k: int, format: str, dead: float) -> tuple[Tensor, Tensor]:
     """The payloads and scales of ``count`` matrices, whose values do not depend on the checkout."""
     values = torch.randn(DRAWN_ROWS, k) * k**-0.5
+    values[:, torch.randperm(k)[: math.ceil(dead / 100 * k)]] = 0
     if format == "fp8":
         scales = values.abs().amax(1, keepdim=True) / 448
         drawn = (values / scales).to(torch.float8_e4m3fn), scales
+    elif format == "nvfp4":
+        drawn = nvfp4.quantize(values, torch.tensor(GLOBAL_SCALE))[:2]
     else:
         drawn = mx.quantize(values.bfloat16(), format)
     order = torch.arange(count * n).view(count, n) % DRAWN_ROWS
@@ -45,7 +51,9 @@ class Side:
     def source(self) -> list[str]:
         return [mx.__file__, fusion_passes.__file__]
 
-    def load(self, format: str, hidden: int, intermediate: int, experts: int, top_k: int, copies: int) -> None:
+    def load(
+        self, format: str, hidden: int, intermediate: int, experts: int, top_k: int, copies: int, dead: float = 0
+    ) -> None:
         """With no experts it is a compiled MLP block. Each copy has memory of its own, so that its weights are cold."""
         self.layers, self.calls, self.graph = [], [], None
         self.hidden, self.experts, self.top_k = hidden, experts, top_k
@@ -54,15 +62,17 @@ class Side:
         torch.manual_seed(0)
         with self.device:
             sizes = (2 * intermediate, hidden), (hidden, intermediate)
-            drawn = [_weight(experts or 1, n, k, format) for n, k in sizes]
+            drawn = [_weight(experts or 1, n, k, format, dead) for n, k in sizes]
             gain = torch.ones(hidden, dtype=torch.bfloat16)
+            overall = torch.full((experts or 1,), GLOBAL_SCALE) if format == "nvfp4" else None
         for _ in range(copies):
             weights = [(payload.clone(), scales.clone()) for payload, scales in drawn]
             if experts:
-                prepared = mx.prepare_experts(*itertools.chain(*weights), format, strict=True)
+                more = {"gate_up_global_scales": overall, "down_global_scales": overall}
+                prepared = mx.prepare_experts(*itertools.chain(*weights), format, strict=True, **more)
                 self.layers.append(functools.partial(mx.fused_experts, experts=prepared))
             else:
-                linears = (mx.MXLinear(payload[0], scales[0]) for payload, scales in weights)
+                linears = (mx.MXLinear(payload[0], scales[0], global_scale=overall) for payload, scales in weights)
                 self.layers.append(functools.partial(block, *linears, gain))
 
     def prepare(self, m: int, calls: int) -> Any:

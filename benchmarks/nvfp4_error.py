@@ -61,7 +61,7 @@ def main() -> None:
     print_perplexity("exact weights, MXFP8 activations", model, tokens)
     for module in model.modules():
         if isinstance(module, Holder):
-            module._hold(module._prepare(module._unpack(), FOLDED))  # It warns of a weight that folds badly.
+            module._hold(module._prepare(module._unpack(), FOLDED))  # It refuses a weight that cannot be folded.
     print_perplexity("Hopper's operands", model, tokens)
 
 

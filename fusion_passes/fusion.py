@@ -1,5 +1,6 @@
 """Finds each quantization's producer, decides whether the two can become one operator, and rewrites them."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch.fx import Node
 
 from fusion_passes.graph import (
     Editor,
+    arguments,
     aten,
     escapes,
     is_contiguous,
@@ -21,8 +23,8 @@ from fusion_passes.graph import (
 )
 from fusion_passes.patterns.lookalikes import lookalike
 from fusion_passes.report import Site, locate
-from fusion_passes.sites import Consumer, Half, Miss, Produced, Producer, Quantize
-from mx_kernels.spec.formats import FLOAT_DTYPES
+from fusion_passes.sites import Consumer, Half, Miss, Produced, Producer, Quantize, part_for
+from mx_kernels.spec.formats import FLOAT_DTYPES, MOST_TARGETS
 
 
 def _quantizations(editor: Editor, consumers: Sequence[Consumer]) -> Iterator[Quantize]:
@@ -37,10 +39,11 @@ def _quantizations(editor: Editor, consumers: Sequence[Consumer]) -> Iterator[Qu
 def share(editor: Editor, consumers: Sequence[Consumer]) -> None:
     """Makes projections that quantize one input in the same way use one quantization."""
     first: dict[Hashable, tuple[Node, Node]] = {}
+    siblings: dict[Hashable, list[Quantize]] = defaultdict(list)
     for quantize in _quantizations(editor, consumers):
-        if (key := quantize.key()) is None:
+        if (form := quantize.key()) is None:
             continue
-        key = key, editor.writes_before[quantize.node]
+        key = (form := (form, editor.writes_before[quantize.node])), *quantize.targets
         if key in first and all(editor.position[each] < editor.position[quantize.node] for each in first[key]):
             quantize.replace(editor, *first[key])
         elif all(outputs := quantize.outputs()):
@@ -48,6 +51,27 @@ def share(editor: Editor, consumers: Sequence[Consumer]) -> None:
                 quantize.node.append(node)
                 editor.position[node] = editor.position[quantize.node]
             first[key] = outputs[0][0], outputs[1][0]
+            if quantize.targets:
+                siblings[form].append(quantize)
+    for group in siblings.values():
+        for start in range(0, len(group), MOST_TARGETS):
+            _fold_together(editor, group[start : start + MOST_TARGETS])
+
+
+def _fold_together(editor: Editor, group: Sequence[Quantize]) -> None:
+    """Each weight needs an input that is folded for it, but one operator can write them all."""
+    at = group[0].node
+    if len(group := [each for each in group if editor.make_available(each.targets[0], at)]) < 2:
+        return
+    targets = [each.targets[0] for each in group]
+    stacked = editor.unpack(at, editor.call(at, at.target, *(arguments(at) | {"targets": targets}).values()))
+    for quantize, own in zip(group, targets, strict=True):
+        quantize.replace(editor, *part_for(editor, quantize.node, stacked, targets, own))
+
+
+def _payload_readers(quantize: Quantize) -> list[Node]:
+    found = [user for node in quantize.outputs()[0] for user, _ in readers(node)]
+    return [user for part in found for user, _ in readers(part)] if len(quantize.targets) > 1 else found
 
 
 def _is_saved_for_backward(node: Node, user: Node) -> bool:
@@ -111,7 +135,7 @@ def _refusal(editor: Editor, quantize: Quantize, produced: Produced, result: Nod
 def _rewrite(editor: Editor, quantize: Quantize, produced: Produced) -> None:
     """The operator goes right after its last input, so that every later user of the residual sum can read it."""
     start = min((*produced.nodes, *produced.totals), key=editor.position.__getitem__)
-    last = max(produced.inputs.values(), key=editor.position.__getitem__)
+    last = max((*produced.inputs.values(), *quantize.targets), key=editor.position.__getitem__)
     before = start if editor.position[last] < editor.position[start] else last.next
     while editor.position[before] <= editor.position[last]:
         before = before.next
@@ -135,7 +159,7 @@ def fuse(
         result, between = look_through(quantize.input, lambda node: is_reshape(node) or is_float_cast(node))
         dtype = value(quantize.input).dtype
         found = next(filter(None, (producer(result, dtype) for producer in producers)), None) or lookalike(result)
-        users = [quantize.node, *(user for node in quantize.outputs()[0] for user, _ in readers(node))]
+        users = [quantize.node, *_payload_readers(quantize)]
         where = locate(result if found else quantize.node)
         if found is None:
             yield Site("plain", "quantize", quantize.format, *where, "no activation or norm comes before it"), users

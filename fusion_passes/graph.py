@@ -160,6 +160,13 @@ class Editor:
         self._note_axes(node)
         return node
 
+    def make_available(self, node: Node, reader: Node) -> bool:
+        """Whether a value can be read as early as ``reader``. A constant is moved ahead for that."""
+        if node.op == "get_attr" and self.position[node] >= self.position[reader]:
+            reader.prepend(node)
+            self.position[node] = self.position[reader] - 1
+        return self.position[node] < self.position[reader]
+
     def unpack(self, before: Node, node: Node) -> list[Node]:
         """One node for each result of an operator."""
         return [self.call(before, operator.getitem, node, index) for index in range(len(value(node)))]

@@ -11,6 +11,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from fusion_passes.graph import Editor, arguments, look_through, readers, results, same, value
 from fusion_passes.report import Gemm
+from fusion_passes.sites import part_for
 from mx_kernels import ops
 from mx_kernels.backends import Problem
 from mx_kernels.plan import dispatch
@@ -80,17 +81,20 @@ def write_wanted_layout(editor: Editor, producer: Node, target: Target) -> None:
     """Spares the GEMMs a conversion on every call, where only they can see the layout and they agree on it."""
     given, gemms = arguments(producer), sole_gemms(producer)
     chosen = [each for gemm in gemms if (each := buckets_of(gemm, target))]
-    wanted = {buckets.layout for _, buckets in chosen}
-    if len(chosen) != len(gemms) or len(wanted) != 1 or (layout := wanted.pop()) == given["layout"]:
+    wanted = {buckets.wanted(problem.weight_layout) for problem, buckets in chosen}
+    if len(chosen) != len(gemms) or len(wanted) != 1 or (layout := wanted.pop()) in (None, given["layout"]):
         return
-    if given["layout"] != formats.FOLDED and all(buckets.high.layout is None for _, buckets in chosen):
+    own = [arguments(gemm)["weight_scales"] for gemm in gemms]
+    targets = list(dict.fromkeys(own)) if layout == formats.FOLDED else []
+    if len(targets) > formats.MOST_TARGETS or not all(editor.make_available(each, producer) for each in targets):
         return
-    new = editor.call(producer, producer.target, *(given | {"layout": layout}).values())
-    payload, scales, *total = editor.unpack(producer, new)
+    new = editor.call(producer, producer.target, *(given | {"layout": layout, "targets": targets}).values())
+    fused = editor.unpack(producer, new)
     for old in results(producer, 2):
-        editor.replace(old, total[0])
-    for gemm, (problem, _) in zip(gemms, chosen, strict=True):
+        editor.replace(old, fused[2])
+    for gemm, target_of_gemm, (problem, _) in zip(gemms, own, chosen, strict=True):
         stale, leading = gemm.all_input_nodes, value(gemm).shape[:-1]
+        payload, scales = part_for(editor, gemm, fused, targets, target_of_gemm)
         editor.update(
             gemm,
             payload=editor.reshape(gemm, payload, (*leading, value(payload).shape[-1])),
@@ -98,7 +102,7 @@ def write_wanted_layout(editor: Editor, producer: Node, target: Target) -> None:
             layout=layout,
         )
         editor.erase(stale)
-    editor.erase(total)
+    editor.erase(fused)
 
 
 def lower_gemm(editor: Editor, node: Node, target: Target) -> Gemm | None:

@@ -103,6 +103,8 @@ class Quantize:
     format: str
     rounding: str
     layout: str
+    targets: Sequence[Node] = ()
+    """The scales of the weights for which it folds its input, if that is its layout."""
     inner: Sequence[Node] = field(default=(), kw_only=True)
     """The other nodes of a quantization that is written as several."""
 
@@ -111,8 +113,9 @@ class Quantize:
         return results(self.node, 0), results(self.node, 1)
 
     def key(self) -> Hashable | None:
-        """Equal for quantizations of which one can serve for both. None keeps this one to itself."""
-        if any(escapes(node) or not is_contiguous(node) for nodes in self.outputs() for node in nodes):
+        """Equal for quantizations that differ in their target at most. None keeps this one to itself."""
+        outputs = [node for nodes in self.outputs() for node in nodes]
+        if len(self.targets) > 1 or any(escapes(node) or not is_contiguous(node) for node in outputs):
             return None
         width = str(value(self.input).shape[-1])
         return self.node.target, look_through(self.input)[0], width, self.format, self.rounding, self.layout
@@ -124,7 +127,7 @@ class Quantize:
     def emit(self, editor: Editor, before: Node, produced: Produced) -> Sequence[Node]:
         """Inserts the fused operator, and returns its payload, its scales and, after a residual add, the sum."""
         given = produced.built(editor, before)
-        given |= {"format": self.format, "rounding": self.rounding, "layout": self.layout}
+        given |= {"format": self.format, "rounding": self.rounding, "layout": self.layout, "targets": [*self.targets]}
         ordered = (given[each.name] for each in produced.operator._schema.arguments)
         return editor.unpack(before, editor.call(before, produced.operator, *ordered))
 
@@ -133,6 +136,13 @@ class Quantize:
         for nodes, new in zip(self.outputs(), (payload, scales), strict=True):
             for old in nodes:
                 editor.replace(old, new)
+
+
+def part_for(editor: Editor, before: Node, produced: Sequence[Node], targets: Sequence[Node], own: Node) -> list[Node]:
+    """The payload and the scales that a producer has written for one of its targets."""
+    if len(targets) <= 1:
+        return list(produced[:2])
+    return [editor.call(before, aten.select.int, each, 0, targets.index(own)) for each in produced[:2]]
 
 
 Producer = Callable[[Node, torch.dtype], Produced | Miss | None]
@@ -145,4 +155,5 @@ Consumer = Callable[[Node], Quantize | None]
 def mx_quantize(node: Node) -> Quantize | None:
     if node.target is not ops.quantize:
         return None
-    return Quantize(node, *arguments(node).values())
+    *given, targets = arguments(node).values()
+    return Quantize(node, *given, targets or ())  # type: ignore[call-arg]

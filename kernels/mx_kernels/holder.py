@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from mx_kernels.backends import settle
 from mx_kernels.spec import checks, formats
 
 Tensors = dict[str, Tensor]
@@ -195,4 +196,5 @@ class Holder(nn.Module):
         )
         for name, tensor in buffers.items():
             getattr(self, name).copy_(tensor)
+        settle(device)
         vars(self).update(attributes)

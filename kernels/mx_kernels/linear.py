@@ -14,7 +14,7 @@ from mx_kernels import ops
 from mx_kernels.backends.cpu import dequantize_weight
 from mx_kernels.build import machine
 from mx_kernels.holder import Holder, Prepared, Tensors
-from mx_kernels.ops.dense import dispatcher_is_idle
+from mx_kernels.ops.dense import dispatcher_is_idle, targets_for
 from mx_kernels.ops.functional import quantize_weight
 from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
@@ -196,7 +196,9 @@ class MXLinear(Holder):
         weights, quantize, gemm = (*self._operands(), self.bias), ops.quantize, ops.gemm
         if dispatcher_is_idle(x, *weights):
             quantize, gemm = quantize.body, gemm.body
-        payload, scales = quantize(x, self.activations, self.rounding, self.layout)
+        payload, scales = quantize(
+            x, self.activations, self.rounding, self.layout, targets_for(weights[1], self.layout)
+        )
         out = gemm(payload, scales, *weights, self.layout, self.layout, x.dtype, "auto", self.options)
         if torch.is_grad_enabled() and x.requires_grad and not payload.is_floating_point():
             return _NoGradient.apply(out, x)

@@ -7,6 +7,7 @@ import torch
 
 import mx_kernels as mx
 from fusion_passes import cli
+from mx_kernels import ops
 from mx_kernels.backends import Fused, Operands, Problem
 from mx_kernels.build import jit
 from mx_kernels.plan import dispatch, options, tuning
@@ -46,8 +47,16 @@ def gemm_of(backend, weights, n, k):
     return dispatch.load_backend(f"hopper.{backend}").Gemm(problem, options.resolve(), torch.device("cuda", 0))
 
 
+def folded_for(weight, x, format="mxfp8"):
+    return ops.quantize(x, format, "rceil", FOLDED, [weight.scales])
+
+
+def multiply(payload, scales, weight, bias=None, dtype=torch.bfloat16):
+    return ops.gemm(payload, scales, weight.data, weight.scales, bias, FOLDED, FOLDED, dtype, "auto", weight.options)
+
+
 def linear(x, weight, bias=None, format="mxfp8"):
-    return mx.gemm(*mx.quantize(x, format, layout=FOLDED), weight, bias, layout=FOLDED, out_dtype=x.dtype)
+    return multiply(*folded_for(weight, x, format), weight, bias, x.dtype)
 
 
 def worst_row(out, x, values, bias=None, format="mxfp8"):
@@ -81,7 +90,7 @@ def test_every_tile_of_small_shapes_writes_its_output_and_no_more(backend, weigh
     gemm, bias = gemm_of(backend, weights, n, k), random(n).float()
     for m in (1, 13, 31, 257):
         x = uneven(m, k)
-        payload, scales = mx.quantize(x, "mxfp8", layout=FOLDED)
+        payload, scales = folded_for(weight, x)
         for tile in {gemm.default(m), gemm.invariant(), *gemm.candidates(m)}:
             guarded = torch.full((m + 16, n), torch.nan, device="cuda", dtype=torch.bfloat16)
             gemm.run(tile, Operands(payload, scales, FOLDED, weight.data, weight.scales, FOLDED, bias, guarded[8:-8]))
@@ -99,7 +108,7 @@ def test_a_small_weight_with_more_tiles_than_multiprocessors(backend, weights):
 
 def run_tile(gemm, tile, x, weight, bias, width):
     guarded = torch.full((len(x) + 16, width), torch.nan, device="cuda", dtype=x.dtype)
-    operands = *mx.quantize(x, "mxfp8", layout=FOLDED), FOLDED, weight.data, weight.scales, FOLDED, bias
+    operands = *folded_for(weight, x), FOLDED, weight.data, weight.scales, FOLDED, bias
     gemm.run(tile, Operands(*operands, guarded[8:-8]))
     assert guarded[:8].isnan().all() and guarded[-8:].isnan().all(), tile
     return guarded[8:-8]
@@ -194,7 +203,7 @@ def test_the_largest_sum_does_not_overflow_in_any_tile(backend, weights, k):
         out = torch.empty_like(random(256, 128))
         gemm.run(
             tile,
-            Operands(*mx.quantize(x, "mxfp8", layout=FOLDED), FOLDED, weight.data, weight.scales, FOLDED, None, out),
+            Operands(*folded_for(weight, x), FOLDED, weight.data, weight.scales, FOLDED, None, out),
         )
         assert worst_row(out, x, values) < BOUND + drift, tile
 
@@ -230,7 +239,8 @@ def test_a_chain_of_overlapping_launches_has_no_race(m, weights):
     inputs, expected = random(2, m, 1024), []
 
     def mlp(x):
-        return mx.gemm(*mx.act_mul_and_quant(linear(x, up), "mxfp8", layout=FOLDED), down, layout=FOLDED)
+        how = "mxfp8", "rceil", FOLDED, *Gating()[:4], [down.scales]
+        return multiply(*ops.act_mul_and_quant(*linear(x, up).chunk(2, -1), *how), down)
 
     for x in inputs:
         expected.append(mlp(x))
@@ -265,9 +275,9 @@ def test_offsets_past_two_to_the_31(backend, shape):
 @matrix(backend=BACKENDS)
 def test_a_small_payload_that_is_not_aligned(backend):
     weight, _ = weight_of(random(128, 256), "mxfp8", gemm_backend=backend)
-    payload, scales = mx.quantize(random(5, 256), "mxfp8", layout=FOLDED)
+    payload, scales = folded_for(weight, random(5, 256))
     shifted = payload.new_empty(payload.numel() + 1)[1:].view_as(payload).copy_(payload)
-    assert torch.equal(mx.gemm(shifted, scales, weight, layout=FOLDED), mx.gemm(payload, scales, weight, layout=FOLDED))
+    assert torch.equal(multiply(shifted, scales, weight), multiply(payload, scales, weight))
 
 
 def test_tune_writes_a_table_that_dispatch_uses(tmp_path):

@@ -18,7 +18,7 @@ from mx_kernels.spec import experts as reference
 from mx_kernels.spec import nvfp4
 from mx_kernels.spec.experts import Gating
 from mx_kernels.spec.formats import FOLDED, ROUNDINGS
-from tests.gpu.test_hopper_gemms import BOUND, random, uneven
+from tests.gpu.test_hopper_gemms import BOUND, folded_for, random, uneven
 from tests.matrix import matrix
 from tests.moe.cases import RECIPES, assert_matches
 
@@ -45,7 +45,7 @@ class Dense:
             self.weight = mx.prepare_weight(payload, scales, weights, global_scale=whole)
         else:
             self.weight = mx.prepare_weight(*mx.quantize(values, weights), weights)
-        self.values = folding.folded_elements(self.weight.data, n, k).double() * self.weight.scales[:, None]
+        self.values = folding.values(self.weight.data, self.weight.scales, k, torch.float64)
         self.problem = Problem("sm_90", weights, "mxfp8", n, k, FOLDED, self.dtype)
 
     def gemm(self, **fused):
@@ -114,7 +114,7 @@ def test_a_small_gated_gemm_is_the_plain_one_and_then_the_activation(kind, shape
     plain = layer.gemm()
     for m, gating in zip((1, 8, 13, 16, 3, 40, 5, 2), itertools.cycle(DENSE_GATES)):
         gemm, x = layer.gemm(gating=gating), (uneven(m, shape[1]) / 4).to(layer.dtype)
-        quantized, exact = mx.quantize(x, "mxfp8", layout=FOLDED), layer.exact(x, bias)
+        quantized, exact = folded_for(layer.weight, x), layer.exact(x, bias)
         for tile in tiles_of(gemm, m):
             rows = shape[0] // 64 if tile.split > 1 else 1
             both = layer.run(plain, dataclasses.replace(tile, row_blocks=rows), *quantized, bias)
@@ -126,7 +126,7 @@ def test_a_small_gated_gemm_is_the_plain_one_and_then_the_activation(kind, shape
 @pytest.mark.parametrize("gating", DENSE_GATES)
 def test_a_small_gate_has_the_producers_bits(gating):
     layer = Dense("mxfp4", 1024, 736)
-    gemm, quantized = layer.gemm(gating=gating), mx.quantize(uneven(32, 736), "mxfp8", layout=FOLDED)
+    gemm, quantized = layer.gemm(gating=gating), folded_for(layer.weight, uneven(32, 736))
     tile = gemm.default(32)
     both = layer.run(layer.gemm(), dataclasses.replace(tile, row_blocks=16), *quantized, None)
     apart = mx.act_mul_and_quant(both, "mxfp8", **dict(zip(Gating._fields[:4], gating, strict=False)))

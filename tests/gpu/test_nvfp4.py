@@ -8,7 +8,7 @@ from benchmarks.moe_layers import Shape, random_tokens
 from mx_kernels.backends import Operands
 from mx_kernels.spec import nvfp4
 from mx_kernels.spec.formats import FOLDED
-from tests.gpu.test_hopper_gemms import BACKENDS, BOUND, gemm_of, linear, random, uneven, worst_row
+from tests.gpu.test_hopper_gemms import BACKENDS, BOUND, folded_for, gemm_of, linear, random, uneven, worst_row
 from tests.gpu.test_moe import backend, device, tiles_of  # noqa: F401
 from tests.moe.cases import check_each_gemm
 from tests.runtime.data import assert_same_bytes
@@ -35,7 +35,7 @@ def check_every_tile(kernel, given, inputs, bias=None, bound=BOUND):
     weight, values = weight_of(given, kernel)
     gemm = gemm_of(kernel, "nvfp4", weight.n, weight.k)
     for x in inputs:
-        m, (payload, scales) = len(x), mx.quantize(x, "mxfp8", layout=FOLDED)
+        m, (payload, scales) = len(x), folded_for(weight, x)
         for tile in {gemm.default(m), gemm.invariant(), *gemm.candidates(m)}:
             guarded = x.new_full((m + 16, weight.n), torch.nan)
             gemm.run(tile, Operands(payload, scales, FOLDED, weight.data, weight.scales, FOLDED, bias, guarded[8:-8]))

@@ -1,6 +1,7 @@
 """Tests of the expert kernels against the reference. Each runs interpreted and on a GPU, by its fixtures."""
 
 import dataclasses
+import functools
 import importlib
 
 import pytest
@@ -15,6 +16,7 @@ from mx_kernels.spec import experts as reference
 from mx_kernels.spec.formats import FOLDED, MIXED
 from mx_kernels.spec.reference import act_mul
 from tests.moe.test_families import GATES, Family
+from tests.runtime import uneven_weights
 from tests.runtime.data import row_error
 
 RECIPES = {
@@ -52,8 +54,11 @@ def assert_matches(out, expected, recipe):
     assert errors.sum() <= mean * len(errors) and (errors < worst).all(), (len(errors), errors.mean(), errors.max())
 
 
-def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):
-    """Runs a layer's steps with each tile, and holds each GEMM to the float64 product of its own input."""
+def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of, inner_of=None, bound=GEMM_BOUND):
+    """Runs a layer's steps with each tile, and holds each GEMM to the float64 product of its own input.
+
+    ``inner_of`` the rows' experts is the second GEMM's input.
+    """
     shape, device, given = checkpoint.shape, x.device, experts.activation_scales
     layer, call = (
         ops.layer_of(x, experts, ids, weights),
@@ -83,16 +88,17 @@ def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of):
 
     first = product(x[order // shape.top_k], down=False)
     # silu(32) is exactly 32, so the second GEMM's input is known to the bit.
-    gate_up = torch.cat([torch.full_like(first[:, : shape.intermediate], 32), first[:, : shape.intermediate] / 32], -1)
+    inner = inner_of(owners) if inner_of else first[:, : shape.intermediate]
+    gate_up = torch.cat([torch.full_like(inner, 32), inner / 32], -1)
     second = product(act_mul(*gate_up.to(x.dtype).chunk(2, -1)), down=True) * weights.flatten()[order, None]
     gate_up = gate_up.to(x.dtype)
     for tile in tiles_of(gemm):
         memory, scratch = gemm.allocate(len(order), tile)
         gemm.steps.group(call, scratch, tile.tokens)
         assert torch.equal(held(scratch.pairs, len(order)), order.int()), tile
-        assert row_error(run(tile, False), first) < GEMM_BOUND, tile
+        assert row_error(run(tile, False), first) < bound, tile
         gemm.steps.activate(call, scratch._replace(results=gate_up.data_ptr()), done=False)
-        assert row_error(run(tile, True)[order], second) < GEMM_BOUND, tile
+        assert row_error(run(tile, True)[order], second) < bound, tile
 
 
 class TestKernels:
@@ -118,6 +124,15 @@ class TestKernels:
         x, ids, weights = random_tokens(token_counts[0], long_shape, device, torch.float16)
         x[:, 4096:] *= 4
         check_each_gemm(checkpoint, checkpoint.prepare(backend), backend, x, ids, weights, tiles_of)
+
+    @pytest.mark.parametrize(("format", "weak"), [("mxfp4", True), ("mxfp8", False)], ids=["in both", "in down"])
+    def test_small_gemms_with_dead_and_weak_columns(self, device, backend, token_counts, tiles_of, format, weak):
+        mixture = uneven_weights.Mixture(1, format, SMALL, device, uneven_weights.WEAK_COLUMNS, plain_gate_up=not weak)
+        for tokens in token_counts:
+            _, ids, weights = random_tokens(tokens, SMALL, device)
+            given = mixture.leaning(ids[:, -1], down=False), ids, weights, tiles_of
+            inner_of = functools.partial(mixture.leaning, down=True)
+            check_each_gemm(mixture, mixture.experts, backend, *given, inner_of, uneven_weights.BOUND)
 
     @pytest.mark.parametrize(("top_k", "weight_on_input"), [(1, False), (3, False), (3, True)])
     def test_a_small_expert_map_and_ids_out_of_range(self, device, backend, token_counts, top_k, weight_on_input):
@@ -180,12 +195,10 @@ class TestExactPath:
     def test_a_small_layer_with_one_exact_expert_among_folded_ones(self, device, token_counts, format):
         family = Family("oai", format, interleaved=True, device=device)
         x, ids, weights = family.tokens(token_counts[0])
-        family.spoil(int(ids[0, 0]), x)
-        experts, plain = family.prepare(), x.clone()
-        plain[:, :32] = 0
+        family.spoil(int(ids[0, 0]))
+        experts, x[:, :32] = family.prepare(), 0
         assert experts.layout == MIXED
-        assert_matches(family.run(experts, plain, ids, weights), family.formula(plain, ids, weights), RECIPES["w4a8"])
-        # Folded experts would lose the other columns beside these, so the map leaves them out.
+        assert_matches(family.run(experts, x, ids, weights), family.formula(x, ids, weights), RECIPES["w4a8"])
         expert_map = torch.where(torch.arange(4, device=device) == ids[0, 0], ids[0, 0], -1)
         expected = family.formula(x, expert_map[ids], weights)
         assert_matches(family.run(experts, x, ids, weights, expert_map=expert_map), expected, RECIPES["w4a8"])
@@ -193,9 +206,9 @@ class TestExactPath:
     @recipes("w8a8", "w4a4")
     def test_a_small_layer_that_cannot_be_folded(self, device, token_counts, recipe, caplog):
         checkpoint = Checkpoint.random(SMALL, recipe, device)
-        checkpoint.gate_up_scales[:, :, 0] -= 20
+        checkpoint.gate_up_scales[:, 0, 0] += 20
         x, ids, weights = random_tokens(token_counts[0], SMALL, device)
-        x[:, :32] *= 2.0**20
+        x[:, :32] = 0
         experts = checkpoint.prepare()
         assert experts.layout == MIXED and "folding gate_up of expert 0" in caplog.text
         check_each_gemm(checkpoint, experts.halves()[1], "triton", x, ids, weights, lambda gemm: gemm.candidates(1))

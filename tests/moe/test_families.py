@@ -80,11 +80,9 @@ class Family:
             total = total + result * (weights * (ids == expert)).sum(-1, keepdim=True)
         return total
 
-    def spoil(self, expert, x):
-        """Makes one expert fold badly, and has the tokens lean on the columns that folding would lose."""
-        self.matrices[0][:, :, :32] = 0
-        self.matrices[0][expert, :, :32] = torch.randn_like(self.matrices[0][0, :, :32]) * 2.0**-20
-        x[:, :32] *= 2.0**18
+    def spoil(self, expert):
+        """Gives one expert a row that cannot be folded. Its huge block meets zeros in the tokens."""
+        self.matrices[0][expert, 0, :32] *= 2.0**20
 
 
 @matrix(gate=list(GATES), format=["mxfp4", "mxfp8"], interleaved=[False, True], layout=["row_major", FOLDED, MIXED])
@@ -111,7 +109,8 @@ def test_an_expert_that_folds_badly_stays_exact_by_itself(simulate, caplog, form
     simulate("sm_90")
     family = Family("oai", format, interleaved=True)
     batch, usual = family.tokens(9), family.prepare(MIXED)
-    family.spoil(2, batch[0])
+    family.spoil(2)
+    batch[0][:, :32] = 0
     experts = family.prepare()
     assert experts.layout == MIXED and "folding gate_up of expert 2 would change" in caplog.text
     assert (experts.down_scales[:, 0] < 0).tolist() == [False, False, True, False]
@@ -124,13 +123,12 @@ def test_an_expert_that_folds_badly_stays_exact_by_itself(simulate, caplog, form
     assert torch.equal(moved, family.run(experts, *batch))
 
 
-def test_a_layer_that_must_stay_folded_says_what_that_costs(caplog):
+def test_a_layer_that_must_stay_folded_refuses_such_an_expert_unless_it_is_a_dummy():
     family = Family("plain")
-    family.spoil(1, torch.zeros(1, H))
-    assert family.prepare(FOLDED).layout == FOLDED
-    assert "folding gate_up of expert 1 changes a group of 32 input columns by up to 100.0%" in caplog.text
-    with pytest.raises(RuntimeError, match=r"strict mode: .* captured graphs"):
-        family.prepare(FOLDED, strict=True)
+    family.spoil(1)
+    with pytest.raises(RuntimeError, match=r"folding gate_up of expert 1 would change .* must stay folded"):
+        family.prepare(FOLDED)
+    assert family.prepare(FOLDED, dummy=True, strict=True).layout == FOLDED
 
 
 def test_the_operators_compile_and_the_released_schema_stands():

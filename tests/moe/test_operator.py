@@ -134,7 +134,7 @@ def test_a_forced_backend_that_cannot_run_is_an_error_at_load(simulate):
     checkpoint = checkpoint_of("w8a8")
     with pytest.raises(RuntimeError, match="gemm_backend='cutedsl' cannot run mxfp8-experts"):
         checkpoint.prepare(gemm_backend="cutedsl")
-    checkpoint.down_scales[2, :, 1] -= 20
+    checkpoint.down_scales[2, 0, 1] += 20
     with pytest.raises(RuntimeError, match="strict mode: folding down of expert 2"):
         checkpoint.prepare(strict=True)
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from mx_kernels.backends import Operands, cpu
-from mx_kernels.backends.hopper.layout import tiled_shape
+from mx_kernels.backends.hopper.layout import scales_size, tiled_shape
 from mx_kernels.spec import formats
 from mx_kernels.spec.formats import FOLDED
 
@@ -46,7 +46,11 @@ class Gemm:
             weight = _at(weight, format.dtype, *tiled_shape(format, n, k))
             bias = _at(bias, bias_dtype, n) if bias else None
             out = _at(out, problem.out_dtype, m, n // 2 if self.gating else n)
-            self.launch(Operands(x, x_scales, FOLDED, weight, _at(weight_scales, torch.float32, n), FOLDED, bias, out))
+            self.launch(
+                Operands(
+                    x, x_scales, FOLDED, weight, _at(weight_scales, torch.float32, scales_size(n, k)), FOLDED, bias, out
+                )
+            )
             self.seen.launched.append(self.label)
 
         return launch

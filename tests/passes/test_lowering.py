@@ -11,7 +11,9 @@ from mx_kernels import ops
 from mx_kernels.build import machine
 from mx_kernels.spec import reference
 from mx_kernels.spec.formats import FOLDED
-from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, error, linear, randn
+from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, error, linear, quantize, randn
+from tests.runtime.data import row_error
+from tests.runtime.uneven_weights import BOUND, WEAK_COLUMNS, drawn, layer_of, leaning, product
 
 
 def lowered(captured, argument="backend"):
@@ -122,13 +124,13 @@ def test_the_pass_beats_the_layer_which_beats_the_environment(own, ours, expecte
 
 
 @pytest.mark.parametrize("activations", ["mxfp8", "mxfp4"])
-@pytest.mark.parametrize(("backend", "layout"), [("cutedsl", FOLDED), ("cutlass", FOLDED), ("triton", "row_major")])
-def test_a_forced_backend_takes_every_call_in_its_own_layout(backend, layout, activations, simulate):
+@pytest.mark.parametrize("backend", ["cutedsl", "cutlass", "triton"])
+def test_a_forced_backend_takes_every_call_in_the_layout_of_its_weight(backend, activations, simulate):
     calls, model = simulate("sm_90"), MLP(weights="mxfp4", activations=activations)
     captured = Captured(model, dynamic=True, gemm_backend=backend)
     outputs = [(captured(x), x) for x in (randn(2, K), randn(100, K))]
     assert {name for name, _ in calls} == lowered(captured) == {backend}
-    assert lowered(captured, "layout") == {layout}
+    assert lowered(captured, "layout") == {FOLDED}
     assert all(error(y, model.oracle(x)) < 5e-3 for y, x in outputs)
 
 
@@ -203,3 +205,42 @@ def test_a_backend_that_is_missing(simulate, monkeypatch):
     for options in ({"strict": True}, {"gemm_backend": "cutlass"}):
         with pytest.raises(RuntimeError, match="nvcc was not found"):
             Captured(model, **options)(x)
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_projections_that_share_an_input_each_get_it_folded_for_their_own_weight(count, by_hand, simulate):
+    simulate("sm_90")
+    layers, values = zip(
+        *(layer_of(drawn(seed, 64, 736, *WEAK_COLUMNS), "mxfp8") for seed in range(count)), strict=True
+    )
+    weights = [mx.prepare_weight(*each.state_dict().values(), "mxfp8") for each in layers]
+
+    def model(x):
+        quantized = quantize(x)
+        return (
+            [mx.gemm(*quantized, each) for each in weights] if by_hand else [each(x) for each in (*layers, layers[0])]
+        )
+
+    captured = Captured(model, disable="epilogue")
+    x = torch.stack([leaning(0, 6, each) for each in values])
+    torch._dynamo.mark_dynamic(x, [0, 1])
+    for out, own in zip(captured(x), values, strict=False):
+        assert row_error(out, product(x, own)) < BOUND
+    folded_for = [len(call["targets"] or ()) for call in captured.calls(ops.quantize)]
+    assert folded_for == ([2] if count == 2 else [0] if by_hand else [4, 1])
+
+
+def test_a_norm_fuses_with_all_the_projections_that_it_folds_for(simulate):
+    simulate("sm_90")
+    layers, factor = [layer_of(drawn(seed, 64, 736, *WEAK_COLUMNS), "mxfp4")[0] for seed in range(3)], randn(736)
+
+    def model(x, residual):
+        normed = F.rms_norm(total := x + residual, (736,), factor, 0.5)
+        return *(layer(normed) for layer in layers), total
+
+    x, residual, captured = randn(2, 5, 736), randn(2, 5, 736), Captured(model)
+    normed, total = reference.rms_norm(x, factor, 0.5, residual)
+    assert_same_bytes(captured(x, residual), (*(layer(normed) for layer in layers), total))
+    assert captured.operators() == ["add_rms_norm_and_quant", "gemm", "gemm", "gemm"]
+    assert [len(site.gemms) for site in captured.report.fused] == [3]

@@ -57,11 +57,9 @@ def permute_bytes(low, high, selectors):
 PTX = {
     "prmt.b32": permute_bytes,
     "cvt.rn.satfinite.e4m3x2.f32": lambda a, b: saturate(pair(a, b)),
-    "cvt.rn.satfinite.e4m3x2.f16x2": lambda a: saturate(a.view(torch.float16)),
     "cvt.rn.f16x2.e4m3x2": lambda a: a.view(E4M3).half(),
-    "cvt.rn.f16x2.f32": lambda a, b: pair(a, b).half(),
+    "cvt.f32.f16": lambda a: a.view(torch.float16).float(),
     "cvt.rn.bf16x2.f32": lambda a, b: pair(a, b).bfloat16(),
-    "mul.rn.f16x2": lambda a, b: a.view(torch.float16) * b.view(torch.float16),
     "rcp.approx.ftz.f32": lambda a: a.view(torch.float32).reciprocal(),
     "mov.b32": lambda low, high: torch.cat([low, high], 1),
     "shl.b32": lambda a, bits: a.view(torch.int32) << bits,
@@ -73,8 +71,11 @@ def inline_asm(self, asm, constraints, values, types, pure, pack):
     """A register is a ``[threads, bytes]`` tensor."""
     inputs = [torch.from_numpy(each.data.copy()).view(torch.uint8).reshape(-1, pack, 4) for each in values]
     registers = {f"${pack + i}": each.contiguous() for i, each in enumerate(r for x in inputs for r in x.unbind(1))}
-    for line in re.sub(r"[{},]", " ", asm).split(";"):
-        if line.strip() and ".reg" not in line:
+    for line in re.sub(r"[{},]", " ", asm.replace("mov.b32 {", "split ")).split(";"):
+        if line.split()[:1] == ["split"]:
+            _, low, high, whole = line.split()
+            registers[low], registers[high] = (each.contiguous() for each in registers[whole].chunk(2, 1))
+        elif line.strip() and ".reg" not in line:
             name, target, *sources = line.split()
             result = PTX[name](*(registers[each] if each in registers else int(each, 0) for each in sources))
             registers[target] = result.view(torch.uint8)

@@ -8,7 +8,7 @@ import torch
 import mx_kernels as mx
 from benchmarks.moe_layers import Recipe, Shape, random_tokens
 from mx_kernels.backends import Operands, Problem
-from mx_kernels.backends.hopper import folding
+from mx_kernels.backends.hopper import folding, packing
 from mx_kernels.backends.triton import expand, gemm
 from mx_kernels.ops import experts as expert_ops
 from mx_kernels.ops.weights import prepare_in_layout
@@ -58,8 +58,8 @@ class Stack:
         return tuple(values_in(layout, *(each[expert] for each in matrix)) for matrix in self.matrices)
 
     def spoil(self, expert):
-        """Puts 32 of an expert's columns far under the window."""
-        self.matrices[0][1][expert, :, :2] = 2.0**-9
+        """Puts most of one of an expert's rows far under the window."""
+        self.matrices[0][1][expert, 0, 2:], self.matrices[0][1][expert, 0, :2] = 2.0**-9, 448
         self.exact = (expert,)
 
     def expected(self, x, ids, weights, **more):
@@ -70,8 +70,9 @@ class TestTriton:
     @pytest.mark.parametrize("layout", ["row_major", FOLDED])
     @pytest.mark.parametrize(("n", "k"), [(136, 416), (3, 2048 + 32)])
     def test_a_small_dense_gemm_is_exact(self, device, layout, n, k):
-        given, bias = random_weight(n, k, device=device, scales=(0, 127)), torch.randn(n, device=device)
-        weight = prepare_in_layout(layout, *given[:2], "nvfp4", global_scale=given[2])
+        scales = (40 if layout == FOLDED else 0, 127)
+        given, bias = random_weight(n, k, device=device, scales=scales), torch.randn(n, device=device)
+        weight = prepare_in_layout(layout, *given[:2], "nvfp4", global_scale=given[2], dummy=True)
         problem = Problem("sm_90", "nvfp4", "mxfp8", n, k, layout, torch.float32)
         launch = gemm.prepare(problem, Options(), device, "triton")
         for m in (1, 17, 257) if device.type == "cuda" else (2,):
@@ -83,7 +84,7 @@ class TestTriton:
     def test_small_tiles_expand_to_those_of_mxfp8(self, device, format):
         given = random_weight(70, 288, scales=(0, 127)) if format == "nvfp4" else mx.quantize(varied(70, 288), format)
         tiles = folding.fold(*given).tiles
-        expected = folding.tile_e4m3(folding.folded_elements(tiles, 128, 384).to(torch.float8_e4m3fn))
+        expected = packing.tile_e4m3(packing.folded_elements(tiles, 128, 384).to(torch.float8_e4m3fn))
         source, guarded = tiles.to(device), torch.full((8, 8192), 0x7F, dtype=torch.uint8, device=device)
         expand.expander(format, device)(source.data_ptr(), guarded[1:-1].data_ptr(), 6)
         assert_same_bytes([guarded[1:-1].view(expected.dtype)], [expected.flatten(0, 1)])

@@ -24,6 +24,7 @@ from mx_kernels.spec import nvfp4
 from mx_kernels.spec.experts import SILU
 from mx_kernels.spec.formats import FOLDED, WEIGHT_FORMATS
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
+from tests.runtime.uneven_weights import lopsided, operands, product
 
 
 @pytest.fixture(params=["cpu", "sm_90", "sm_100"])
@@ -248,29 +249,18 @@ def mx_state(weight):
 
 
 @pytest.mark.parametrize("starts_folded", [False, True])
-def test_a_captured_layer_reads_new_weights_that_would_take_another_layout(simulate, caplog, starts_folded):
+def test_a_captured_layer_reads_new_weights_that_need_shifts(simulate, starts_folded):
     simulate("sm_90")
-    x, foldable = torch.randn(4, 128).bfloat16(), torch.randn(64, 128)
-    unfoldable = foldable.flip(0) * torch.tensor([1e-7, 1, 1, 1]).repeat_interleave(32)
-    old, new = (foldable, unfoldable) if starts_folded else (unfoldable, foldable)
+    x, sizes = torch.randn(4, 128), torch.tensor([1e-7, 1, 1, 1]).repeat_interleave(32)
+    old, new, x = torch.randn(64, 128) if starts_folded else lopsided(64, 128), torch.randn(64, 128) * sizes, x / sizes
     layer = mx.MXLinear(**mx_state(old))
-    captured = make_fx(layer)(x)  # Like a CUDA graph, it holds on to the tensors that it saw.
-    caplog.clear()
+    captured = make_fx(layer)(x := x.bfloat16())  # Like a CUDA graph, it holds on to the tensors that it saw.
     layer.load_state_dict(mx_state(new))
-    assert ("captured graphs" in caplog.text) == starts_folded == (layer.layout == FOLDED)
-    assert row_error(captured(x), mx.MXLinear(**mx_state(new))(x)) < 5e-3
+    assert starts_folded == (layer.layout == FOLDED)
+    assert row_error(captured(x), product(x, operands(tuple(mx_state(new).values()), FOLDED))) < 5e-3
     assert_holds(layer, mx_state(new))
     layer.load_state_dict(mx_state(new), assign=True)
-    assert (layer.layout == FOLDED) != starts_folded
-
-
-def test_a_reload_that_strict_mode_refuses_changes_nothing(simulate):
-    simulate("sm_90")
-    old = mx_state(weight := torch.randn(64, 128))
-    layer = mx.MXLinear(**old, strict=True)
-    with pytest.raises(RuntimeError, match="strict mode: folding"):
-        layer.load_state_dict(mx_state(weight * torch.tensor([1e-7, 1, 1, 1]).repeat_interleave(32)))
-    assert_holds(layer, old)
+    assert layer.layout == FOLDED
 
 
 @pytest.mark.parametrize("weights", FORMATS)

@@ -194,14 +194,19 @@ def test_folded_experts_give_back_their_bytes_through_copies_and_casts(folded, s
     assert torch.equal(folded(*inputs), out)
 
 
-def test_a_reload_keeps_every_address_though_an_expert_folds_badly(folded, caplog):
+def test_a_reload_keeps_every_address_and_refuses_an_expert_that_cannot_be_folded(folded):
     state, inputs = {key: each.roll(1, 0) for key, each in folded.state_dict().items()}, routed()
     state["mx.down_proj_scale"][2, :, 0] -= 20
     addresses, fresh = [each.data_ptr() for each in folded.buffers()], copy.deepcopy(folded)
     fresh.load_state_dict(state, assign=True)
     folded.load_state_dict(state)
-    assert (folded.mx.layout, fresh.mx.layout) == (FOLDED, MIXED)
-    assert "captured graphs" in caplog.text
     assert [each.data_ptr() for each in folded.buffers()] == addresses
     assert_same_bytes(folded.state_dict().values(), state.values())
-    assert row_error(folded(*inputs), fresh(*inputs)) < 5e-3
+    assert torch.equal(out := folded(*inputs), fresh(*inputs))
+
+    state["mx.down_proj_scale"] = state["mx.down_proj_scale"].clone()
+    state["mx.down_proj_scale"][1, 0, 0] += 20
+    fresh.load_state_dict(state, assign=True)
+    with pytest.raises(RuntimeError, match=r"folding down of expert 1 .* must stay folded"):
+        folded.load_state_dict(state)
+    assert (folded.mx.layout, fresh.mx.layout) == (FOLDED, MIXED) and torch.equal(folded(*inputs), out)

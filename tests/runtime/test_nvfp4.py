@@ -8,7 +8,8 @@ import torch
 
 import mx_kernels as mx
 from benchmarks.moe_layers import random_tokens
-from mx_kernels.backends.hopper import folding
+from mx_kernels.backends.hopper import folding, packing
+from mx_kernels.backends.hopper.layout import scales_size
 from mx_kernels.ops.weights import prepare_in_layout
 from mx_kernels.spec import nvfp4
 from mx_kernels.spec.formats import FOLDED, MIXED
@@ -29,32 +30,30 @@ def tile_byte(tile, r, k):
 
 
 def test_tiles_follow_the_documented_formulas_and_hold_the_stated_rounding():
-    given = random_weight(70, 160, scales=(0, 127))
+    given = random_weight(70, 160)
     given[0][3], given[0][4, :8] = 0, 0
     folded, expected = folding.fold(*given), nvfp4.rounded(*given)
     cells = itertools.product(range(128), range(0, 256, 3))
     stored = [tile_byte(folded.tiles[n // 64, k // 128], n % 64, k % 128) for n, k in cells]
     stored = torch.tensor(stored, dtype=torch.uint8).view(E4M3).double().view(128, -1)
-    assert torch.equal(stored[:70, :54] * folded.row_scales[:, None], expected[:, ::3])
+    assert torch.equal(stored[:70, :54] * folded.scales[:70, None], expected[:, ::3])
     assert not stored[70:].any() and not stored[:, 54:].any()
-    assert torch.equal(folding.folded_elements(folded.tiles, 70, 160).double() * folded.row_scales[:, None], expected)
+    assert torch.equal(packing.folded_elements(folded.tiles, 70, 160).double() * folded.scales[:70, None], expected)
 
 
 @pytest.mark.parametrize("scales", [(1, 16), (40, 127)])
 def test_inside_the_window_a_value_is_rounded_to_four_significant_bits(scales):
     payload, scales, overall = random_weight(64, 256, scales=scales)
-    mantissa, exponent = nvfp4.scaled(payload, scales).double().frexp()
-    expected = torch.ldexp((mantissa * 16).round() / 16, exponent) * overall[:, None]
-    assert torch.equal(nvfp4.rounded(payload, scales, overall), expected)
-    folded = folding.fold(payload, scales, overall)
-    assert folded.column_change == 0 and len(folded.residue.positions) == 0
+    folded, expected = folding.fold(payload, scales, overall), nvfp4.rounded(payload, scales, overall)
+    assert torch.equal(folding.values(folded.tiles, folded.scales, 256, torch.float64), expected)
+    assert folded.objection is None and len(folded.residue.positions) == 0
 
 
 def test_the_scale_of_an_empty_block_does_not_move_the_window():
     """ModelOpt gives such blocks a scale of their own, which may be the row's largest."""
     payload, scales, overall = random_weight(8, 64, scales=(1, 16))
     payload[:, :8], scales[:, 0] = 0x88, 448
-    assert folding.fold(payload, scales, overall).column_change == 0
+    assert len(folding.fold(payload, scales, overall).residue.positions) == 0
 
 
 @pytest.mark.parametrize(("n", "k"), [(1, 32), (200, 96), (65, 288)])
@@ -63,8 +62,8 @@ def test_any_bytes_come_back_in_any_chunks(monkeypatch, n, k):
     whole = folding.fold(*given)
     monkeypatch.setattr(folding, "_CHUNK_ELEMENTS", 1)
     chunked = folding.fold(*given)
-    assert_same_bytes((chunked.tiles, chunked.row_scales), (whole.tiles, whole.row_scales))
-    assert_same_bytes(folding.unfold(chunked.tiles, chunked.row_scales, chunked.residue), given[:2])
+    assert_same_bytes((chunked.tiles, chunked.scales), (whole.tiles, whole.scales))
+    assert_same_bytes(folding.unfold(chunked.tiles, chunked.scales, chunked.residue), given[:2])
 
 
 @pytest.mark.parametrize(("arch", "backend"), [("cpu", "reference"), ("sm_90", "cutedsl"), ("sm_100", "triton")])
@@ -81,16 +80,16 @@ def test_fused_projections_keep_their_own_global_scales(simulate, arch, backend)
     assert calls == [(backend, 5)] and mx.select_backend(arch, "nvfp4", 5, 192, 1024) == backend
 
 
-def test_a_weight_that_the_window_would_harm_stays_exact_unless_its_layout_is_given(simulate, caplog):
+def test_a_weight_that_the_window_would_harm_stays_exact_or_is_refused(simulate, caplog):
     calls, (payload, scales, overall) = simulate("sm_90"), random_weight(8, 128)
-    scales[:, 2:4] = 2.0**-8
+    scales[0, 2:] = 2.0**-8
     weight = mx.prepare_weight(payload, scales, "nvfp4", global_scale=overall)
     x = torch.zeros(1, 128)
     x[0, 32:64] = 1
     assert row_error(mx.gemm(*mx.quantize(x, "mxfp8"), weight), x @ nvfp4.dequantize(payload, scales, overall).T) < 5e-3
     assert calls == [("triton", 1)] and "exact and slower Triton GEMM" in caplog.text
-    assert prepare_in_layout(FOLDED, payload, scales, "nvfp4", global_scale=overall).data.shape == (1, 1, 4608)
-    assert "captured" in caplog.text
+    with pytest.raises(RuntimeError, match="must stay folded"):
+        prepare_in_layout(FOLDED, payload, scales, "nvfp4", global_scale=overall)
 
 
 @pytest.mark.parametrize("arch", ["cpu", "sm_90"])
@@ -155,7 +154,7 @@ def test_experts_keep_the_gates_global_scale_and_ups(layout, interleaved):
         gate_up = [each.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) for each in gate_up]
     given = Stack(SMALL, [(*gate_up, first), (*down, second)])
     experts, batch = given.prepare(layout, interleaved=interleaved), random_tokens(20, SMALL, "cpu")
-    assert experts.gate_up_scales.shape == (SMALL.experts, 2 * SMALL.intermediate)
+    assert experts.gate_up_scales.shape[1] <= scales_size(2 * SMALL.intermediate, SMALL.hidden)
     assert torch.equal(mx.fused_experts(batch[0], experts, *batch[1:]), stack.expected(*batch))
 
 

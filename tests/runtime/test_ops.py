@@ -55,7 +55,9 @@ def test_no_rows(simulate, format, layout):
     assert payload.shape == (0, 32 if format == "mxfp4" and layout != FOLDED else 64)
     assert scales.numel() == 0
     assert mx.dequantize(payload, scales, format, layout).shape == (0, 64)
-    assert mx.gemm(payload, scales, mx.prepare_weight(PAYLOAD, SCALES, "mxfp8"), layout=layout).shape == (0, 3)
+    weight = mx.prepare_weight(PAYLOAD, SCALES, "mxfp8")
+    given = weight.data, weight.scales, None, layout, weight.layout, torch.bfloat16, "auto", "{}"
+    assert ops.gemm(payload, scales, *given).shape == (0, 3)
     assert calls == []
 
 

@@ -177,24 +177,6 @@ def test_folding_costs_little_and_keeps_segments_apart(format):
         assert row_error(values[:, :4096], exact[:, :4096]) <= (1e-4 if format == "mxfp8" else 0)
 
 
-@pytest.mark.parametrize(
-    ("format", "documented"), [("mxfp8", [3.4e-7, 1.4e-5, 6.4e-4, 1.4e-2, 0.18]), ("mxfp4", [0, 0, 0, 0, 0.38])]
-)
-def test_what_folding_costs_when_a_huge_channel_meets_zero_weights(format, documented):
-    weight, errors = torch.randn(256, 4096), []
-    weight[:, :32] = 0
-    weight = mx.dequantize(*mx.quantize(weight, format), format, dtype=torch.float64)
-    for size in (1, 1e2, 1e3, 1e4, 1e5):
-        x = torch.randn(64, 4096).index_fill(1, torch.tensor(0), size).bfloat16()
-        folded, exact = (
-            mx.dequantize(*mx.quantize(x, format, layout=each), format, each, torch.float64) @ weight.T
-            for each in (FOLDED, "row_major")
-        )
-        errors.append(row_error(folded, exact))
-    print(format, *(f"{each:.1e}" for each in errors))
-    assert errors == pytest.approx(documented, rel=0.2)
-
-
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(
     leading=st.lists(st.integers(0, 6), max_size=3),

@@ -38,7 +38,7 @@ def test_producers(arch, compiled):
     kernels.act_mul_and_quant(x[:, 0::2], x[:, 1::2], MXFP8, "even", FOLDED, "silu", 7.0, 1.702, 1.0)
     kernels.add_rms_norm_and_quant(x.half(), x.half(), x[0], 1e-6, MXFP4, "rceil", FOLDED)
     kernels.rms_norm_and_quant(x.repeat(1, 64), x[0].repeat(64), 1e-6, MXFP8, "rceil", "swizzle_8x4")
-    kernels.fold(x.to(MXFP8.dtype), torch.zeros(1, 10, dtype=torch.uint8), "row_major")
+    kernels.fold(x.to(MXFP8.dtype), torch.zeros(1, 10, dtype=torch.uint8), "row_major", x[0].to(torch.uint8))
     assert len({each.name for each in compiled}) == 4
     for each in compiled:
         assert ("griddepcontrol.wait" in each.asm.get("ptx", "")) == (launch.capability(arch) >= 90)
@@ -50,7 +50,9 @@ def test_the_hot_kernel_loads_16_bytes_and_keeps_its_values_in_registers(compile
     kernels.act_mul_and_quant(*torch.zeros(2, 1, 14336, dtype=torch.bfloat16), format, "rceil", layout)
     for each in compiled:
         loads = [line for line in each.asm["ptx"].splitlines() if "ld.global" in line]
-        assert loads and all(".v4.b32" in line for line in loads)
+        shifts = [line for line in loads if ".v4.b32" not in line]  # a byte for each column of gate and up
+        assert loads and len(shifts) == (len(loads) // 3 if layout == FOLDED else 0)
+        assert all(".v2.b32" in line for line in shifts)
         assert each.metadata.shared <= 4 * each.metadata.num_warps
 
 

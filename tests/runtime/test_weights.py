@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mx_kernels as mx
-from mx_kernels.backends.hopper import folding
+from mx_kernels.backends.hopper import folding, packing
 from mx_kernels.ops.weights import prepare_in_layout
 from mx_kernels.spec import formats, reference
 from mx_kernels.spec.formats import E2M1_VALUES, FOLDED
+from tests.runtime import uneven_weights
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
 
 
@@ -32,11 +33,11 @@ def mxfp4_element(tile, r, k):
 def test_tiles_follow_the_documented_formulas(format, element):
     quantized = mx.quantize(torch.randint(-6, 7, (70, 160)) * varied(70, 160).abs()[:, :1].log2().ceil().exp2(), format)
     quantized[1].add_(torch.randint(0, 4, (70, 5), dtype=torch.uint8))
-    folded, values = folding.fold(*quantized), mx.dequantize(*quantized, format)
+    folded, values = folding.fold(*quantized, dummy=True), mx.dequantize(*quantized, format)
     assert folded.tiles.shape[:2] == (2, 2)
     for n, k in itertools.product(range(128), range(0, 256, 3)):
         stored = element(folded.tiles[n // 64, k // 128], n % 64, k % 128)
-        assert stored == (values[n, k] / folded.row_scales[n] if n < 70 and k < 160 else 0)
+        assert stored == (values[n, k] / folded.scales[n] if n < 70 and k < 160 else 0)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -47,16 +48,16 @@ def test_any_bytes_come_back(format, n, blocks, lowest, span):
     payload = torch.randint(0, 256, (n, blocks * 32 // element.per_byte), dtype=torch.uint8).view(element.dtype)
     scales = torch.randint(lowest, lowest + span + 1, (n, blocks)).clamp(max=255).byte()
     folded = folding.fold(payload, scales)
-    assert_same_bytes(folding.unfold(folded.tiles, folded.row_scales, folded.residue), (payload, scales))
+    assert_same_bytes(folding.unfold(folded.tiles, folded.scales, folded.residue), (payload, scales))
 
 
 def test_an_mxfp4_row_gives_up_only_the_range_that_its_heaviest_run_needs():
     weight = torch.zeros(4, 800)
     weight[:, 0] = 6
     weight[1:, 512:768] = torch.tensor([[2], [-3], [6]])
-    folded = folding.fold(*mx.quantize(weight, "mxfp4"))
-    elements = folding.folded_elements(folded.tiles, *weight.shape)
-    assert torch.equal(elements * folded.row_scales[:, None], weight)
+    folded = folding.fold(*mx.quantize(weight, "mxfp4"), dummy=True)
+    elements = packing.folded_elements(folded.tiles, *weight.shape)
+    assert torch.equal(elements * folded.scales[:4, None], weight)
     assert elements[:, 0].tolist() == [384, 384, 192, 96]
     assert elements[:, 512:768].abs().sum(-1).max() == 2**15
 
@@ -67,8 +68,8 @@ def test_folding_in_chunks_changes_nothing(monkeypatch, format):
     whole = folding.fold(*quantized)
     monkeypatch.setattr(folding, "_CHUNK_ELEMENTS", 1)
     chunked = folding.fold(*quantized)
-    assert_same_bytes((chunked.tiles, chunked.row_scales), (whole.tiles, whole.row_scales))
-    assert_same_bytes(folding.unfold(chunked.tiles, chunked.row_scales, chunked.residue), quantized)
+    assert_same_bytes((chunked.tiles, chunked.scales), (whole.tiles, whole.scales))
+    assert_same_bytes(folding.unfold(chunked.tiles, chunked.scales, chunked.residue), quantized)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -85,9 +86,7 @@ def test_a_folded_weight_is_small_and_meets_the_bound(simulate, format):
 
 
 def lopsided(format):
-    weight = torch.randn(8, 128)
-    weight[:, 32:64] *= 2.0**-20
-    return mx.quantize(weight, format)
+    return mx.quantize(uneven_weights.lopsided(8, 128), format)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -120,18 +119,13 @@ def test_scales_may_come_in_any_layout_and_as_e8m0(simulate, arch, layout):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("layout", [FOLDED, *formats.LAYOUTS])
-def test_a_given_layout_has_the_same_shapes_for_any_values(caplog, format, layout):
+def test_a_given_layout_has_the_same_shapes_for_any_values_that_it_can_hold(format, layout):
     good, bad = mx.quantize(torch.randn(8, 128), format), lopsided(format)
-    first = prepare_in_layout(layout, *good, format)
-    assert not caplog.text
-    second = prepare_in_layout(layout, *bad, format)
+    first, second = prepare_in_layout(layout, *good, format), prepare_in_layout(layout, *bad, format, dummy=True)
     assert (second.layout, second.data.shape, second.scales.shape) == (layout, first.data.shape, first.scales.shape)
     assert_same_bytes(second.unpack(), bad)
-    assert (f"{folding.fold(*bad).column_change:.1%}" in caplog.text and "captured" in caplog.text) == (
-        layout == FOLDED
-    )
-
-
-def test_a_bad_fold_into_a_given_layout_is_an_error_in_strict_mode():
-    with pytest.raises(RuntimeError, match="strict mode: folding"):
-        prepare_in_layout(FOLDED, *lopsided("mxfp8"), "mxfp8", strict=True)
+    if layout == FOLDED:
+        with pytest.raises(RuntimeError, match=r"would change .*must stay folded"):
+            prepare_in_layout(layout, *bad, format)
+    else:
+        assert_same_bytes(prepare_in_layout(layout, *bad, format).unpack(), bad)

@@ -6,8 +6,10 @@ import random
 import pytest
 import torch
 
+from mx_kernels import ops
 from mx_kernels.backends import Operands, Problem
 from mx_kernels.backends.hopper import folding
+from mx_kernels.backends.hopper.layout import scales_size, shifts_of
 from mx_kernels.backends.triton import gemm, producers
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats, reference
@@ -32,6 +34,14 @@ def assert_nearly_same(actual, expected, layout):
     got, wanted = reference.blocks(got.nan_to_num(0)), reference.blocks(wanted.nan_to_num(0))
     assert (got != wanted).double().mean() <= 1e-3
     assert ((got - wanted).abs() <= wanted.abs().amax(-1, keepdim=True) / 2).all()
+
+
+def target(n, k):
+    """The scales of a weight, a third of whose columns have a shift or are dead."""
+    scales = torch.zeros(scales_size(n, k))
+    drawn = torch.randint(-40, 128, (k,)).clamp(min=0)
+    shifts_of(scales, k).copy_(torch.where(torch.rand(k) < 1 / 3, drawn, formats.NO_SHIFT))
+    return scales
 
 
 @pytest.fixture
@@ -160,8 +170,29 @@ class TestProducers:
     def test_fold(self, device, format, layout):
         payload, scales = reference.quantize(hostile(4256, torch.bfloat16), get_format(format), "floor", layout)
         payload.view(torch.uint8)[0] &= 0x99  # A producer that leaves most of the elements' range unused.
-        actual = kernels.fold(payload.to(device), scales.to(device), layout)
-        assert_same_bytes(actual, reference.fold(payload, scales, layout))
+        shifts = shifts_of(target(8, 4256), 4256)
+        actual = kernels.fold(payload.to(device), scales.to(device), layout, shifts.to(device))
+        assert_same_bytes(actual, reference.fold(payload, scales, layout, shifts))
+
+    @matrix(format=FORMATS, count=[1, 3, 4], dtype=FLOAT_DTYPES)
+    def test_a_small_input_is_folded_for_each_of_its_targets(self, device, poisoned, format, count, dtype):
+        x, targets = hostile(4256, dtype), [target(5 + each, 4256) for each in range(count)]
+        moved = [each.to(device) for each in targets]
+        moved[-1] = moved[-1].new_empty(len(moved[-1]) + count // 4)[count // 4 :].copy_(moved[-1])
+        actual = kernels.quantize(x.to(device), format, "even", FOLDED, moved)
+        assert_same_bytes(actual, ops.quantize(x, format, "even", FOLDED, targets))
+
+    @matrix(k=[576, 20512], count=[1, 2])
+    def test_small_fused_producers_fold_for_their_targets(self, device, k, count):
+        x, residual, targets = varied(3, k, spread=2), varied(3, k, spread=2), [target(64, k) for _ in range(count)]
+        on_device, written = [each.to(device) for each in (x, residual, *targets)], ("mxfp8", "rceil", FOLDED)
+        gating = "silu", None, 1.0, 0.0
+        actual = kernels.act_mul_and_quant(*on_device[:2], *written, *gating, on_device[2:])
+        assert_nearly_same(actual, ops.act_mul_and_quant(x, residual, *written, *gating, targets), FOLDED)
+        actual = kernels.add_rms_norm_and_quant(*on_device[:2], on_device[0][0], 1e-6, *written, on_device[2:])
+        expected = ops.add_rms_norm_and_quant(x, residual, x[0], 1e-6, *written, targets)
+        assert_nearly_same(actual[:2], expected[:2], FOLDED)
+        assert torch.equal(actual[2].cpu(), expected[2])
 
     def test_a_remembered_call_serves_only_inputs_that_lie_alike(self, device):
         """The views in each list have one shape, and differ in their strides, alignment or distance."""
@@ -190,8 +221,8 @@ def multiplier(device, weight, weights, activations, weight_layout, out_dtype=to
     n, k = weight.shape
     if weight_layout == FOLDED:
         folded = folding.fold(*reference.quantize(weight, get_format(weights), "rceil", "row_major"))
-        stored = folded.tiles, folded.row_scales
-        exact = folding.folded_elements(folded.tiles, n, k).double() * folded.row_scales[:, None]
+        stored = folded.tiles, folded.scales
+        exact = folding.shifted_values(*stored, k, torch.float64)
     else:
         stored = reference.quantize(weight, get_format(weights), "rceil", weight_layout)
         exact = reference.dequantize(*stored, weight_layout, torch.float64)

@@ -58,7 +58,8 @@ class Fused(Problem):
 class Operands:
     """One call on the current device, with M of 1 or more and the activation's leading axes merged.
 
-    All tensors are contiguous, and the payload and the weight's tensors are ``aligned``.
+    All tensors are contiguous, and the payload and the weight's tensors are ``aligned``. If the weight is folded, the
+    activation has been folded for it.
     """
 
     payload: torch.Tensor
@@ -81,6 +82,22 @@ class Operands:
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor that starts on a 16-byte boundary."""
     return tensor if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 else tensor.contiguous().clone()
+
+
+def settle(device: torch.device) -> None:
+    """Follows a kernel that has written weights, where one of ours may be next.
+
+    Our kernels start early, and read weights before they wait. That is safe from all that precedes the last ordinary
+    launch, so this makes one.
+    """
+    torch.ones(1, device=device)
+
+
+def aligned_weight(tensor: torch.Tensor) -> torch.Tensor:
+    """``aligned``, for a tensor that a kernel reads before it waits."""
+    if (usable := aligned(tensor)) is not tensor:
+        settle(tensor.device)
+    return usable
 
 
 def allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -6,7 +6,7 @@ import torch
 
 from mx_kernels.backends import Fused, Launcher, Operands, Problem, Settings
 from mx_kernels.backends.hopper import folding
-from mx_kernels.backends.hopper.layout import prepared_format
+from mx_kernels.backends.hopper.layout import prepared_format, shifts_of
 from mx_kernels.spec import nvfp4, reference
 from mx_kernels.spec.experts import Gating, activate
 from mx_kernels.spec.formats import FOLDED, MXFP8, NVFP4
@@ -15,10 +15,9 @@ from mx_kernels.spec.formats import FOLDED, MXFP8, NVFP4
 def dequantize_weight(
     data: torch.Tensor, scales: torch.Tensor, layout: str, k: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    """The ``[N, k]`` values that a GEMM multiplies, from a prepared weight."""
+    """The ``[N, k]`` values of a prepared weight."""
     if layout == FOLDED:
-        elements = folding.folded_elements(data, scales.shape[0], k).to(torch.promote_types(dtype, torch.float32))
-        return (elements * scales[:, None]).to(dtype)
+        return folding.values(data, scales, k, torch.promote_types(dtype, torch.float32)).to(dtype)
     if prepared_format(data) == NVFP4:
         # A mixed layer of experts marks its exact ones by the sign.
         return nvfp4.dequantize(*nvfp4.split(data, scales.shape[0], k), scales.abs(), dtype)
@@ -26,11 +25,15 @@ def dequantize_weight(
 
 
 def _launch(gating: Gating | None, rounding: str | None, call: Operands) -> None:
-    quantized = (
-        reference.quantize(call.payload, MXFP8, rounding, call.layout) if rounding else (call.payload, call.scales)
-    )
+    quantized = call.payload, call.scales
+    if rounding:
+        shifts = shifts_of(call.weight_scales, call.payload.shape[1])
+        quantized = reference.quantize(call.payload, MXFP8, rounding, FOLDED, shifts)
     x = reference.dequantize(*quantized, call.layout, torch.float64)
-    weight = dequantize_weight(call.weight, call.weight_scales, call.weight_layout, x.shape[1], torch.float64)
+    if call.weight_layout == FOLDED:
+        weight = folding.shifted_values(call.weight, call.weight_scales, x.shape[1], torch.float64)
+    else:
+        weight = dequantize_weight(call.weight, call.weight_scales, call.weight_layout, x.shape[1], torch.float64)
     result = reference.gemm(x, weight, call.bias, call.out.dtype)
     call.out.copy_(activate(result, gating) if gating else result)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mx_kernels.backends import Problem
 from mx_kernels.spec.experts import Gating
-from mx_kernels.spec.formats import MXFP8, WEIGHT_FORMATS, ceil_div
+from mx_kernels.spec.formats import FOLDED, MXFP8, WEIGHT_FORMATS, ceil_div
 
 ELEMENTS = {"fp8": MXFP8, **WEIGHT_FORMATS}
 
@@ -46,6 +46,10 @@ class Layer(Problem):
     @property
     def intermediate(self) -> int:
         return self.n // (1 + self.gating.gated)
+
+    @property
+    def has_shifts(self) -> bool:
+        return self.weight_layout == FOLDED and self.format != "fp8"
 
     def shape(self, down: bool) -> tuple[int, int]:
         """The N and K of one of the two GEMMs."""
@@ -82,6 +86,8 @@ class Scratch(NamedTuple):
     """Each row's pair."""
     factors: int
     """The float32 number by which each row's result is multiplied."""
+    shifted: int
+    """Each row's expert if its down has shifts, and otherwise -1."""
     rows: int
     """Each pair's row, from the sort."""
     counts: int

@@ -35,7 +35,7 @@ class Pipeline(abc.ABC):
         scales = formats.scale_shape(layout, [], k)[0] * formats.scale_dtype(layout).itemsize
         table, numbers = 16 * (1 + most_tiles(pairs, layer.experts, tile_tokens)), 4 * pairs
         results = max(layer.n, layer.hidden) * layer.out_dtype.itemsize
-        sizes = table, numbers, numbers, numbers, 4 * layer.experts, pairs * scales, pairs * k, pairs * results
+        sizes = table, *[numbers] * 4, 4 * layer.experts, pairs * scales, pairs * k, pairs * results
         return [0, *itertools.accumulate(formats.round_up(size, 512) for size in sizes)]
 
     def allocate(self, pairs: int, tile: Any) -> tuple[torch.Tensor, Scratch]:

@@ -43,13 +43,19 @@ def _linear(
 ) -> Callable[..., Tensor]:
     tensors = *dense._quantize_fake(x, format, rounding, layout), *weights
     given: Any = *tensors, layout, weight_layout, x.dtype, "auto", options
-    quantize, gemm = dense.quantize.bind(x, format, rounding, layout), dense.gemm.bind(*given)
+    quantize = dense.quantize.bind(x, format, rounding, layout, dense.targets_for(weights[1], layout))
+    gemm = dense.gemm.bind(*given)
     if may_round(format, layout):
         out = dense._gemm_fake(*given)
         problem = Fused(**vars(calls.problem(tensors, weight_layout, out)), rounding=rounding)
         if fused := calls.fused_gemm(problem, (x, x, *weights), layout, out, settings.from_json(options)):
             return lambda x, weight, weight_scales, bias, *settings: fused(x, x, weight, weight_scales, bias)
-    return lambda x, weight, weight_scales, bias, *settings: gemm(*quantize(x), weight, weight_scales, bias)
+
+    def unfused(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, *settings: str) -> Tensor:
+        quantized = quantize(x, format, rounding, layout, dense.targets_for(weight_scales, layout))
+        return gemm(*quantized, weight, weight_scales, bias)
+
+    return unfused
 
 
 def _bind_linear(
@@ -106,7 +112,8 @@ def _gated_mlp(
     given: Any = *first, layout, gate_up_layout, dtype, "auto", options
     gate_up, both = dense.gemm.bind(*given), dense._gemm_fake(*given)
     gate, up = both.tensor_split(2, -1)
-    activate = dense.act_mul_and_quant.bind(gate, up, *written, *gating[:4])
+    how = *written, *gating[:4]
+    activate = dense.act_mul_and_quant.bind(gate, up, *how, dense.targets_for(second[1], product_layout))
     product = both.view(-1)[: gate.numel()].view(gate.shape)
     linear = _bind_linear(product, *second, *written, down_layout, options)
     problem = Fused(**vars(calls.problem(first, gate_up_layout, both)), gating=gating)
@@ -119,8 +126,8 @@ def _gated_mlp(
     shape, strides = tuple(gate.shape), gate.stride()
 
     def unfused(*arguments: Any) -> Tensor:
-        both = gate_up(*arguments[:5])
-        quantized = activate(view(both, shape, strides, 0), view(both, shape, strides, shape[-1]))
+        both, targets = gate_up(*arguments[:5]), dense.targets_for(arguments[6], product_layout)
+        quantized = activate(view(both, shape, strides, 0), view(both, shape, strides, shape[-1]), *how, targets)
         del both
         return down(*quantized, *arguments[5:8])
 

@@ -2,17 +2,19 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mx_kernels.ops.weights import check_prepared
+from mx_kernels.backends.hopper.layout import shifts_of
+from mx_kernels.ops.weights import check_prepared, check_targets
 from mx_kernels.plan import calls
 from mx_kernels.plan import options as settings
 from mx_kernels.spec import checks, formats, reference
+from mx_kernels.spec.formats import Format
 
 _library = torch.library.Library("mx_kernels", "DEF")
 
@@ -44,9 +46,12 @@ def _inference_operator(body: Callable[..., Any], fake: Callable[..., Any], sche
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
 
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
         wanted = zip(ctx.inputs, ctx.needs_input_grad, strict=False)
-        return tuple(_refuse(grads[0], *like, name) if needed else None for like, needed in wanted)
+        return tuple(
+            [None] * len(needed) if isinstance(needed, list) else _refuse(grads[0], *like, name) if needed else None
+            for like, needed in wanted
+        )
 
     torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
     for backend in ("CPU", "CUDA"):
@@ -87,7 +92,7 @@ def _skip_idle_autograd(operator: Any, name: str, body: Callable[..., Any], back
     _library.impl(name, kernel, f"Autograd{backend}", with_keyset=True)
 
 
-def bound_operator(bind: Callable[..., Callable[..., Any]], fake: Callable[..., Any]) -> Any:
+def bound_operator(bind: Callable[..., Callable[..., Any]], fake: Callable[..., Any], schema: str = "") -> Any:
     """An inference operator that is ``bind(*arguments)(*arguments)``, with its first tensor's device current.
 
     ``bind`` checks and decides. What it returns serves every call of the same signature, and ``sites`` keeps that.
@@ -101,7 +106,7 @@ def bound_operator(bind: Callable[..., Callable[..., Any]], fake: Callable[..., 
         return bind(*arguments)(*arguments)
 
     body.__name__ = fake.__name__.removesuffix("_fake")
-    operator = _inference_operator(body, fake)
+    operator = _inference_operator(body, fake, schema)
     operator.bind, operator.sites = bind, calls.Sites(bind)
     return operator
 
@@ -115,17 +120,44 @@ def described(x: Tensor | None) -> tuple[object, ...] | None:
     return None if x is None else (x.shape, x.dtype, x.device, x.stride())
 
 
-def _quantize_fake(x: Tensor, format: str, rounding: str, layout: str) -> tuple[Tensor, Tensor]:
-    return formats.empty_quantized(x, checks.producer("x", x, format, rounding, layout), layout)
+def targets_for(weight_scales: Tensor, layout: str) -> list[Tensor]:
+    """A producer's last argument, for a weight that reads ``layout``.
+
+    A folded activation serves only the weight for which it was folded. For several, a producer stacks its results.
+    """
+    return [weight_scales] if layout == formats.FOLDED else []
 
 
-def _bind_quantize(x: Tensor, format: str, rounding: str, layout: str) -> Callable[..., reference.Quantized]:
-    signature = x.is_cuda and ("quantize", described(x), format, rounding, layout)
+def _checked(argument: str, x: Tensor, format: str, rounding: str, layout: str, targets: Sequence[Tensor]) -> Format:
+    element = checks.producer(argument, x, format, rounding, layout)
+    check_targets(targets, layout, argument, x)
+    return element
+
+
+def _reference_quantize(
+    x: Tensor, format: str, rounding: str, layout: str, targets: Sequence[Tensor] = ()
+) -> reference.Quantized:
+    shifts: list[Any] = [shifts_of(each.contiguous(), x.shape[-1]) for each in targets] or [None]
+    results = [reference.quantize(x, formats.get_format(format), rounding, layout, each) for each in shifts]
+    payload, scales = (torch.stack(each) if len(each) > 1 else each[0] for each in zip(*results, strict=True))
+    return payload, scales
+
+
+def _quantize_fake(
+    x: Tensor, format: str, rounding: str, layout: str, targets: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor]:
+    return formats.empty_quantized(x, _checked("x", x, format, rounding, layout, targets), layout, len(targets))
+
+
+def _bind_quantize(
+    x: Tensor, format: str, rounding: str, layout: str, targets: Sequence[Tensor] = ()
+) -> Callable[..., reference.Quantized]:
+    signature = x.is_cuda and ("quantize", described(x), format, rounding, layout, *map(described, targets))
     if (call := calls.find(signature)) is None:
-        element = checks.producer("x", x, format, rounding, layout)
+        element = _checked("x", x, format, rounding, layout, targets)
         if not x.is_cuda:
-            return lambda x, *settings: reference.quantize(x, element, rounding, layout)
-        call = calls.remember(signature, _kernels().quantizer(x, element, rounding, layout))
+            return _reference_quantize
+        call = calls.remember(signature, _kernels().quantizer(x, element, rounding, layout, targets))
     return call
 
 
@@ -148,10 +180,15 @@ def _act_mul_and_quant_fake(
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
+    targets: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
-    element = checks.producer("gate", gate, format, rounding, layout)
+    element = _checked("gate", gate, format, rounding, layout, targets)
     _check_act(gate, up, activation, limit, alpha)
-    return formats.empty_quantized(gate, element, layout)
+    return formats.empty_quantized(gate, element, layout, len(targets))
+
+
+def _reference_act(gate: Tensor, up: Tensor, *rest: Any) -> reference.Quantized:
+    return _reference_quantize(reference.act_mul(gate, up, *rest[3:7]), *rest[:3], *rest[7:])
 
 
 def _bind_act_mul_and_quant(
@@ -164,25 +201,25 @@ def _bind_act_mul_and_quant(
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
+    targets: Sequence[Tensor] = (),
 ) -> Callable[..., reference.Quantized]:
-    gating = activation, limit, alpha, beta
-    signature = gate.is_cuda and ("act", described(gate), described(up), format, rounding, layout, gating)
+    gating, written = (activation, limit, alpha, beta), (format, rounding, layout)
+    signature = gate.is_cuda and ("act", written, gating, *map(described, (gate, up, *targets)))
     if (call := calls.find(signature)) is None:
-        element = checks.producer("gate", gate, format, rounding, layout)
+        element = _checked("gate", gate, *written, targets)
         _check_act(gate, up, activation, limit, alpha)
         if not gate.is_cuda:
-            return lambda gate, up, *settings: reference.quantize(
-                reference.act_mul(gate, up, *gating), element, rounding, layout
-            )
-        call = calls.remember(signature, _kernels().act_mul_quantizer(gate, up, element, rounding, layout, gating))
+            return _reference_act
+        call = _kernels().act_mul_quantizer(gate, up, element, rounding, layout, gating, targets)
+        calls.remember(signature, call)
     return call
 
 
 def _reference_add_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, format: str, rounding: str, layout: str
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *rest: Any
 ) -> tuple[Tensor, ...]:
     normed, total = reference.rms_norm(x, weight, eps, residual)
-    return *reference.quantize(normed, formats.get_format(format), rounding, layout), total
+    return *_reference_quantize(normed, *rest), total
 
 
 def _reference_norm(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -190,17 +227,25 @@ def _reference_norm(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 
 def _bind_add_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, format: str, rounding: str, layout: str
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    format: str,
+    rounding: str,
+    layout: str,
+    targets: Sequence[Tensor] = (),
 ) -> Callable[..., tuple[Tensor, ...]]:
-    signature = x.is_cuda and ("norm", described(x), described(residual), described(weight), format, rounding, layout)
+    signature = x.is_cuda and ("norm", format, rounding, layout, *map(described, (x, residual, weight, *targets)))
     if (call := calls.find(signature)) is None:
-        element = checks.producer("x", x, format, rounding, layout)
+        element = _checked("x", x, format, rounding, layout, targets)
         if residual is not None:
             checks.alike("residual", residual, "x", x)
         checks.vector("weight", weight, x.shape[-1], "x", x)
         if not x.is_cuda:
             return _reference_norm if residual is None else _reference_add_norm
-        call = calls.remember(signature, _kernels().norm_quantizer(x, residual, weight, element, rounding, layout))
+        call = _kernels().norm_quantizer(x, residual, weight, element, rounding, layout, targets)
+        calls.remember(signature, call)
     return call
 
 
@@ -208,19 +253,15 @@ def _bind_norm(x: Tensor, *rest: Any) -> Callable[..., tuple[Tensor, ...]]:
     return _bind_add_norm(x, None, *rest)
 
 
-def _rms_norm_and_quant_fake(
-    x: Tensor, weight: Tensor, eps: float, format: str, rounding: str, layout: str
-) -> tuple[Tensor, Tensor]:
-    quantized = _quantize_fake(x, format, rounding, layout)
+def _rms_norm_and_quant_fake(x: Tensor, weight: Tensor, eps: float, *rest: Any) -> tuple[Tensor, Tensor]:
+    quantized = _quantize_fake(x, *rest)
     checks.vector("weight", weight, x.shape[-1], "x", x)
     return quantized
 
 
-def _add_rms_norm_and_quant_fake(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, format: str, rounding: str, layout: str
-) -> tuple[Tensor, Tensor, Tensor]:
+def _add_rms_norm_and_quant_fake(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     checks.alike("residual", residual, "x", x)
-    return *_rms_norm_and_quant_fake(x, weight, eps, format, rounding, layout), x.new_empty(x.shape)
+    return *_rms_norm_and_quant_fake(x, *rest), x.new_empty(x.shape)
 
 
 def _dequantize_fake(payload: Tensor, scales: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
@@ -266,9 +307,20 @@ def _bind_gemm(*arguments: Any) -> Callable[..., Tensor]:
     return call
 
 
-quantize = bound_operator(_bind_quantize, _quantize_fake)
-act_mul_and_quant = bound_operator(_bind_act_mul_and_quant, _act_mul_and_quant_fake)
-rms_norm_and_quant = bound_operator(_bind_norm, _rms_norm_and_quant_fake)
-add_rms_norm_and_quant = bound_operator(_bind_add_norm, _add_rms_norm_and_quant_fake)
+def _producer(
+    bind: Callable[..., Any], fake: Callable[..., Any], inputs: str, settings: str = "", more_results: str = ""
+) -> Any:
+    """PyTorch cannot infer a schema with an optional list of tensors."""
+    arguments = f"{inputs}, str format, str rounding, str layout{settings}, Tensor[]? targets=None"
+    return bound_operator(bind, fake, f"({arguments}) -> (Tensor, Tensor{more_results})")
+
+
+_GATING = ', str activation="silu", float? limit=None, float alpha=1.0, float beta=0.0'
+quantize = _producer(_bind_quantize, _quantize_fake, "Tensor x")
+act_mul_and_quant = _producer(_bind_act_mul_and_quant, _act_mul_and_quant_fake, "Tensor gate, Tensor up", _GATING)
+rms_norm_and_quant = _producer(_bind_norm, _rms_norm_and_quant_fake, "Tensor x, Tensor weight, float eps")
+add_rms_norm_and_quant = _producer(
+    _bind_add_norm, _add_rms_norm_and_quant_fake, "Tensor x, Tensor residual, Tensor weight, float eps", "", ", Tensor"
+)
 dequantize = _inference_operator(_dequantize, _dequantize_fake)
 gemm = bound_operator(_bind_gemm, _gemm_fake)

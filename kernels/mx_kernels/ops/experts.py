@@ -1,6 +1,5 @@
 """Prepares a layer's experts, once, in the form that its device's grouped GEMMs read."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,15 +10,14 @@ from mx_kernels.backends import Problem, aligned
 from mx_kernels.backends.cpu import dequantize_weight
 from mx_kernels.backends.experts import ELEMENTS
 from mx_kernels.backends.hopper import experts as storage
-from mx_kernels.backends.hopper.folding import MAX_COLUMN_CHANGE
+from mx_kernels.backends.hopper.layout import scales_size, shifts_of
 from mx_kernels.build import machine
+from mx_kernels.ops.weights import keep_exact, refuse_reload
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
 from mx_kernels.plan.options import Options
-from mx_kernels.spec import checks, formats, nvfp4
+from mx_kernels.spec import checks, formats, nvfp4, reference
 from mx_kernels.spec.formats import FOLDED, MIXED
-
-logger = logging.getLogger("mx_kernels")
 
 LAYOUTS = (FOLDED, MIXED, "row_major")
 MAX_EXPERTS, MAX_WIDTH = 4096, 1 << 16
@@ -52,26 +50,36 @@ class Experts:
         """Mixed experts as folded ones and as row-major ones. Each expert is right in one of the two."""
         first = storage.exact_views(self.gate_up, self.gate_up_scales, self.width, self.hidden)
         second = storage.exact_views(self.down, self.down_scales, self.hidden, self.intermediate)
-        row_scales = self.gate_up_scales[:, : self.width], self.down_scales[:, : self.hidden]
+        first_scales = self.gate_up_scales[:, : scales_size(self.width, self.hidden)]
+        second_scales = self.down_scales[:, : scales_size(self.hidden, self.intermediate)]
         exact = dict(zip(("gate_up", "gate_up_scales", "down", "down_scales"), (*first, *second), strict=True))
         return (
-            replace(self, gate_up_scales=row_scales[0], down_scales=row_scales[1], layout=FOLDED),
+            replace(self, gate_up_scales=first_scales, down_scales=second_scales, layout=FOLDED),
             replace(self, **exact, layout="row_major"),  # type: ignore[arg-type]
         )
 
-    def values(self, expert: int) -> tuple[Tensor, Tensor]:
-        """The gate_up and down values that the GEMMs multiply, in float64, with the gate's rows first."""
-        if self.layout == MIXED:
-            return self.halves()[int(storage.is_exact(self.down_scales)[expert])].values(expert)
+    def _half_with(self, expert: int) -> "Experts":
+        return self.halves()[int(storage.is_exact(self.down_scales)[expert])] if self.layout == MIXED else self
 
-        def dequantize(data: Tensor, scales: Tensor, n: int, k: int, paired: bool) -> Tensor:
-            if self.layout == FOLDED:
-                return storage.values(data[expert], scales[expert], n, k, paired)
-            return dequantize_weight(data[expert], scales[expert], self.layout, k, torch.float64)
+    def shifts(self, expert: int) -> tuple[Tensor | None, Tensor | None]:
+        """Those of an expert's gate_up and down, if they are folded MX weights."""
+        if (own := self._half_with(expert)).layout != FOLDED or self.format == "fp8":
+            return None, None
+        return shifts_of(own.gate_up_scales[expert], self.hidden), shifts_of(own.down_scales[expert], self.intermediate)
+
+    def values(self, expert: int) -> tuple[Tensor, Tensor]:
+        """The values of an expert's gate_up and down, in float64, with the gate's rows first."""
+        own, (first_shifts, second_shifts) = self._half_with(expert), self.shifts(expert)
+
+        def dequantize(data: Tensor, scales: Tensor, shifts: Tensor | None, n: int, k: int, paired: bool) -> Tensor:
+            if own.layout != FOLDED:
+                return dequantize_weight(data[expert], scales[expert], own.layout, k, torch.float64)
+            shifted = storage.values(data[expert], scales[expert, :n], n, k, paired)
+            return shifted if shifts is None else shifted * reference.shift_factors(shifts)
 
         return (
-            dequantize(self.gate_up, self.gate_up_scales, self.width, self.hidden, self.gated),
-            dequantize(self.down, self.down_scales, self.hidden, self.intermediate, False),
+            dequantize(own.gate_up, own.gate_up_scales, first_shifts, self.width, self.hidden, self.gated),
+            dequantize(own.down, own.down_scales, second_shifts, self.hidden, self.intermediate, False),
         )
 
 
@@ -178,37 +186,30 @@ def _per_tensor_scales(scales: Tensor, format: str, gate_up: Tensor) -> Tensor:
     return aligned(scales.detach().float())
 
 
-def _report(name: str, changes: Tensor, exact: bool, options: Options) -> list[int]:
-    """The experts that fold badly. That is logged, or is an error where no fallback is allowed."""
-    if not (bad := (changes > MAX_COLUMN_CHANGE).nonzero()[:, 0].tolist()):
-        return bad
-    others = f" (and of {len(bad) - 1} more)" if len(bad) > 1 else ""
-    reason = f"folding {name} of expert {bad[0]}{others} {'would change' if exact else 'changes'} a group of 32 input "
-    reason += f"columns by up to {changes.max().item():.1%}, "
-    if exact:
-        reason += "so it needs the exact and slower Triton GEMM"
-    else:
-        reason += "but the layer must stay folded for its captured graphs; load these weights at the start instead"
-    if options.strict or (exact and options.gemm_backend != "auto"):
-        setting = "strict mode" if options.strict else f"gemm_backend={options.gemm_backend!r}"
-        raise RuntimeError(f"{setting}: {reason}")
-    logger.warning(reason)
+def _report(name: str, objections: list[str | None], layout: str | None, options: Options) -> list[int]:
+    """The experts that may not be folded. That is logged, or is an error where they would have to be."""
+    if bad := [expert for expert, objection in enumerate(objections) if objection]:
+        others = f" (like {len(bad) - 1} more)" if len(bad) > 1 else ""
+        reason = f"folding {name} of expert {bad[0]}{others} {objections[bad[0]]}"
+        if layout == FOLDED:
+            refuse_reload(reason)
+        keep_exact(reason, options)
     return bad
 
 
-def _fold(sources: list[_Source], layout: str | None, options: Options) -> tuple[list[Tensor], str]:
+def _fold(sources: list[_Source], layout: str | None, options: Options, dummy: bool) -> tuple[list[Tensor], str]:
     """Both matrices' tiles and scales. With no ``layout`` given, they are mixed only if an expert needs that."""
     folded, bad = [], set()
     for source in sources:
-        tiles, row_scales, changes = storage.fold(*source[1:])
-        folded.append((tiles, row_scales))
-        bad.update(_report(source.name, changes, layout != FOLDED, options))
+        tiles, scales, objections = storage.fold(*source[1:], dummy)
+        folded.append((tiles, scales))
+        bad.update(_report(source.name, objections, layout, options))
     layout = layout or (MIXED if bad else FOLDED)
     tensors: list[Tensor] = []
     for (tiles, scales), source in zip(folded, sources, strict=True):
         if layout == MIXED:
             scales = storage.mix(tiles, scales, source.payload, source.scales, sorted(bad), *source[4:])
-        tensors += tiles, aligned(scales)
+        tensors += tiles, scales
     return tensors, layout
 
 
@@ -227,9 +228,13 @@ def prepare_in_layout(
     gated: bool = True,
     gate_up_global_scales: Tensor | None = None,
     down_global_scales: Tensor | None = None,
+    dummy: bool = False,
     **options: object,
 ) -> Experts:
-    """``prepare_experts`` with shapes that do not depend on the values, for reloads and for ranks that must agree."""
+    """``prepare_experts`` with shapes that do not depend on the values, for reloads and for ranks that must agree.
+
+    Values that the layout cannot hold are refused, unless they are a ``dummy`` for some that will come later.
+    """
     overrides = settings.encode(**options)
     resolved, (hidden, intermediate) = settings.from_json(overrides), _sizes(gate_up, down, format, gated)
     dispatch.follow_table(resolved)
@@ -259,7 +264,7 @@ def prepare_in_layout(
     if layout is None:
         problem = problem_of(arch, format, FOLDED, hidden, intermediate, torch.bfloat16, resolved, gated)
         dispatch.choose(problem, resolved)
-    return prepared(*_fold(sources, layout, resolved))
+    return prepared(*_fold(sources, layout, resolved, dummy))
 
 
 def prepare_experts(
@@ -301,5 +306,6 @@ def prepare_experts(
         gated=gated,
         gate_up_global_scales=gate_up_global_scales,
         down_global_scales=down_global_scales,
+        dummy=False,
         **options,
     )

@@ -13,7 +13,7 @@ Stored = tuple[Tensor, ...]
 
 def quantize(x: Tensor, format: str, rounding: str = "rceil", layout: str = "row_major") -> tuple[Tensor, Tensor]:
     """Quantizes ``[..., K]`` in blocks of 32 along K, and returns the payload and its E8M0 scales."""
-    return ops.quantize(x, format, rounding, layout)
+    return ops.quantize(x, format, rounding, layout, [])  # Compiled code would dispatch a call that left one out.
 
 
 def act_mul_and_quant(
@@ -40,7 +40,7 @@ def act_mul_and_quant(
     k = x.shape[-1] // 2
     gate, up = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :k], x[..., k:])
     checks.width("each half of x", gate)
-    return ops.act_mul_and_quant(gate, up, format, rounding, layout, activation, limit, alpha, beta)
+    return ops.act_mul_and_quant(gate, up, format, rounding, layout, activation, limit, alpha, beta, [])
 
 
 def dequantize(
@@ -80,6 +80,8 @@ def gemm(
         raise TypeError(f"weight is a {type(weight).__name__}; pass the result of mx_kernels.prepare_weight")
     if (k := checks.width("payload", payload, formats.format_of(payload).per_byte)) != weight.k:
         raise ValueError(f"payload has K={k}, but weight has K={weight.k}")
+    if weight.layout == formats.FOLDED:  # A folded activation from ``quantize`` lacks this weight's shifts.
+        formats.check_choice("layout", layout, formats.LAYOUTS)
     scales = formats.scale_bytes_of(scales)
     return ops.gemm(
         payload, scales, weight.data, weight.scales, bias, layout, weight.layout, out_dtype, "auto", weight.options

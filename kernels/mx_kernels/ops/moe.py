@@ -11,7 +11,7 @@ from torch import Tensor
 from mx_kernels.backends import aligned, on_device
 from mx_kernels.backends.experts import ELEMENTS, Call, Layer
 from mx_kernels.backends.hopper import experts as storage
-from mx_kernels.backends.hopper.layout import tiled_shape
+from mx_kernels.backends.hopper.layout import scales_size, tiled_shape
 from mx_kernels.build import machine
 from mx_kernels.ops import dense
 from mx_kernels.ops.experts import LAYOUTS, Experts, problem_of
@@ -64,8 +64,9 @@ def _check_experts(x: Tensor, experts: Experts) -> None:
             raise TypeError(f"{name}_scales has dtype {scales.dtype}; expected {dtype}")
         plain = (nvfp4.joined_size(n, k),) if element == NVFP4 else (n, k // element.per_byte)
         checks.shape(name, data, (count, *(tiled_shape(element, n, k) if tiled else plain)))
-        along_n = scales.shape[-1] if scales.shape[-1] in (1, 2) and element != NVFP4 else n
-        along_n = storage.mixed_width(n, k, element) if layout == MIXED else along_n
+        along_n = {FOLDED: scales_size(n, k), MIXED: storage.mixed_width(n, k, element)}.get(layout, n)
+        if experts.format == "fp8":
+            along_n = scales.shape[-1] if scales.shape[-1] in (1, 2) else n
         checks.shape(f"{name}_scales", scales, (count, along_n) if dtype == torch.float32 else (count, n, k // BLOCK))
         if bias is not None:
             checks.same_device(f"{name}_bias", bias, "x", x)
@@ -121,7 +122,10 @@ def layer_of(
         experts=len(experts.gate_up),
         mapped=0 if expert_map is None else len(expert_map),
         top_k=ids.shape[1],
-        scale_counts=(experts.gate_up_scales.shape[1], experts.down_scales.shape[1]),
+        scale_counts=(
+            min(experts.gate_up_scales.shape[1], experts.width),
+            min(experts.down_scales.shape[1], experts.hidden),
+        ),
         per_tensor_activations=experts.activation_scales is not None,
         weight_on_input=weight_on_input,
         gating=gating,
@@ -166,7 +170,7 @@ def _runner(
                 (experts.gate_up_bias, experts.down_bias),
             )
             given = x, ids, weights, experts.values, layer.experts, *quantization, expert_map, on_input, gating, biases
-            out.copy_(reference.fused_experts(*given))
+            out.copy_(reference.fused_experts(*given, experts.shifts))
 
         return specified
 

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from mx_kernels.backends.hopper import folding
-from mx_kernels.backends.hopper.layout import prepared_format, tiled_shape
+from mx_kernels.backends.hopper.layout import prepared_format, rows_of, scales_size, tiled_shape
 from mx_kernels.build import machine
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
@@ -62,39 +63,37 @@ def check_prepared(data: torch.Tensor, scales: torch.Tensor, layout: str, k: int
             raise ValueError(f"payload has K={k}, but weight has K={weight_k}")
         return data.shape[0]
     if scales.dtype != torch.float32 or scales.dim() != 1:
-        raise TypeError(f"weight_scales is {scales.dtype} {list(scales.shape)}; expected torch.float32 [N]")
+        raise TypeError(f"weight_scales is {scales.dtype} {list(scales.shape)}; expected a vector of torch.float32")
     checks.same_device("weight_scales", scales, "weight", data)
-    n = scales.shape[0]
+    n = scales.shape[0] if joined else rows_of(scales, k)
     checks.shape("weight", data, (nvfp4.joined_size(n, k),) if joined else tiled_shape(prepared_format(data), n, k))
     return n
 
 
-def is_faithful(folded: folding.Folded, name: str, options: settings.Options) -> bool:
-    """Whether a folded weight may be used. If not, that is logged, or is an error where no fallback is allowed."""
-    if folded.column_change <= folding.MAX_COLUMN_CHANGE:
-        return True
-    reason = (
-        f"folding {name} would change a group of 32 input columns by {folded.column_change:.1%}, so it needs the "
-        "exact and slower Triton GEMM"
-    )
+def check_targets(targets: Sequence[torch.Tensor], layout: str, argument: str, x: torch.Tensor) -> None:
+    """Checks the scales of the weights for which an activation is to be folded."""
+    if len(targets) > (most := formats.MOST_TARGETS if layout == FOLDED else 0):
+        raise ValueError(f"targets has {len(targets)} weights; layout={layout!r} takes {most}")
+    for each in targets:
+        checks.same_device("a target", each, argument, x)
+        if each.dtype != torch.float32 or each.dim() != 1 or guard_or_false(rows_of(each, x.shape[-1]) < 1):
+            raise ValueError(f"a target is {each.dtype} {list(each.shape)}; expected the scales of a folded weight")
+
+
+def keep_exact(reason: str, options: settings.Options) -> None:
+    """Logs that a weight is not folded, which is an error where no fallback is allowed."""
+    reason += ", so it needs the exact and slower Triton GEMM"
     if options.strict or options.gemm_backend != "auto":
         setting = "strict mode" if options.strict else f"gemm_backend={options.gemm_backend!r}"
         raise RuntimeError(f"{setting}: {reason}")
     logger.warning(reason)
-    return False
 
 
-def warn_if_unfaithful(column_change: float, name: str, options: settings.Options) -> None:
-    """For a weight that must stay folded: logs that it folds badly, which is an error in strict mode."""
-    if column_change <= folding.MAX_COLUMN_CHANGE:
-        return
-    reason = (
-        f"folding {name} changes a group of 32 input columns by {column_change:.1%}, but it must keep the folded "
-        "layout that compiled and captured graphs read; load it into a new layer, or restart, to keep it exact"
+def refuse_reload(reason: str) -> NoReturn:
+    raise RuntimeError(
+        f"{reason}, but the layer must stay folded for the graphs that may read it; load these weights into a new "
+        "layer, with assign=True or at the server's start, or set MX_FUSION_GEMM_BACKEND=triton before the first load"
     )
-    if options.strict:
-        raise RuntimeError(f"strict mode: {reason}")
-    logger.warning(reason)
 
 
 def _checked(
@@ -125,8 +124,8 @@ def _checked(
     return Weight(payload.detach().contiguous(), scales, format, "row_major", n, k, overrides)
 
 
-def _arranged(plain: Weight, layout: str, accepts: Callable[[folding.Folded, str], bool]) -> Weight:
-    """A row-major weight in ``layout``. It stays row-major if ``accepts`` turns down its folded form."""
+def _arranged(plain: Weight, layout: str, otherwise: Callable[[str], None], dummy: bool = False) -> Weight:
+    """A row-major weight in ``layout``. If it may not be folded it stays as it is, and ``otherwise`` is told why."""
     payload, n, k, is_nvfp4 = plain.data, plain.n, plain.k, plain.format == NVFP4.name
     if is_nvfp4:
         formats.check_choice("layout", layout, ("row_major", FOLDED))
@@ -134,11 +133,14 @@ def _arranged(plain: Weight, layout: str, accepts: Callable[[folding.Folded, str
         return replace(plain, scales=reference.arrange_scales(plain.scales, layout), layout=layout)
     if payload.is_meta or is_fake(payload):
         tiles = payload.new_empty(tiled_shape(formats.weight_format(plain.format), n, k))
-        return replace(plain, data=tiles, scales=payload.new_empty(n, dtype=torch.float32), layout=FOLDED)
-    folded = folding.fold(*plain.unpack(), plain.scales if is_nvfp4 else None)
-    if accepts(folded, f"the {plain.format} weight of N={n}, K={k}"):
-        return replace(plain, data=folded.tiles, scales=folded.row_scales, layout=FOLDED, residue=folded.residue)
-    return _arranged(plain, "row_major", accepts)
+        return replace(
+            plain, data=tiles, scales=payload.new_empty(scales_size(n, k), dtype=torch.float32), layout=FOLDED
+        )
+    folded = folding.fold(*plain.unpack(), plain.scales if is_nvfp4 else None, dummy)
+    if folded.objection:
+        otherwise(f"folding the {plain.format} weight of N={n}, K={k} {folded.objection}")
+        return plain
+    return replace(plain, data=folded.tiles, scales=folded.scales, layout=FOLDED, residue=folded.residue)
 
 
 def prepare_weight(
@@ -162,7 +164,7 @@ def prepare_weight(
     arch = machine.device_arch(payload.device)
     activations = dispatch.default_activations(arch, format, resolved)
     wanted = dispatch.weight_layout(arch, format, activations, plain.n, plain.k, resolved, machine.missing)
-    return _arranged(plain, wanted, lambda folded, name: is_faithful(folded, name, resolved))
+    return _arranged(plain, wanted, lambda reason: keep_exact(reason, resolved))
 
 
 def prepare_in_layout(
@@ -173,18 +175,14 @@ def prepare_in_layout(
     *,
     global_scale: torch.Tensor | float | None = None,
     widths: Sequence[int] | None = None,
+    dummy: bool = False,
     **options: object,
 ) -> Weight:
-    """``prepare_weight`` into a given layout whatever the values, from row-major scales.
+    """``prepare_weight`` into a given layout, from row-major scales. Values that it cannot hold are refused.
 
-    The result's shapes depend on the layout alone, so it can be copied over a weight that captured graphs read.
+    The result's shapes depend on the layout alone, so it can be copied over a weight that captured graphs read. A
+    ``dummy`` weight only stands in for one that will come later, and is folded whatever its values.
     """
     checks.layout_name(layout)
-    overrides = settings.encode(**options)
-    resolved = settings.from_json(overrides)
-
-    def accepts(folded: folding.Folded, name: str) -> bool:
-        warn_if_unfaithful(folded.column_change, name, resolved)
-        return True
-
-    return _arranged(_checked(payload, scales, format, "row_major", overrides, global_scale, widths), layout, accepts)
+    plain = _checked(payload, scales, format, "row_major", settings.encode(**options), global_scale, widths)
+    return _arranged(plain, layout, refuse_reload, dummy)

@@ -4,7 +4,6 @@ A signature holds all that the checks and the choice of kernels read: shapes, st
 never a tensor or an address. A call that fails its checks is not remembered.
 """
 
-import functools
 import importlib
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -12,12 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
-from mx_kernels.backends import Fused, Operands, Problem, aligned, allocator
+from mx_kernels.backends import Fused, Operands, Problem, aligned, aligned_weight, allocator
+from mx_kernels.backends.hopper.layout import shifts_of
 from mx_kernels.build import machine
 from mx_kernels.plan import dispatch, tuning
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import reference
-from mx_kernels.spec.formats import FOLDED
+from mx_kernels.spec.formats import FOLDED, format_of
 
 MAX_REMEMBERED = 1 << 14
 _calls: dict[Hashable, Callable[..., Any]] = {}
@@ -60,14 +60,18 @@ def forget() -> None:
 tuning.on_change.append(forget)
 
 
-def _converter(payload: Tensor, layout: str, wanted: str) -> Callable[[Tensor, Tensor], reference.Quantized]:
-    """Puts an activation in the layout that a backend reads. A compiled graph has its producer write that directly."""
+def _converter(payload: Tensor, layout: str, wanted: str) -> Callable[[Tensor, Tensor, Tensor], reference.Quantized]:
+    """Puts an activation in the layout that a backend reads, given the weight's scales.
+
+    A compiled graph has its producer write that directly.
+    """
     if wanted == FOLDED:
         kernels = importlib.import_module("mx_kernels.backends.triton") if payload.is_cuda else reference
-        return functools.partial(kernels.fold, layout=layout)
+        k = payload.shape[-1] * format_of(payload).per_byte
+        return lambda data, scales, weight_scales: kernels.fold(data, scales, layout, shifts_of(weight_scales, k))
     if layout == FOLDED:
         raise ValueError(f"layout={layout!r} cannot be converted to {wanted}")
-    return lambda data, scales: (
+    return lambda data, scales, weight_scales: (
         data,
         reference.arrange_scales(reference.row_major_scales(data, scales, layout), wanted),
     )
@@ -79,21 +83,22 @@ def _gemm(
     m, n, allocate = math.prod(out.shape[:-1]), out.shape[-1], allocator(out)
     if out.numel() == 0:
         return lambda *arguments: allocate()
-    launch, wanted = plan.at(m, backend), plan.buckets.high.layout or layout
+    launch, wanted = plan.at(m, backend), plan.buckets.wanted(weight_layout) or layout
     convert, merge = _converter(tensors[0], layout, wanted) if wanted != layout else None, out.dim() != 2
 
     def general(
         payload: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, *settings: object
     ) -> Tensor:
+        weight, weight_scales = aligned_weight(weight), aligned_weight(weight_scales)
         if convert:
-            payload, scales = convert(payload, scales)
+            payload, scales = convert(payload, scales, weight_scales)
         payload, scales = aligned(payload), scales.contiguous()
         out = rows = allocate()
         if merge:
             payload, rows = payload.view(m, -1), out.view(m, n)
             scales = scales.view(m, -1) if wanted in (FOLDED, "row_major") else scales
         bias = None if bias is None else bias.contiguous()
-        launch(Operands(payload, scales, wanted, aligned(weight), aligned(weight_scales), weight_layout, bias, rows))
+        launch(Operands(payload, scales, wanted, weight, weight_scales, weight_layout, bias, rows))
         return out
 
     ready = not convert and n % 8 == 0 and all(each is None or each.is_contiguous() for each in tensors)

@@ -50,10 +50,9 @@ class Buckets:
         """The backends that some M goes to."""
         return (*dict.fromkeys([self.at(1), self.high]), *[support.FEW_TOKENS] * bool(self.few_tokens))
 
-    @property
-    def layout(self) -> str:
-        """The layout in which a producer should write the activation."""
-        return self.high.layout or "row_major"
+    def wanted(self, weight_layout: str) -> str | None:
+        """The layout that an activation must have, or None if any will do. A folded weight needs one folded for it."""
+        return weight_layout if weight_layout == formats.FOLDED else self.high.layout
 
     @property
     def fell_back(self) -> bool:

@@ -50,13 +50,15 @@ def quantize_fp8(x: Tensor, scale: Tensor | None = None) -> reference.Quantized:
     return reference.encode(x.float() * scale.reciprocal(), MXFP8), scale
 
 
-def rounded(x: Tensor, activations: str, scale: Tensor | None = None) -> Tensor:
-    """The float64 values that a GEMM sees of ``x``."""
+def rounded(x: Tensor, activations: str, scale: Tensor | None = None, shifts: Tensor | None = None) -> Tensor:
+    """The float64 values that a GEMM sees of ``x``. With a folded weight's ``shifts``, those that folding leaves."""
     if activations == "fp8":
         payload, scale = quantize_fp8(x, scale)
         return payload.double() * scale
-    quantized = reference.quantize(x, formats.get_format(activations), "rceil", "row_major")
-    return reference.dequantize(*quantized, "row_major", torch.float64)
+    layout = "row_major" if shifts is None else formats.FOLDED
+    quantized = reference.quantize(x, formats.get_format(activations), "rceil", layout, shifts)
+    values = reference.dequantize(*quantized, layout, torch.float64)
+    return values if shifts is None else values / torch.where(shifts == 0, 1, reference.shift_factors(shifts))
 
 
 def local_experts(topk_ids: Tensor, expert_map: Tensor | None, experts: int) -> Tensor:
@@ -79,8 +81,10 @@ def fused_experts(
     weight_on_input: bool = False,
     gating: Gating = SILU,
     biases: tuple[Tensor | None, Tensor | None] = (None, None),
+    shifts_of: Callable[[int], tuple[Tensor | None, Tensor | None]] = lambda expert: (None, None),
 ) -> Tensor:
-    """``weights_of`` gives an expert's gate_up and down values in float64. Each step rounds once to x's dtype.
+    """``weights_of`` gives an expert's gate_up and down values in float64, and ``shifts_of`` their shifts if they are
+    folded. Each step rounds once to x's dtype.
 
     A pair's result is ``weight * (down(activate(gate_up(x) + biases[0])) + biases[1])``.
     """
@@ -93,8 +97,9 @@ def fused_experts(
         if weight_on_input:
             rows = (rows * routing[pairs]).to(x.dtype)
         first_bias, second_bias = (None if each is None else each[expert] for each in biases)
-        rows = reference.gemm(rounded(rows, activations, first_scale), gate_up, first_bias, x.dtype)
-        rows = rounded(activate(rows, gating), activations, second_scale)
+        first_shifts, second_shifts = shifts_of(expert)
+        rows = reference.gemm(rounded(rows, activations, first_scale, first_shifts), gate_up, first_bias, x.dtype)
+        rows = rounded(activate(rows, gating), activations, second_scale, second_shifts)
         result = reference.gemm(rows, down, second_bias, torch.float64)
         parts[pairs] = (result if weight_on_input else result * routing[pairs]).to(x.dtype)
     return parts.view(len(x), top_k, x.shape[1]).float().sum(1).to(x.dtype)

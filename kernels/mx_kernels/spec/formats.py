@@ -40,9 +40,13 @@ FOLDED = "sm90_folded"
 """Hopper's private layout, in which the block scales are multiplied into e4m3 elements.
 
 An activation is an e4m3 payload ``[..., K]`` in either format, with one float32 power of two for each ``SEGMENT``
-columns of a row. ``folding`` describes the weight's form.
+columns of a row. It is folded for one weight: each column is first multiplied by that weight's *shift* for it, a byte b
+that stands for ``2 ** (b - 127)``, or for zero if it is 0. ``hopper.folding`` describes the weight's form.
 """
 SEGMENT = 4096
+NO_SHIFT = 127
+MOST_TARGETS = 4
+"""The weights for which one call can fold an activation."""
 MIXED = "sm90_mixed"
 """Folded experts among which some are kept exact, since they fold badly. ``hopper.experts`` describes it."""
 
@@ -128,9 +132,11 @@ def payload_format(format: Format, layout: str) -> Format:
     return MXFP8 if layout == FOLDED else format
 
 
-def empty_quantized(x: torch.Tensor, format: Format, layout: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Uninitialised, contiguous payload and scales for the values ``x``."""
-    *leading, k = x.shape
+def empty_quantized(
+    x: torch.Tensor, format: Format, layout: str, targets: int = 1
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Uninitialised, contiguous payload and scales for the values ``x``. Those for several targets are stacked."""
+    *leading, k = (targets, *x.shape) if targets > 1 else x.shape
     stored = payload_format(format, layout)
     if format == NVFP4:
         return x.new_empty((*leading, k // 2), dtype=format.dtype), x.new_empty(

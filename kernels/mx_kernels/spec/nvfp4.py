@@ -15,8 +15,6 @@ from mx_kernels.spec.formats import MXFP8, NVFP4, empty_quantized
 
 SCALE_DTYPE = torch.float8_e4m3fn
 GLOBAL_RANGE = (2.0**-100, 2.0**100)
-WINDOW = (2.0**-5, 60.0)
-"""The block scales that Hopper's tiles hold. Every element times one of them rounds to a normal e4m3 number or zero."""
 _LEAST_SCALE = 2.0**-9
 
 
@@ -118,24 +116,10 @@ def dequantize(payload: Tensor, scales: Tensor, global_scales: Tensor, dtype: to
     return reference.by_rows(rows, payload, scales, global_scales.expand(payload.shape[:-1])[..., None])[0]
 
 
-def windowed(payload: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A payload, block scales inside ``WINDOW``, and each row's unit: the power of two that they are counted in.
-
-    The largest scale of a block that is not all zeros lands in the window's top binade. A block that then lies under
-    the window takes its least scale, and its elements are rounded again. All others keep their bytes.
-    """
-    elements, exact = _blocks(reference.decode(payload)), scales.float().abs()
-    top = (exact * (elements != 0).any(-1)).amax(-1, keepdim=True).clamp(min=_LEAST_SCALE)
-    units = reference.power_of_two((top.view(torch.int32) >> 23) - 127 - 5)
-    held = (exact / units).clamp(*WINDOW)
-    elements = elements * (exact / units / held)[..., None]
-    return reference.encode(elements.flatten(-2), NVFP4), held.to(SCALE_DTYPE), units[..., 0]
-
-
 def rounded(payload: Tensor, scales: Tensor, global_scales: Tensor) -> Tensor:
-    """The float64 values that Hopper's FP8 GEMMs multiply: in the window, element times scale is rounded to e4m3."""
-    payload, scales, units = windowed(payload, scales)
-    return reference.encode(scaled(payload, scales), MXFP8).double() * (units * global_scales)[..., None]
+    """The float64 operands of Hopper's FP8 GEMMs: each element times its block scale, rounded to e4m3's four bits."""
+    mantissas, exponents = scaled(payload, scales).double().frexp()
+    return torch.ldexp((mantissas * 16).round() / 16, exponents) * global_scales[..., None]
 
 
 def joined_size(n: int, k: int) -> int:

@@ -11,7 +11,6 @@ from mx_kernels.spec.formats import (
     BLOCK,
     E2M1_VALUES,
     FOLDED,
-    MXFP4,
     MXFP8,
     NAN_SCALE,
     SEGMENT,
@@ -93,18 +92,25 @@ def row_major_scales(payload: torch.Tensor, scales: torch.Tensor, layout: str) -
     return scales.reshape(-1)[offsets].view(*leading, columns)
 
 
-def _segment_maxima(per_block: torch.Tensor) -> torch.Tensor:
-    size, columns = SEGMENT // BLOCK, per_block.shape[-1]
-    return blocks(F.pad(per_block, (0, round_up(columns, size) - columns)), size).amax(-1)
+def shift_factors(shifts: torch.Tensor) -> torch.Tensor:
+    """What an activation's columns are multiplied by before they are folded, in float32."""
+    return (shifts.int() << 23).view(torch.float32)
 
 
-def _fold(payload: torch.Tensor, scales: torch.Tensor, units: torch.Tensor) -> Quantized:
-    """Expresses row-major MX values in ``units``, one scale byte for each segment."""
-    units = torch.where(_segment_maxima(scales) == NAN_SCALE, NAN_SCALE, units.clamp(1, 254))
-    block_units = units.repeat_interleave(SEGMENT // BLOCK, -1)[..., : scales.shape[-1]]
-    values = blocks(decode(payload)) * power_of_two((scales - block_units).clamp(-64, 64))[..., None]
-    values = torch.where((block_units == NAN_SCALE)[..., None], 0, values)
-    return encode(values.flatten(-2), MXFP8), decode_scales(units)
+def fold(payload: torch.Tensor, scales: torch.Tensor, layout: str, shifts: torch.Tensor | None = None) -> Quantized:
+    """Folds an MX activation for a weight with these ``shifts``. A segment's unit is the least that holds its values.
+
+    The values are halved on the way, since MX can round one up to 2^128.
+    """
+    k = payload.shape[-1] * format_of(payload).per_byte
+    sizes = decode_scales(row_major_scales(payload, scales, layout))
+    halves = (blocks(decode(payload)) * (sizes / 2)[..., None]).flatten(-2)
+    halves = halves if shifts is None else halves * shift_factors(shifts)
+    largest = blocks(F.pad(halves.abs(), (0, round_up(k, SEGMENT) - k)), SEGMENT).amax(-1)
+    units = (scale_bytes(largest, MXFP8, "rceil") + 1).clamp(max=NAN_SCALE)
+    per_column = units.repeat_interleave(SEGMENT, -1)[..., :k]
+    elements = torch.where(per_column == NAN_SCALE, 0, halves * power_of_two(128 - per_column))
+    return encode(elements, MXFP8), decode_scales(units)
 
 
 def by_rows(function: Callable[..., tuple[torch.Tensor, ...]], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -125,33 +131,23 @@ def by_rows(function: Callable[..., tuple[torch.Tensor, ...]], *inputs: torch.Te
     return tuple(outputs)
 
 
-def quantize(x: torch.Tensor, format: Format, rounding: str, layout: str) -> Quantized:
+def quantize(
+    x: torch.Tensor, format: Format, rounding: str, layout: str, shifts: torch.Tensor | None = None
+) -> Quantized:
     """A block that holds NaN or Inf gets scale byte 255 and a payload of zeros; folded, its segment does."""
-    payload, scales = by_rows(lambda rows: _quantize(rows, format, rounding, layout == FOLDED), x)
-    return payload, scales if layout == FOLDED else arrange_scales(scales, layout)
+    if layout == FOLDED:
+        payload, scales = by_rows(lambda rows: fold(*_quantize(rows, format, rounding), "row_major", shifts), x)
+        return payload, scales
+    payload, scales = by_rows(lambda rows: _quantize(rows, format, rounding), x)
+    return payload, arrange_scales(scales, layout)
 
 
-def _quantize(x: torch.Tensor, format: Format, rounding: str, folded: bool) -> Quantized:
+def _quantize(x: torch.Tensor, format: Format, rounding: str) -> Quantized:
     values = blocks(x.float().contiguous())
     scales = scale_bytes(values.abs().amax(-1), format, rounding)
     scaled = values * power_of_two(127 - scales.clamp(max=254))[..., None]
     payload = encode(torch.where((scales == NAN_SCALE)[..., None], 0, scaled).flatten(-2), format)
-    if folded:
-        headroom = MXFP8.max_exponent - MXFP4.max_exponent if format == MXFP4 else 0
-        return _fold(payload, scales, _segment_maxima(scales) - headroom)
     return payload, scales.to(torch.uint8)
-
-
-def tight_scales(elements: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """For each block of float32 ``elements``, the least scale byte at which its values fit e4m3; 0 if all are zero."""
-    amax = blocks(elements).abs().nan_to_num(0).amax(-1)
-    return torch.where(amax == 0, 0, scales.int() + scale_bytes(amax, MXFP8, "rceil") - 127)
-
-
-def fold(payload: torch.Tensor, scales: torch.Tensor, layout: str) -> Quantized:
-    """Folds an MX activation. Its values set the units, since its producer may not have used the elements' range."""
-    scales = row_major_scales(payload, scales, layout).int()
-    return _fold(payload, scales, _segment_maxima(tight_scales(decode(payload), scales)))
 
 
 def dequantize(payload: torch.Tensor, scales: torch.Tensor, layout: str, dtype: torch.dtype) -> torch.Tensor:

@@ -42,8 +42,8 @@ class Tuner:
             "cutlass": cutlass_sm90.Gemm(problem, options, device),
         }
         payload, scales, *overall = quantize_weight(self._random(self.n), weights)
-        self.weight = folding.fold(payload, scales, *(each.expand(self.n) for each in overall))
-        self.values = dequantize_weight(self.weight.tiles, self.weight.row_scales, FOLDED, self.k, torch.float32)
+        self.weight = folding.fold(payload, scales, overall[0].expand(self.n) if overall else None)
+        self.values = dequantize_weight(self.weight.tiles, self.weight.scales, FOLDED, self.k, torch.float32)
         count = timing.cold_copies(self.weight.tiles.numel())
         self.copies = [self.weight.tiles.clone() for _ in range(count)]
 
@@ -52,15 +52,15 @@ class Tuner:
 
     def _call(self, gemm: Tunable, tile: Any, x: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
         out = x.new_empty(len(x), self.n)
-        payload, scales = ops.quantize(x, "mxfp8", "rceil", FOLDED)
-        gemm.run(tile, Operands(payload, scales, FOLDED, tiles, self.weight.row_scales, FOLDED, None, out))
+        payload, scales = ops.quantize(x, "mxfp8", "rceil", FOLDED, [self.weight.scales])
+        gemm.run(tile, Operands(payload, scales, FOLDED, tiles, self.weight.scales, FOLDED, None, out))
         return out
 
     def _time(self, gemm: Tunable, tiles: Sequence[Any], x: torch.Tensor) -> list[float]:
         """``tiles`` begins with the rule's. At low M neighbouring kernels overlap, so each alternates with that one."""
         rows = slice(None, None, ceil_div(len(x), 16))
-        payload, scales = ops.quantize(x[rows], "mxfp8", "rceil", FOLDED)
-        exact = reference.dequantize(payload, scales, FOLDED, torch.float32) @ self.values.T
+        payload, scales = ops.quantize(x[rows], "mxfp8", "rceil", "row_major")
+        exact = reference.dequantize(payload, scales, "row_major", torch.float32) @ self.values.T
         count, alternate = round_up(max(len(self.copies), 12), 2) if len(x) <= 256 else 4, len(x) <= _OVERLAP_M_MAX
         graphs = []
         for tile in tiles:

@@ -3,19 +3,21 @@
 In the tiles of gate_up, gate and up rows are paired: row ``16 j + i`` is gate row ``8 j + i``, and the eight after
 those are the same rows of up. Scales and biases always have the gate's rows first.
 
-Folded scales are float32 ``[E, S]``, where each covers N / S rows. S is N, or for FP8 as many as were given.
+Each expert has the scales of a folded weight, shifts included. FP8 has only as many as were given, ``[E, S]``, and each
+covers N / S rows.
 
-In the mixed layout an expert's N row scales are followed by room for its block scales. An exact expert has negative row
+In the mixed layout an expert's scales are followed by room for its block scales. An exact expert has negative row
 scales, its block scales there, and its row-major payload at the start of its tiles. So everything about an expert lies
 in its own row of each tensor, and moves with it. NVFP4 needs no room: an exact expert's block scales follow its
 payload, and its row scales are its global scales, negated.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from mx_kernels.backends.hopper import folding
-from mx_kernels.backends.hopper.layout import PAIRED_ROWS, prepared_format, tiled_shape
+from mx_kernels.backends.hopper import folding, packing
+from mx_kernels.backends.hopper.layout import PAIRED_ROWS, prepared_format, scales_size, tiled_shape
 from mx_kernels.spec import nvfp4
 from mx_kernels.spec.formats import BLOCK, MXFP8, NVFP4, Format, format_of
 
@@ -41,37 +43,38 @@ def tile_fp8(payload: Tensor, paired: bool, interleaved: bool) -> Tensor:
     tiles = payload.new_empty(count, *tiled_shape(MXFP8, n, k))
     order = _source_order(n, paired, interleaved, payload.device)
     for expert, rows in enumerate(payload):
-        tiles[expert] = folding.tile_e4m3(rows.view(torch.uint8)[order])
+        tiles[expert] = packing.tile_e4m3(rows.view(torch.uint8)[order])
     return tiles
 
 
 def fold(
-    payload: Tensor, scales: Tensor, paired: bool, interleaved: bool, global_scales: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The tiles, the row scales, and each expert's column change. NVFP4's ``global_scales`` have the gate's first."""
+    payload: Tensor, scales: Tensor, paired: bool, interleaved: bool, global_scales: Tensor | None, dummy: bool
+) -> tuple[Tensor, Tensor, list[str | None]]:
+    """The tiles, the scales, and any objection to each expert. NVFP4's ``global_scales`` have the gate's first."""
     n, device = payload.shape[1], payload.device
     order, source_order = row_order(n, paired, device), _source_order(n, paired, interleaved, device)
     overall = None if global_scales is None else global_scales[:, order]
-    tiles, row_scales, changes = folding.fold_stack(payload, scales, source_order, overall)
-    return tiles, row_scales[:, order.argsort()], changes
+    tiles, folded_scales, objections = folding.fold_stack(payload, scales, source_order, overall, dummy)
+    folded_scales[:, :n] = folded_scales[:, order.argsort()]
+    return tiles, folded_scales, objections
 
 
-def values(tiles: Tensor, scales: Tensor, n: int, k: int, paired: bool) -> Tensor:
-    """One folded expert in float64, with the gate's rows first."""
-    elements = folding.folded_elements(tiles, n, k)[row_order(n, paired, tiles.device).argsort()]
-    return elements * scales.double().repeat_interleave(n // len(scales))[:, None]
+def values(tiles: Tensor, row_scales: Tensor, n: int, k: int, paired: bool) -> Tensor:
+    """One folded expert in float64, with the gate's rows first and its columns still shifted."""
+    elements = packing.folded_elements(tiles, n, k)[row_order(n, paired, tiles.device).argsort()]
+    return elements * row_scales.double().repeat_interleave(n // len(row_scales))[:, None]
 
 
-def mixed_width(n: int, k: int, format: Format = MXFP8) -> int:
-    return n if format == NVFP4 else n + n * k // BLOCK // 4
+def mixed_width(n: int, k: int, format: Format) -> int:
+    return scales_size(n, k) + (0 if format == NVFP4 else n * k // BLOCK // 4)
 
 
 def exact_views(tiles: Tensor, scales: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
     """Mixed experts as row-major ones. Only the exact ones make sense there."""
     if prepared_format(tiles[0]) == NVFP4:
-        return tiles.flatten(1)[:, : nvfp4.joined_size(n, k)], scales
+        return tiles.flatten(1)[:, : nvfp4.joined_size(n, k)], scales[:, :n]
     payload = tiles.flatten(1)[:, : n * k // format_of(tiles).per_byte]
-    return payload.unflatten(1, (n, -1)), scales[:, n:].view(torch.uint8).unflatten(1, (n, -1))
+    return payload.unflatten(1, (n, -1)), scales[:, scales_size(n, k) :].view(torch.uint8).unflatten(1, (n, -1))
 
 
 def is_exact(scales: Tensor) -> Tensor:
@@ -80,7 +83,7 @@ def is_exact(scales: Tensor) -> Tensor:
 
 def mix(
     tiles: Tensor,
-    row_scales: Tensor,
+    folded_scales: Tensor,
     payload: Tensor,
     scales: Tensor,
     exact: list[int],
@@ -89,9 +92,8 @@ def mix(
 ) -> Tensor:
     """Puts the ``exact`` experts' own bytes in their tiles, and returns the mixed scales."""
     format = prepared_format(tiles[0])
-    (count, n), k = row_scales.shape, scales.shape[2] * format.block
-    mixed = row_scales.new_zeros(count, mixed_width(n, k, format))
-    mixed[:, :n] = row_scales
+    n, k = scales.shape[1], scales.shape[2] * format.block
+    mixed = F.pad(folded_scales, (0, mixed_width(n, k, format) - scales_size(n, k)))
     mixed[exact, :n] = -1 if global_scales is None else -global_scales[exact]
     views = exact_views(tiles, mixed, n, k)
     for target, source in zip(

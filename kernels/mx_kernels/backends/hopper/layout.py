@@ -2,10 +2,11 @@
 
 import struct
 
+import torch
 from torch import Tensor
 
 from mx_kernels.backends import DTYPE_CODES
-from mx_kernels.spec.formats import MXFP4, MXFP8, NVFP4, SEGMENT, Format, ceil_div, format_of
+from mx_kernels.spec.formats import MXFP4, MXFP8, NVFP4, SEGMENT, Format, ceil_div, format_of, round_up
 
 TILE_N, TILE_K = 64, 128
 TILE_BYTES = {MXFP8: TILE_N * TILE_K, MXFP4: TILE_N * TILE_K // 2 + TILE_N * TILE_K // 64}
@@ -52,6 +53,31 @@ ARGUMENTS = struct.Struct("".join({"int": "i", "float": "f"}.get(kind, "P") for 
 
 def tiled_shape(format: Format, n: int, k: int) -> tuple[int, int, int]:
     return ceil_div(n, TILE_N), ceil_div(k, TILE_K), TILE_BYTES[format]
+
+
+def scales_size(n: int, k: int) -> int:
+    """The float32 numbers in a folded weight's ``scales``, which hold all that it has beside its tiles.
+
+    First come the N row scales. At ``shifts_offset`` follow the K shifts of its columns, and then a 32-bit word that is
+    zero if none of them does anything. The rest is padding, from whose size N would not follow if it varied.
+    """
+    return n + k // 4 + 4
+
+
+def shifts_offset(n: int) -> int:
+    """In bytes, and a multiple of 16."""
+    return 4 * round_up(n, 4)
+
+
+def rows_of(scales: Tensor, k: int) -> int:
+    """The N of a folded weight."""
+    return scales.shape[-1] - scales_size(0, k)
+
+
+def shifts_of(scales: Tensor, k: int) -> Tensor:
+    """A view of the shifts in a folded weight's ``scales``, or in those of a stack."""
+    start = shifts_offset(rows_of(scales, k)) // 4
+    return scales[..., start : start + k // 4].view(torch.uint8)
 
 
 def prepared_format(weight: Tensor) -> Format:

@@ -19,19 +19,14 @@ cvt.rn.satfinite.e4m3x2.f32 lo, $2, $1;
 cvt.rn.satfinite.e4m3x2.f32 hi, $4, $3;
 mov.b32 $0, {lo, hi};
 }""")
-_RESCALE_E4M3 = tl.constexpr("""{
-.reg .b16 lo, hi;
-.reg .b32 a, b, factor;
-cvt.rn.satfinite.e4m3x2.f32 lo, $2, $1;
-cvt.rn.satfinite.e4m3x2.f32 hi, $4, $3;
-cvt.rn.f16x2.e4m3x2 a, lo;
-cvt.rn.f16x2.e4m3x2 b, hi;
-cvt.rn.f16x2.f32 factor, $5, $5;
-mul.rn.f16x2 a, a, factor;
-mul.rn.f16x2 b, b, factor;
-cvt.rn.satfinite.e4m3x2.f16x2 lo, a;
-cvt.rn.satfinite.e4m3x2.f16x2 hi, b;
-mov.b32 $0, {lo, hi};
+_ROUND_TO_E4M3 = tl.constexpr("""{
+.reg .b16 pair, lo, hi;
+.reg .b32 wide;
+cvt.rn.satfinite.e4m3x2.f32 pair, $3, $2;
+cvt.rn.f16x2.e4m3x2 wide, pair;
+mov.b32 {lo, hi}, wide;
+cvt.f32.f16 $0, lo;
+cvt.f32.f16 $1, hi;
 }""")
 
 
@@ -80,12 +75,15 @@ def scale_offset(row: tl.tensor, block: tl.tensor, blocks: tl.tensor, LAYOUT: tl
 
 
 @triton.jit
-def round_to_format(x: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """``x`` rounded to an element, times ``factor``. It is added to a number whose last bit is one step."""
-    size = tl.minimum(tl.abs(x), 448.0 if FORMAT == "mxfp8" else 6.0)
-    binade = from_bits(bits_of(tl.maximum(size, 2.0**-6 if FORMAT == "mxfp8" else 1.0)) & _EXPONENT)
-    magic = binade * (2.0**20 if FORMAT == "mxfp8" else 2.0**22)
-    return (size + magic - magic) * from_bits(bits_of(factor) | bits_of(x) & -(1 << 31))
+def round_to_format(x: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """``x`` rounded to an element. With no instruction for that, it is added to a number whose last bit is one step."""
+    if SM >= 89 and FORMAT == "mxfp8":
+        return tl.inline_asm_elementwise(_ROUND_TO_E4M3, "=r,=r,r,r", [x], tl.float32, True, 2)
+    else:
+        size = tl.minimum(tl.abs(x), 448.0 if FORMAT == "mxfp8" else 6.0)
+        binade = from_bits(bits_of(tl.maximum(size, 2.0**-6 if FORMAT == "mxfp8" else 1.0)) & _EXPONENT)
+        magic = binade * (2.0**20 if FORMAT == "mxfp8" else 2.0**22)
+        return from_bits(bits_of(size + magic - magic) | bits_of(x) & -(1 << 31))
 
 
 @triton.jit
@@ -112,18 +110,6 @@ def pack_e4m3(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
         codes = (bits_of(size + from_bits(binade) * 2.0**20) & 31) + (binade >> 20) - 121 * 8
         codes = tl.where(x != x, 0x7F, codes) | bits_of(x) >> 24 & 0x80
         return tl.sum(tl.reshape(codes, (x.shape[0], 8, 4)) << 8 * tl.arange(0, 4), 2)
-
-
-@triton.jit
-def pack_rescaled(x: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
-    """Rounds ``x`` to elements, multiplies each block by a power of two, and packs the result as e4m3."""
-    if SM >= 89 and FORMAT == "mxfp8":
-        # The factor is at most 1, and whatever float16 cannot hold exactly rounds to zero in e4m3 either way.
-        first, second, third, fourth = _deal(x, 4)
-        operands = first, second, third, fourth, factor
-        return tl.inline_asm_elementwise(_RESCALE_E4M3, "=r,r,r,r,r,r", operands, tl.int32, True, 1)
-    else:
-        return pack_e4m3(round_to_format(x, factor, FORMAT), SM)
 
 
 @triton.jit

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from mx_kernels.backends.hopper.folding import CODE_BYTES
 from mx_kernels.backends.hopper.layout import TILE_BYTES
+from mx_kernels.backends.hopper.packing import CODE_BYTES
 from mx_kernels.backends.triton import launch
 from mx_kernels.backends.triton.elements import expand_codes
 from mx_kernels.backends.triton.launch import Variant
@@ -20,7 +20,7 @@ _CODE_BYTES, _FP8_TILE_BYTES = tl.constexpr(CODE_BYTES), tl.constexpr(TILE_BYTES
 def mx_expand(
     source: tl.tensor, target: tl.tensor, FORMAT: tl.constexpr, BYTES: tl.constexpr, SM: tl.constexpr
 ) -> None:
-    """A program takes a tile. ``folding`` describes both forms."""
+    """A program takes a tile. ``packing`` describes both forms."""
     tile, four = tl.program_id(0).to(tl.int64), tl.arange(0, 4)[None, :]
     source, target = source + tile * BYTES, target + tile * _FP8_TILE_BYTES
     piece = tl.arange(0, 256)[:, None]

@@ -8,6 +8,7 @@ import torch
 import triton
 
 from mx_kernels.backends.experts import Call, Layer, Scratch
+from mx_kernels.backends.hopper.layout import shifts_offset
 from mx_kernels.backends.triton import launch, moe_kernels
 from mx_kernels.backends.triton.launch import Variant
 from mx_kernels.spec import formats
@@ -42,20 +43,20 @@ def variants(layer: Layer, activated: bool = False) -> dict[Hashable, Variant]:
     values, scales = (f"*{_TYPES[each]}:16" for each in (layer.out_dtype, formats.scale_dtype(layer.weight_layout)))
     ids, weights, expert_map = (f"*{_TYPES[dtype]}" for dtype in layer.routing_dtypes)
     lookup, counts = ("i32", ids, expert_map), (layer.experts, layer.mapped)
-    sorting = ("*i32", "*i32", *lookup)
+    sorting, shifts = ("*i32", "*i32", *lookup), ("*u8:16", "i64:16")
 
     def producer(kernel: Any, k: int, few: bool, more_types: tuple[str, ...], more: tuple[object, ...]) -> Variant:
         tile = _tile(layer, k)
-        signature = ("*i32:16", scales, "*fp32", values, "*i32:16", *more_types)
+        signature = ("*i32:16", scales, "*fp32", values, "*i32:16", "*i32", *shifts, *more_types)
         constants = (k, tile // BLOCK, layer.activations, layer.weight_layout, layer.per_tensor_activations)
         return step(kernel, signature, (*constants, *more), min(16, max(1, tile // (32 * (8 if few else 32)))))
 
     found: dict[Hashable, Variant] = {
         "sort": step(moe_kernels.mx_moe_sort, sorting, (*counts, _SORT_CHUNK, _SORT_LANES), 16)
     }
-    grouping = (values, "*i32", "*fp32", weights, "i32", *sorting)
+    grouping = (*shifts, values, "*i32", "*fp32", weights, "i32", *sorting)
     for few in (False, True):
-        slots = (*counts, layer.top_k, layer.weight_on_input, few, _slots(layer, few))
+        slots = (layer.intermediate, *counts, layer.top_k, layer.weight_on_input, few, _slots(layer, few))
         found["group", few] = producer(moe_kernels.mx_moe_group, layer.hidden, few, grouping, slots)
         for done in {False, activated}:
             gating = (None if done else layer.gating.activation, *layer.gating[1:4], *layer.gating.situ)
@@ -74,6 +75,7 @@ class Steps:
         self.kernels = {name: launch.load(each, device) for name, each in variants(layer, activated).items()}
         self.slots, self.rows = ([share(layer, few) for few in (False, True)] for share in (_slots, _rows))
         self.hidden_tiles, self.inner_tiles = (ceil_div(k, _tile(layer, k)) for k in (layer.k, layer.intermediate))
+        self.offsets = [shifts_offset(layer.shape(down)[0]) for down in (False, True)]
 
     @staticmethod
     def _lookup(call: Call) -> tuple[int, int, int]:
@@ -85,6 +87,13 @@ class Steps:
         given = call.activation_scales
         return scratch.payload, scratch.scales, scratch.scales if given is None else given.data_ptr()
 
+    def _shifts(self, call: Call, down: bool) -> tuple[int, int]:
+        """The address of the first expert's shifts, and the bytes from each expert's to the next's."""
+        if not self.layer.has_shifts:
+            return 0, 0
+        scales = (call.down if down else call.gate_up)[1]
+        return scales.data_ptr() + self.offsets[down], 4 * scales.stride(0)
+
     def group(self, call: Call, scratch: Scratch, tile_tokens: int) -> None:
         """Fills the table, and quantizes each token into its rows."""
         sorting = scratch.rows, scratch.counts, *self._lookup(call)
@@ -93,7 +102,8 @@ class Steps:
         self.kernels["group", few](
             ((1 + sorting[2] // self.slots[few]) * self.hidden_tiles, 1, 1),
             *self._quantized(call, scratch),
-            *(call.x.data_ptr(), scratch.table, call.out.data_ptr(), scratch.pairs, scratch.factors),
+            *(call.x.data_ptr(), scratch.table, scratch.shifted, *self._shifts(call, False), *self._shifts(call, True)),
+            *(call.out.data_ptr(), scratch.pairs, scratch.factors),
             *(call.weights.data_ptr(), tile_tokens, *sorting),
         )
 
@@ -101,7 +111,8 @@ class Steps:
         """Quantizes gate_up's results, after the activation unless that is ``done``."""
         few = (pairs := call.ids.numel()) <= _FEW_PAIRS
         grid = (ceil_div(pairs, self.rows[few]) * self.inner_tiles, 1, 1)
-        self.kernels["act", few, done](grid, *self._quantized(call, scratch), scratch.results, scratch.table)
+        given = scratch.results, scratch.table, scratch.shifted, *self._shifts(call, True)
+        self.kernels["act", few, done](grid, *self._quantized(call, scratch), *given)
 
     def add_parts(self, call: Call, scratch: Scratch, weigh: bool) -> None:
         """With ``weigh`` it applies the router's weights, which down has then left out."""

@@ -9,12 +9,15 @@ Nothing depends on the order in which programs run: a pair's row is the number o
 import triton
 import triton.language as tl
 
-from mx_kernels.backends.triton.elements import SEGMENT, pack_e4m3
+from mx_kernels.backends.triton.elements import FOLDED, SEGMENT, pack_e4m3
 from mx_kernels.backends.triton.producer_kernels import (
     _LOG2_E,
     _act_mul,
     _columns,
+    _fold,
+    _halves,
     _load,
+    _load_shifts,
     _quantize,
     _round_to,
     _start,
@@ -93,6 +96,7 @@ def _list_tiles(table: tl.tensor, sizes: tl.tensor, tokens: tl.tensor) -> None:
 @triton.jit
 def _quantize_row(
     values: tl.tensor,
+    shifts: tl.tensor,
     given_scale: tl.tensor,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -104,7 +108,7 @@ def _quantize_row(
         scale = tl.load(given_scale) if PER_TENSOR else tl.maximum(tl.max(tl.abs(values)) * (1 / 448), 2.0**-126)
         return pack_e4m3(values * tl.div_rn(1.0, scale), SM), scale
     else:
-        return _quantize(values, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, FORMAT, LAYOUT, SM)
+        return _quantize(values, shifts, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, FORMAT, LAYOUT, SM)
 
 
 @triton.jit
@@ -130,12 +134,25 @@ def _store_row(
 
 
 @triton.jit
+def _is_shifted(
+    shifts: tl.tensor, stride: tl.tensor, expert: tl.tensor, K: tl.constexpr, EXPERTS: tl.constexpr
+) -> tl.tensor:
+    """Reads the word that follows an expert's shifts."""
+    return tl.load((shifts + expert * stride + K).to(tl.pointer_type(tl.int32)), expert < EXPERTS, 0) != 0
+
+
+@triton.jit
 def mx_moe_group(
     payload: tl.tensor,
     scales: tl.tensor,
     given_scales: tl.tensor,
     x: tl.tensor,
     table: tl.tensor,
+    shifted: tl.tensor,
+    shifts: tl.tensor,
+    shifts_stride: tl.tensor,
+    down_shifts: tl.tensor,
+    down_stride: tl.tensor,
     out: tl.tensor,
     row_pairs: tl.tensor,
     factors: tl.tensor,
@@ -151,6 +168,7 @@ def mx_moe_group(
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
     PER_TENSOR: tl.constexpr,
+    DOWN_K: tl.constexpr,
     EXPERTS: tl.constexpr,
     MAPPED: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -161,8 +179,10 @@ def mx_moe_group(
 ) -> None:
     """Each program quantizes a token once, into the rows of ``SLOTS`` of its pairs. The first lists the tiles instead.
 
+    It folds the token again for each slot only if one of their experts has shifts, or if it has just one slot.
     With one slot a token, the down GEMM writes ``out`` itself, so a token that gets no row is cleared here.
     """
+    SHIFTS: tl.constexpr = LAYOUT == FOLDED and FORMAT != "fp8"
     program, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
     first, columns = (program - 1) * SLOTS, _columns(tile, BLOCKS, 32)
     if FEW:
@@ -174,7 +194,13 @@ def mx_moe_group(
             lowest = tl.minimum(lowest, experts[slot])
         if lowest < EXPERTS:
             values = _load(x + (first // TOP_K).to(tl.int64) * K, 1, columns, K, "dense").to(tl.float32)
-            places, given = (), ()
+            places, given, notes, apart = (), (), (), SHIFTS and SLOTS == 1
+            if SHIFTS:
+                for slot in tl.static_range(SLOTS):
+                    later = _is_shifted(down_shifts, down_stride, experts[slot], DOWN_K, EXPERTS)
+                    notes += (tl.where(later, experts[slot], -1),)
+                    if SLOTS > 1:
+                        apart |= _is_shifted(shifts, shifts_stride, experts[slot], K, EXPERTS)
             for slot in tl.static_range(SLOTS):
                 given += (tl.load(weights + first + slot).to(tl.float32),)
                 if FEW:
@@ -184,10 +210,26 @@ def mx_moe_group(
                     places += (tl.load(rows + first + slot, experts[slot] < EXPERTS),)
             if WEIGHT_ON_INPUT:
                 values = _round_to(tl.where(columns < K, values * given[0], 0.0), x.dtype.element_ty, SM)
-            words, scale = _quantize_row(values, given_scales, FORMAT, LAYOUT, PER_TENSOR, SM)
+            if apart:
+                halves = _halves(values, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, FORMAT, SM)
+                for turn in range(SLOTS):  # Unrolled, it would take three times the registers.
+                    expert, place = experts[0], places[0]
+                    for slot in tl.static_range(1, SLOTS):
+                        expert = tl.where(turn == slot, experts[slot], expert)
+                        place = tl.where(turn == slot, places[slot], place)
+                    if expert < EXPERTS:
+                        own = _load_shifts(shifts + expert * shifts_stride, True, columns, K, LAYOUT)
+                        own_words, unit = _fold(halves, own, SM)
+                        _store_row(payload, scales, own_words, unit, place, tile, K, FORMAT, LAYOUT)
+            else:
+                words, scale = _quantize_row(values, None, given_scales, FORMAT, LAYOUT, PER_TENSOR, SM)
+                for slot in tl.static_range(SLOTS):
+                    if experts[slot] < EXPERTS:
+                        _store_row(payload, scales, words, scale, places[slot], tile, K, FORMAT, LAYOUT)
             for slot in tl.static_range(SLOTS):
                 if experts[slot] < EXPERTS:
-                    _store_row(payload, scales, words, scale, places[slot], tile, K, FORMAT, LAYOUT)
+                    if SHIFTS:
+                        tl.store(shifted + places[slot], notes[slot], tile == 0)
                     tl.store(row_pairs + places[slot], first + slot, tile == 0)
                     tl.store(factors + places[slot], 1.0 if WEIGHT_ON_INPUT else given[slot], tile == 0)
         elif TOP_K == 1:
@@ -214,6 +256,9 @@ def mx_moe_activate(
     given_scales: tl.tensor,
     gate_up: tl.tensor,
     table: tl.tensor,
+    shifted: tl.tensor,
+    shifts: tl.tensor,
+    shifts_stride: tl.tensor,
     K: tl.constexpr,
     BLOCKS: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -236,9 +281,13 @@ def mx_moe_activate(
         row = end - 1 - step
         if row >= 0:
             start, columns = gate_up + row.to(tl.int64) * (2 * K if GATED else K), _columns(tile, BLOCKS, 32)
-            values = _load(start, 1, columns, K, "dense").to(tl.float32)
+            values, own = _load(start, 1, columns, K, "dense").to(tl.float32), None
             if GATED:
                 up = _load(start + K, 1, columns, K, "dense").to(tl.float32)
+            if LAYOUT == FOLDED and FORMAT != "fp8":
+                expert = tl.load(shifted + row)
+                own = _load_shifts(shifts + expert * shifts_stride, expert >= 0, columns, K, LAYOUT)
+            if GATED:
                 if ACTIVATION == "situ":
                     if UP_SIZE is not None:
                         up = _saturated(up, UP_SIZE, SM)
@@ -249,7 +298,7 @@ def mx_moe_activate(
                 values = tl.where(values < 0, 0.0, values * values)
             if ACTIVATION is not None:
                 values = _round_to(values, gate_up.dtype.element_ty, SM)
-            words, scale = _quantize_row(values, given_scales + 1, FORMAT, LAYOUT, PER_TENSOR, SM)
+            words, scale = _quantize_row(values, own, given_scales + 1, FORMAT, LAYOUT, PER_TENSOR, SM)
             _store_row(payload, scales, words, scale, row, tile, K, FORMAT, LAYOUT)
 
 

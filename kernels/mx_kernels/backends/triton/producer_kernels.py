@@ -1,7 +1,10 @@
 """Kernels that compute a row's values in tiles of ``[blocks, 32]``, and share the code that quantizes and stores them.
 
 ``ACCESS`` says how inputs are read: "dense" rows are aligned and contiguous, "interleaved" ones hold gate and up in
-turn, and "strided" ones are anything else. A tile in the folded layout is a whole segment.
+turn, and "strided" ones are anything else.
+
+A tile in the folded layout is a whole segment. It is folded for each of up to four ``targets``, the weights that will
+multiply it, by a program of its own and into rows of its own. With no targets it is folded once, and not shifted.
 """
 
 # Triton grows its tuples as it unrolls a loop.
@@ -14,11 +17,12 @@ from mx_kernels.backends.triton.elements import (
     FOLDED,
     NAN_SCALE,
     bits_of,
+    from_bits,
     load_elements,
     pack_e2m1,
     pack_e4m3,
-    pack_rescaled,
     power_of_two,
+    round_to_format,
     scale_byte,
     scale_offset,
     scale_value,
@@ -27,6 +31,7 @@ from mx_kernels.spec import formats
 
 PADDING_ROWS = tl.constexpr(8)
 """The rows of scale padding that each program past the last row clears."""
+_NO_SHIFT = tl.constexpr(formats.NO_SHIFT)
 _HELD_TILES = tl.constexpr(4)
 _RCEIL_CARRY = tl.constexpr(formats.scale_carry(formats.MXFP8, "rceil"))
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -39,13 +44,37 @@ and.b32 $1, pair, 0xffff0000;
 
 
 @triton.jit
-def _start(TILES: tl.constexpr, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Lets the next kernel start, waits for the previous one, and returns this program's row and tile."""
+def _wait(SM: tl.constexpr) -> None:
+    """Lets the next kernel start, and waits for the previous one."""
     if SM >= 90:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def _start(TILES: tl.constexpr, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Waits, and returns this program's row and tile."""
+    _wait(SM)
     program = tl.program_id(0).to(tl.uint32)
     return (program // TILES).to(tl.int32), (program % TILES).to(tl.int32)
+
+
+@triton.jit
+def _place(
+    rows: tl.tensor, targets: tl.tensor, shifts: tl.tuple, TILES: tl.constexpr, LAYOUT: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The row that this program reads, the one that it writes, its tile, and its target's shifts.
+
+    The programs of a tile's targets are neighbours, so that all but the first find their input in L2.
+    """
+    program, target, own = tl.program_id(0).to(tl.uint32), 0, shifts[0]
+    if LAYOUT == FOLDED:
+        copies = tl.maximum(targets, 1).to(tl.uint32)
+        program, target = program // copies, (program % copies).to(tl.int32)
+        for index in tl.static_range(1, len(shifts)):
+            own = tl.where(target == index, shifts[index], own)
+    row = (program // TILES).to(tl.int32)
+    return row, row + target * rows, (program % TILES).to(tl.int32), own
 
 
 @triton.jit
@@ -86,21 +115,56 @@ def _store_words(payload: tl.tensor, words: tl.tensor, row: tl.tensor, tile: tl.
 
 
 @triton.jit
+def _load_shifts(
+    shifts: tl.tensor, present: tl.tensor, columns: tl.tensor, K: tl.constexpr, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    """Those of a tile. They are part of a weight, so they may be read before the wait."""
+    if LAYOUT == FOLDED:
+        # A thread takes those of its own eight values.
+        return tl.load(tl.max_contiguous(shifts + columns, (1, 8)), present & (columns < K), _NO_SHIFT)
+    else:
+        return 0
+
+
+@triton.jit
+def _largest(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """The bits of the largest magnitude in each quarter of a block. As integers they keep their order, NaN last."""
+    quarters = tl.reshape(tl.abs(x), (x.shape[0], 4, 8))
+    return bits_of(tl.reduce(quarters, 2, _max_keeping_nan)) if SM > 0 else tl.max(bits_of(quarters), 2)
+
+
+@triton.jit
+def _block_scales(x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    return scale_byte(tl.max(_largest(x, SM), 1, keep_dims=True), carry, FORMAT)
+
+
+@triton.jit
+def _halves(x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """Half of each value that quantizing a float32 tile leaves."""
+    byte = _block_scales(x, carry, FORMAT, SM)
+    return round_to_format(x * power_of_two(127 - byte), FORMAT, SM) * (scale_value(byte) * 0.5)
+
+
+@triton.jit
+def _fold(halves: tl.tensor, shifts: tl.tensor, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """``reference.fold`` of a segment: its packed elements, and its unit as a scale byte."""
+    if shifts is not None:
+        halves *= from_bits(shifts.to(tl.int32) << 23)
+    largest = tl.max(tl.reshape(_largest(halves, SM), (halves.shape[0] * 4,)))
+    unit = tl.minimum(scale_byte(largest, _RCEIL_CARRY, "mxfp8") + 1, NAN_SCALE)
+    return pack_e4m3(halves * power_of_two(128 - unit), SM), unit
+
+
+@triton.jit
 def _quantize(
-    x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, SM: tl.constexpr
+    x: tl.tensor, shifts: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, SM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """``reference.quantize`` of a float32 tile: its packed elements, and a scale byte for each block or for all."""
-    BLOCKS: tl.constexpr = x.shape[0]
-    # As integers, maxima keep their order and NaN is the largest.
-    eighths = tl.reshape(tl.abs(x), (BLOCKS, 4, 8))
-    maxima = bits_of(tl.reduce(eighths, 2, _max_keeping_nan)) if SM > 0 else tl.max(bits_of(eighths), 2)
-    byte = scale_byte(tl.max(maxima, 1, keep_dims=True), carry, FORMAT)
-    factor = power_of_two(127 - byte)
     if LAYOUT == FOLDED:
-        largest = scale_byte(tl.max(tl.reshape(maxima, (BLOCKS * 4,))), carry, FORMAT)
-        unit = tl.where(largest == NAN_SCALE, NAN_SCALE, tl.maximum(largest - (0 if FORMAT == "mxfp8" else 6), 1))
-        return pack_rescaled(x * factor, power_of_two(tl.maximum(byte - unit, -64)), FORMAT, SM), unit
+        return _fold(_halves(x, carry, FORMAT, SM), shifts, SM)
     else:
+        byte = _block_scales(x, carry, FORMAT, SM)
+        factor = power_of_two(127 - byte)
         return pack_e4m3(x * factor, SM) if FORMAT == "mxfp8" else pack_e2m1(x, factor), byte
 
 
@@ -132,6 +196,7 @@ def _store_quantized(
 @triton.jit
 def _quantize_and_store(
     x: tl.tensor,
+    shifts: tl.tensor,
     payload: tl.tensor,
     scales: tl.tensor,
     row: tl.tensor,
@@ -143,7 +208,7 @@ def _quantize_and_store(
     COLUMNS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    words, byte = _quantize(x, carry, FORMAT, LAYOUT, SM)
+    words, byte = _quantize(x, shifts, carry, FORMAT, LAYOUT, SM)
     _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
 
 
@@ -204,6 +269,11 @@ def mx_quantize(
     scales: tl.tensor,
     rows: tl.tensor,
     carry: tl.tensor,
+    targets: tl.tensor,
+    shifts_0: tl.tensor,
+    shifts_1: tl.tensor,
+    shifts_2: tl.tensor,
+    shifts_3: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     x_step: tl.tensor,
@@ -215,12 +285,17 @@ def mx_quantize(
     ACCESS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    row, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
+    each = shifts_0, shifts_1, shifts_2, shifts_3
+    row, place, tile, own = _place(rows, targets, each, triton.cdiv(K, BLOCKS * 32), LAYOUT)
+    shifts = _load_shifts(own, targets > 0, _columns(tile, BLOCKS, 32), K, LAYOUT)
+    _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
     else:
-        values = _load(x + row * _stride(x_stride, ACCESS), x_step, _columns(tile, BLOCKS, 32), K, ACCESS)
-        _quantize_and_store(values.to(tl.float32), payload, scales, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
+        values = _load(x + row * _stride(x_stride, ACCESS), x_step, _columns(tile, BLOCKS, 32), K, ACCESS).to(
+            tl.float32
+        )
+        _quantize_and_store(values, shifts, payload, scales, place, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
 
 
 @triton.jit
@@ -235,6 +310,11 @@ def mx_act_mul_and_quant(
     scales: tl.tensor,
     rows: tl.tensor,
     carry: tl.tensor,
+    targets: tl.tensor,
+    shifts_0: tl.tensor,
+    shifts_1: tl.tensor,
+    shifts_2: tl.tensor,
+    shifts_3: tl.tensor,
     gate: tl.tensor,
     gate_stride: tl.tensor,
     gate_step: tl.tensor,
@@ -253,7 +333,10 @@ def mx_act_mul_and_quant(
     BETA: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    row, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
+    each = shifts_0, shifts_1, shifts_2, shifts_3
+    row, place, tile, own = _place(rows, targets, each, triton.cdiv(K, BLOCKS * 32), LAYOUT)
+    shifts = _load_shifts(own, targets > 0, _columns(tile, BLOCKS, 32), K, LAYOUT)
+    _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
     else:
@@ -266,7 +349,7 @@ def mx_act_mul_and_quant(
             u = _load(up + row * _stride(up_stride, ACCESS), up_step, _columns(tile, BLOCKS, 32), K, ACCESS)
         product = _act_mul(g.to(tl.float32), u.to(tl.float32), ACTIVATION, LIMIT, ALPHA, BETA, SM)
         values = _round_to(product, g.dtype, SM)
-        _quantize_and_store(values, payload, scales, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
+        _quantize_and_store(values, shifts, payload, scales, place, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
 
 
 @triton.jit
@@ -292,6 +375,11 @@ def mx_rms_norm_and_quant(
     scales: tl.tensor,
     rows: tl.tensor,
     carry: tl.tensor,
+    targets: tl.tensor,
+    shifts_0: tl.tensor,
+    shifts_1: tl.tensor,
+    shifts_2: tl.tensor,
+    shifts_3: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     x_step: tl.tensor,
@@ -313,13 +401,17 @@ def mx_rms_norm_and_quant(
     """One program a row. It holds the row's first tiles in registers, and reads any others twice."""
     TILES: tl.constexpr = triton.cdiv(K, BLOCKS * 32)
     HELD: tl.constexpr = min(TILES, _HELD_TILES)
-    row, _ = _start(1, SM)
+    row, place, _, own = _place(rows, targets, (shifts_0, shifts_1, shifts_2, shifts_3), 1, LAYOUT)
+    shifts = ()
+    for held in tl.static_range(HELD):
+        shifts += (_load_shifts(own, targets > 0, _columns(held, BLOCKS, 32), K, LAYOUT),)
+    _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         for tile in range(TILES):
             _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
     else:
         x_row, residual_row = x + row * _stride(x_stride, ACCESS), residual + row * _stride(residual_stride, ACCESS)
-        total_row = total + row.to(tl.int64) * K
+        total_row, stored = total + row.to(tl.int64) * K, tl.where(place == row, K, 0)
         sums, gains = (), ()
         for held in tl.static_range(HELD):
             columns = _columns(held, BLOCKS, 32)
@@ -333,13 +425,17 @@ def mx_rms_norm_and_quant(
             squares += again * again
         inverse = tl.rsqrt(tl.sum(tl.reshape(squares, (BLOCKS * 32,))) * (1.0 / K) + eps)
         for held in tl.static_range(HELD):
-            values = _normalize(sums[held], inverse, gains[held], total_row, _columns(held, BLOCKS, 32), K, ADD, SM)
-            _quantize_and_store(values, payload, scales, row, held, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
+            columns = _columns(held, BLOCKS, 32)
+            values = _normalize(sums[held], inverse, gains[held], total_row, columns, stored, ADD, SM)
+            _quantize_and_store(
+                values, shifts[held], payload, scales, place, held, carry, K, FORMAT, LAYOUT, COLUMNS, SM
+            )
         for tile in range(HELD, TILES):
             columns = _columns(tile, BLOCKS, 32)
             again = _load_sum(x_row, x_step, residual_row, residual_step, columns, K, ACCESS, ADD)
-            values = _normalize(again, inverse, _load(weight, 1, columns, K, "dense"), total_row, columns, K, ADD, SM)
-            _quantize_and_store(values, payload, scales, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
+            gain, late = _load(weight, 1, columns, K, "dense"), _load_shifts(own, targets > 0, columns, K, LAYOUT)
+            values = _normalize(again, inverse, gain, total_row, columns, stored, ADD, SM)
+            _quantize_and_store(values, late, payload, scales, place, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
 
 
 @triton.jit
@@ -349,13 +445,13 @@ def _normalize(
     gain: tl.tensor,
     total: tl.tensor,
     columns: tl.tensor,
-    K: tl.constexpr,
+    stored: tl.tensor,
     ADD: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
-    """Stores the sums if they are wanted, and returns their norm."""
+    """Stores a row's first ``stored`` sums if they are wanted, and returns their norm."""
     if ADD:
-        tl.store(total + columns, sums, columns < K)
+        tl.store(total + columns, sums, columns < stored)
     return _round_to(sums * inverse * gain.to(tl.float32), total.dtype.element_ty, SM)
 
 
@@ -365,6 +461,7 @@ def mx_fold(
     units: tl.tensor,
     payload: tl.tensor,
     scales: tl.tensor,
+    shifts: tl.tensor,
     K: tl.constexpr,
     BLOCKS: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -376,8 +473,6 @@ def mx_fold(
     block = tile * BLOCKS + tl.arange(0, BLOCKS)
     elements = load_elements(payload, row, block, K // 32, FORMAT, SM)
     byte = tl.load(scales + scale_offset(row, block, K // 32, LAYOUT), block < K // 32, 0).to(tl.int32)
-    amax = tl.max(tl.where(elements == elements, tl.abs(elements), 0.0), 1)
-    tight = tl.where(amax == 0, 0, byte + scale_byte(bits_of(amax), _RCEIL_CARRY, "mxfp8") - 127)
-    unit = tl.max(tl.where(byte == NAN_SCALE, NAN_SCALE, tl.minimum(tl.maximum(tight, 1), 254)))
-    factor = power_of_two(tl.minimum(tl.maximum(byte - unit, -64), 64))
-    _store_quantized(folded, units, pack_e4m3(elements * factor[:, None], SM), unit, row, tile, K, FOLDED, K // 32)
+    own = _load(shifts, 1, _columns(tile, BLOCKS, 32), K, "dense")
+    words, unit = _fold(elements * (scale_value(byte) * 0.5)[:, None], own, SM)
+    _store_quantized(folded, units, words, unit, row, tile, K, FOLDED, K // 32)

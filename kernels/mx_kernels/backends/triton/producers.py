@@ -12,13 +12,16 @@ import torch
 import triton
 from torch import Tensor
 
-from mx_kernels.backends import aligned, allocator
+from mx_kernels.backends import aligned, aligned_weight, allocator
+from mx_kernels.backends.hopper.layout import rows_of, shifts_offset
 from mx_kernels.backends.triton import launch, producer_kernels
 from mx_kernels.backends.triton.launch import TYPES, Launch, Variant
 from mx_kernels.spec import formats
-from mx_kernels.spec.formats import BLOCK, FOLDED, SEGMENT, Format, ceil_div, round_up
+from mx_kernels.spec.formats import BLOCK, FOLDED, MOST_TARGETS, SEGMENT, Format, ceil_div, round_up
 from mx_kernels.spec.reference import Quantized
 
+Settings = tuple[Any, ...]
+"""An operator's last arguments. They end with its targets, if it has any."""
 FEW_ROWS = 64
 _KERNELS = {
     "quantize": producer_kernels.mx_quantize,
@@ -58,7 +61,8 @@ def variants(
     pointer = f"*{TYPES[dtype]}"
     first = (pointer if access == "strided" else f"{pointer}:16", "i64", "i64")
     second = () if producer == "quantize" else (f"{pointer}:16" if access == "dense" else pointer, "i64", "i64")
-    signature = ("*i32:16", f"*{TYPES[formats.scale_dtype(layout)]}:16", "i32", "i32", *first, *second, *more_types)
+    results, targets = ("*i32:16", f"*{TYPES[formats.scale_dtype(layout)]}:16"), ("i32", *["*u8:16"] * MOST_TARGETS)
+    signature = (*results, "i32", "i32", *targets, *first, *second, *more_types)
     columns = round_up(k // BLOCK, formats.SCALE_PADDING.get(layout, (1, 1))[1])
     both = []
     for few_rows in (False, True):
@@ -100,18 +104,37 @@ def _access(inputs: Sequence[Tensor], may_interleave: bool) -> str:
     return "strided"
 
 
+def _shifts_finder(targets: Sequence[Tensor], k: int) -> Callable[[Settings], tuple[Any, ...]]:
+    """Gives a kernel's arguments for targets like these. The shifts of one that is out of line go as a copy."""
+    offsets = [shifts_offset(rows_of(each, k)) for each in targets]
+    unused, contiguous = (0,) * (MOST_TARGETS - len(targets)), all(each.is_contiguous() for each in targets)
+    if not targets:
+        return lambda settings: (0, *unused)
+
+    def find(settings: Settings) -> tuple[Any, ...]:
+        found: list[Any] = [len(offsets)]
+        for each, offset in zip(settings[-1], offsets, strict=True):
+            usable = not (address := each.data_ptr()) & 15 and contiguous
+            found.append(address + offset if usable else aligned_weight(each)[offset // 4 :])
+        return *found, *unused
+
+    return find
+
+
 def _producer(
     producer: str,
     tensors: Sequence[Tensor],
+    targets: Sequence[Tensor],
     format: Format,
     rounding: str,
     layout: str,
     more_types: tuple[str, ...] = (),
     more_constants: tuple[object, ...] = (),
 ) -> Callable[..., Quantized]:
-    """A function of the first input, the second or None, and the kernel's further arguments."""
-    new_payload, new_scales = map(allocator, formats.empty_quantized(tensors[0], format, layout))
+    """A function of the settings, the first input, the second or None, and the kernel's further arguments."""
+    new_payload, new_scales = map(allocator, formats.empty_quantized(tensors[0], format, layout, len(targets)))
     k = tensors[0].shape[-1]
+    find_shifts = _shifts_finder(targets, k)
     # Reshaping one row would give it another stride, and so perhaps a kernel that more rows did not build.
     inputs = [each if each.dim() == 2 else each.reshape(-1, k) for each in tensors]
     rows, device, dtype = len(inputs[0]), inputs[0].device, inputs[0].dtype
@@ -126,58 +149,73 @@ def _producer(
     if not rows:
         return lambda *arguments: (new_payload(), new_scales())
     padding = 0 if layout == FOLDED else ceil_div(-rows % formats.SCALE_PADDING[layout][0], _PADDING_ROWS)
-    grid, carry = ((rows + padding) * programs_per_row, 1, 1), formats.scale_carry(format, rounding)
+    grid = (rows + padding) * programs_per_row * max(1, len(targets)), 1, 1
+    carry = formats.scale_carry(format, rounding)
     (stride, step), (second_stride, second_step) = inputs[0].stride(), inputs[-1].stride()
     gap = dtype.itemsize if access == "interleaved" else 0
 
-    def produce(x: Tensor, second: Tensor | None = None, *more: object) -> Quantized:
-        payload, scales, first = new_payload(), new_scales(), x.data_ptr()
+    def produce(settings: Settings, x: Tensor, second: Tensor | None = None, *more: object) -> Quantized:
+        payload, scales, first, shifts = new_payload(), new_scales(), x.data_ptr(), find_shifts(settings)
         if second is None:
             run = plan("strided").launch if first & 15 else fastest
-            run(grid, payload.data_ptr(), scales.data_ptr(), rows, carry, first, stride, step)
+            run(grid, payload.data_ptr(), scales.data_ptr(), rows, carry, *shifts, first, stride, step)
         else:
             other = second.data_ptr()
             run = plan("strided").launch if first & 15 or (other - first != gap if gap else other & 15) else fastest
             inputs = first, stride, step, other, second_stride, second_step
-            run(grid, payload.data_ptr(), scales.data_ptr(), rows, carry, *inputs, *more)
+            run(grid, payload.data_ptr(), scales.data_ptr(), rows, carry, *shifts, *inputs, *more)
         return payload, scales
 
-    def produce_from_copies(x: Tensor, second: Tensor | None = None, *more: object) -> Quantized:
-        return produce(x.reshape(-1, k), None if second is None else second.reshape(-1, k), *more)
+    def produce_from_copies(settings: Settings, x: Tensor, second: Tensor | None = None, *more: object) -> Quantized:
+        return produce(settings, x.reshape(-1, k), None if second is None else second.reshape(-1, k), *more)
 
     leading_axes_merge = all(x.data_ptr() == given.data_ptr() for x, given in zip(inputs, tensors, strict=True))
     return produce if leading_axes_merge else produce_from_copies
 
 
-def quantizer(x: Tensor, format: Format, rounding: str, layout: str) -> Callable[..., Quantized]:
-    produce = _producer("quantize", [x], format, rounding, layout)
-    return lambda x, *settings: produce(x)
+def quantizer(
+    x: Tensor, format: Format, rounding: str, layout: str, targets: Sequence[Tensor]
+) -> Callable[..., Quantized]:
+    produce = _producer("quantize", [x], targets, format, rounding, layout)
+    return lambda x, *settings: produce(settings, x)
 
 
 def act_mul_quantizer(
-    gate: Tensor, up: Tensor, format: Format, rounding: str, layout: str, gating: tuple[object, ...]
+    gate: Tensor,
+    up: Tensor,
+    format: Format,
+    rounding: str,
+    layout: str,
+    gating: tuple[object, ...],
+    targets: Sequence[Tensor],
 ) -> Callable[..., Quantized]:
     """``gating`` is the activation, limit, alpha and beta."""
-    produce = _producer("act", [gate, up], format, rounding, layout, more_constants=gating)
-    return lambda gate, up, *settings: produce(gate, up)
+    produce = _producer("act", [gate, up], targets, format, rounding, layout, more_constants=gating)
+    return lambda gate, up, *settings: produce(settings, gate, up)
 
 
 def norm_quantizer(
-    x: Tensor, residual: Tensor | None, weight: Tensor, format: Format, rounding: str, layout: str
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    format: Format,
+    rounding: str,
+    layout: str,
+    targets: Sequence[Tensor],
 ) -> Callable[..., tuple[Tensor, ...]]:
     """With a residual, its results end with the sum."""
     inputs, types = [x, x if residual is None else residual], norm_types(x.dtype, weight.dtype)
-    produce = _producer("norm", inputs, format, rounding, layout, types, (residual is not None,))
+    produce = _producer("norm", inputs, targets, format, rounding, layout, types, (residual is not None,))
     new_total = allocator(x)
 
-    def norm(x: Tensor, weight: Tensor, eps: float, *settings: str) -> tuple[Tensor, ...]:
+    def norm(x: Tensor, weight: Tensor, eps: float, *settings: Any) -> tuple[Tensor, ...]:
         weight = aligned(weight)
-        address = weight.data_ptr()
-        return produce(x, x, address, address, eps)  # The kernel leaves alone what stands in for the residual and sum.
+        address = weight.data_ptr()  # The kernel leaves alone what stands in for the residual and the sum.
+        return produce(settings, x, x, address, address, eps)
 
-    def add_and_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, *settings: str) -> tuple[Tensor, ...]:
+    def add_and_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, *settings: Any) -> tuple[Tensor, ...]:
         weight, total = aligned(weight), new_total()
-        return *produce(x, residual, weight.data_ptr(), total.data_ptr(), eps), total
+        return *produce(settings, x, residual, weight.data_ptr(), total.data_ptr(), eps), total
 
     return norm if residual is None else add_and_norm
 
@@ -185,17 +223,17 @@ def norm_quantizer(
 @functools.cache
 def _fold_plan(device: torch.device, k: int, format: str, layout: str) -> Launch:
     tile, warps = geometry("fold", FOLDED, k, few_rows=False)
-    signature, constants = ("*i32:16", "*fp32:16", "*u8:16", "*u8"), (k, tile // BLOCK, format, layout)
+    signature, constants = ("*i32:16", "*fp32:16", "*u8:16", "*u8", "*u8:16"), (k, tile // BLOCK, format, layout)
     return launch.load(Variant(producer_kernels.mx_fold, signature, constants, warps, dependent_launch=True), device)
 
 
-def fold(payload: Tensor, scales: Tensor, layout: str) -> Quantized:
-    """An MX activation in the folded layout."""
+def fold(payload: Tensor, scales: Tensor, layout: str, shifts: Tensor) -> Quantized:
+    """An MX activation, folded for a weight with these shifts."""
     format = formats.format_of(payload)
     leading, k = payload.shape[:-1], payload.shape[-1] * format.per_byte
     folded = payload.new_empty((*leading, k), dtype=formats.MXFP8.dtype)
     units = payload.new_empty(formats.scale_shape(FOLDED, leading, k), dtype=torch.float32)
     run = _fold_plan(payload.device, k, format.name, layout)
     if units.numel():
-        run((units.numel(), 1, 1), folded, units, aligned(payload), scales.contiguous())
+        run((units.numel(), 1, 1), folded, units, aligned(payload), scales.contiguous(), aligned(shifts))
     return folded, units

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mx_kernels.backends import aligned, allocator
+from mx_kernels.backends import aligned, aligned_weight, allocator
 from mx_kernels.backends.triton import launch
 from mx_kernels.backends.triton.producer_kernels import _round_to
 from mx_kernels.spec.formats import ceil_div
@@ -76,7 +76,8 @@ def router(x: Tensor, experts: int) -> Callable[..., tuple[Tensor, Tensor, Tenso
     def call(
         x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor, eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        normed, total, held = new_rows(), new_rows(), [aligned(each) for each in (x, residual, gain, weight, bias)]
+        normed, total = new_rows(), new_rows()
+        held = aligned(x), aligned(residual), *map(aligned_weight, (gain, weight, bias))
         addresses = [each.data_ptr() for each in (normed, total, *held)]
         if not is_few:
             norm((tokens, 1, 1), *addresses, 0, 0, eps)

@@ -8,7 +8,7 @@ import torch
 from mx_kernels.backends import DTYPE_CODES, Direct, Fused, Operands, Problem, Settings, stream_getter
 from mx_kernels.backends.hopper.cutedsl import library, tiles
 from mx_kernels.backends.hopper.cutedsl.tiles import Tile
-from mx_kernels.backends.hopper.layout import TILE_N
+from mx_kernels.backends.hopper.layout import TILE_N, shifts_offset
 from mx_kernels.build import jit
 from mx_kernels.spec import formats
 from mx_kernels.spec.experts import SILU
@@ -62,11 +62,13 @@ class Gemm:
         problem, kernel, stream, pointer = self.problem, self.kernels[tile.tokens], self.stream, ctypes.c_void_p
         if self.most is not None and m > self.most:
             raise ValueError(f"M={m} is more than the {self.most} tokens of K={problem.k} that a GEMM can quantize")
-        code, shift = DTYPE_CODES[bias_dtype] if bias_dtype else 0, (m - 1).bit_length() if self.most else 0
+        code, group_bits = DTYPE_CODES[bias_dtype] if bias_dtype else 0, (m - 1).bit_length() if self.most else 0
         grid = tile.split, tile.stages, tile.row_blocks, tile.prefetch, tile.shared_bytes(problem, m)
-        sizes = m, self.width, problem.k, shift, self.carry, *grid, *self.gate
+        sizes = m, self.width, problem.k, group_bits, self.carry, *grid, *self.gate
+        shifts_at = shifts_offset(problem.n) if self.most else None
 
         def launch(x: int, x_scales: int, weight: int, weight_scales: int, bias: int, out: int) -> None:
+            x_scales = x_scales if shifts_at is None else weight_scales + shifts_at
             kernel(x, x_scales, weight, weight_scales, bias, code, out, *sizes, pointer(stream()))
 
         return launch

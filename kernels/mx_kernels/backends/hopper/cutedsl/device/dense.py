@@ -10,12 +10,13 @@ from cutlass.cute.nvgpu import cpasync
 
 from .access import global_tensor, global_vector, load_float
 from .gates import Gate, act_mul
-from .streaming import E4M3, SEGMENT, STAGE_K, TILE_N, WARPS, Block, Streamer, warp_index
+from .streaming import E4M3, SEGMENT, STAGE_K, TILE_N, WARPS, Block, Streamer, Tokens, warp_index
 
 
 class Operands(NamedTuple):
     x: Int64
     x_scales: Int64
+    """For a kernel that quantizes x itself, the weight's shifts."""
     weight: Int64
     row_scales: Int64
     bias: Int64
@@ -25,7 +26,7 @@ class Operands(NamedTuple):
     n: Int32
     """The columns of ``out``, which with a gate are half of the weight's rows."""
     k: Int32
-    shift: Int32
+    group_bits: Int32
     carry: Int32
 
 
@@ -45,7 +46,7 @@ class LowMGemm(Streamer):
         m: Int32,
         n: Int32,
         k: Int32,
-        shift: Int32,
+        group_bits: Int32,
         carry: Int32,
         split: Int32,
         stages: Int32,
@@ -66,7 +67,7 @@ class LowMGemm(Streamer):
                 self.swizzled(self.tokens, STAGE_K, 1),
                 (self.tokens, STAGE_K),
             )
-        given = Operands(x, x_scales, weight, row_scales, bias, bias_kind, out, m, n, k, shift, carry)
+        given = Operands(x, x_scales, weight, row_scales, bias, bias_kind, out, m, n, k, group_bits, carry)
         gate = Gate(gate_kind, limit, slope, beta)
         kernel = self.mx_cutedsl_gemm(self.make_mma(), x_atom, x_coordinates, given, gate, split, stages, prefetch)
         self.start(kernel, cute.ceil_div(m, self.tokens), split, row_blocks, shared_bytes, stream)
@@ -83,7 +84,7 @@ class LowMGemm(Streamer):
         stages: Int32,
         prefetch: Int32,
     ) -> None:
-        block = self.place(given.k, cute.arch.block_idx_in_cluster(), split, split, stages, 1 << given.shift)
+        block = self.place(given.k, cute.arch.block_idx_in_cluster(), split, split, stages, 1 << given.group_bits)
         self.make_barriers(block)
         cute.arch.griddepcontrol_launch_dependents()
         if warp_index() == WARPS:
@@ -93,7 +94,12 @@ class LowMGemm(Streamer):
             self.meet_cluster(block)
         else:
             self.meet_cluster(block)
-            cute.arch.griddepcontrol_wait()
+            if cutlass.const_expr(self.quantizes):
+                shifts = self.find_shifts(block, given.x_scales)
+                cute.arch.griddepcontrol_wait()
+                self.quantize_tokens(block, Tokens(given.x, given.m, given.group_bits, given.carry), shifts, None)
+            else:
+                cute.arch.griddepcontrol_wait()
             self.consume(block, mma, given, gate)
 
     def x_copy(self, block: Block, atom: Any, coordinates: Any) -> tuple[Any, ...] | None:
@@ -115,8 +121,6 @@ class LowMGemm(Streamer):
         scales = global_tensor(Float32, given.x_scales, cute.make_layout((m, segments), stride=(Int64(segments), 1)))
         result = global_tensor(self.dtype, given.out, cute.make_layout((m, n), stride=(Int64(n), 1)))
         token = cute.arch.cluster_idx()[0] * self.tokens + thread % 4 * 2
-        if cutlass.const_expr(self.quantizes):
-            self.quantize_tokens(block, given.x, m, given.shift, given.carry, None)
         stage, phase = Int32(0), Int32(0)
         for tile in range(cute.arch.block_idx()[1], cute.ceil_div(n, TILE_N), cute.arch.grid_dim()[1], unroll=1):
             row = tile * TILE_N + warp * 16 + thread % 32 // 4
@@ -126,7 +130,7 @@ class LowMGemm(Streamer):
             totals = cute.make_rmem_tensor((self.tokens // 2, 1 + self.gated), Float32)
             for side in cutlass.range_constexpr(1 + self.gated):
                 if cutlass.const_expr(self.quantizes):
-                    stage, phase = self.multiply_own(block, mma, totals[None, side], given.shift, stage, phase)
+                    stage, phase = self.multiply_own(block, mma, totals[None, side], given.group_bits, stage, phase)
                 else:
                     stage, phase = self.multiply(block, mma, totals[None, side], scales, token, stage, phase)
             if block.parts > 1:

@@ -19,7 +19,7 @@ from . import gates
 from .access import evaluate, global_vector, load_float
 from .gates import Gate
 from .quantizer import RCEIL_CARRY
-from .streaming import TILE_N, WARPS, Block, Streamer, warp_index
+from .streaming import TILE_N, WARPS, Block, Shifts, Streamer, Tokens, warp_index
 
 
 class Routing(NamedTuple):
@@ -167,6 +167,14 @@ class LowMExperts(Streamer):
         self.produce(_for_expert(block, expert), matrix.weight, tile, tile + 1, Int32(1), matrix.prefetch, None)
         self.meet_cluster(block)
 
+    def shifts_of(self, block: Block, matrix: Matrix, expert: Int32) -> Shifts:
+        """They follow the row scales, whose number is a multiple of four. With no local expert, any will do."""
+        start = Int64(cutlass.max(expert, 0)) * matrix.scale_stride + matrix.n
+        return self.find_shifts(block, matrix.scales + start * 4)
+
+    def token(self, matrix: Matrix, row: Int32) -> Tokens:
+        return Tokens(matrix.x + Int64(row) * matrix.k * 2, 1, 0, Int32(RCEIL_CARRY))
+
     @cute.kernel
     def mx_cutedsl_gate_up(
         self, mma: cute.TiledMma, routing: Routing, matrix: Matrix, gate: Gate, sizes: tuple[Float32, Float32]
@@ -183,9 +191,9 @@ class LowMExperts(Streamer):
             gain = Float32(1)
             if routing.weight_on_input != 0:
                 gain = load_float(routing.weights, routing.weight_kind, pair)
-            x = matrix.x + Int64(pair // routing.top_k) * matrix.k * 2
-            self.quantize_tokens(block, x, 1, 0, Int32(RCEIL_CARRY), gain)
             expert, row = _expert_of(routing, pair), cute.arch.block_idx()[1] * TILE_N + warp * 16 + (lane >> 2)
+            shifts = self.shifts_of(block, matrix, expert)
+            self.quantize_tokens(block, self.token(matrix, pair // routing.top_k), shifts, gain)
             # The thread's two rows are a column's gate and its up, or with no gate two columns.
             column, apart = row, Int32(8)
             if gate.kind != gates.RELU2:
@@ -232,10 +240,11 @@ class LowMExperts(Streamer):
         else:
             row = cute.arch.block_idx()[1] * TILE_N + warp * 16 + (lane >> 2)
             own, terms = _for_expert(block, expert), [_row_terms(matrix, expert, row + 8 * half) for half in range(2)]
+            shifts = self.shifts_of(block, matrix, expert)
             self.meet_cluster(block)
             cute.arch.griddepcontrol_wait()
             _let_next_start(matrix, 1)
-            self.quantize_tokens(own, matrix.x + Int64(pair) * matrix.k * 2, 1, 0, Int32(RCEIL_CARRY), None)
+            self.quantize_tokens(own, self.token(matrix, pair), shifts, None)
             gain = Float32(1)
             if (routing.weight_on_input == 0) & (expert >= 0):
                 gain = load_float(routing.weights, routing.weight_kind, pair)

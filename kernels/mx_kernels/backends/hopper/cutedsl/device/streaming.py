@@ -14,14 +14,14 @@ is row ``s * group + t``. A stage multiplies a whole tile, and keeps the columns
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from .access import global_tensor, ptx, shared_vector
+from .access import global_tensor, global_vector, ptx, shared_vector
 from .decoding import DECODERS
 from .quantizer import quantize
 
@@ -60,6 +60,22 @@ class Block:
     weights: Int32
     units: Int32
     exchange: Int32
+
+
+class Tokens(NamedTuple):
+    """The ``m`` 16-bit tokens that a block quantizes, in groups of ``1 << group_bits``, by a scale rule's ``carry``."""
+
+    x: Int64
+    m: Any
+    group_bits: Any
+    carry: Int32
+
+
+class Shifts(NamedTuple):
+    """Those of a weight's columns, and the word that says whether any of them does anything."""
+
+    address: Int64
+    used: Int32
 
 
 def copy_bulk(target: Int32, source: Int64, size: int, barrier: cute.Pointer) -> None:
@@ -209,29 +225,52 @@ class Streamer:
                 stage, phase = self.advance(block, stage, phase)
 
     @cute.jit
-    def quantize_tokens(self, block: Block, x: Int64, m: Any, shift: Any, carry: Int32, gain: Any) -> None:
-        """The consumers quantize the block's part of ``m`` tokens, times ``gain``, in groups of ``1 << shift``."""
-        lane, rows = cute.arch.lane_idx(), (block.end - block.begin) << shift
-        for first in range(warp_index(), rows, WARPS * _BATCH, unroll=1):
-            held = cute.make_rmem_tensor((4, _BATCH), Int32)
-            held.fill(0)
-            for turn in cutlass.range_constexpr(_BATCH):
-                row = first + turn * WARPS
-                token, column = row & ((1 << shift) - 1), (block.begin + (row >> shift)) * STAGE_K + 8 * lane
-                if (row < rows) & (token < m) & (column < block.k):
-                    source = global_tensor(Int32, x + Int64(token * block.k + column) * 2, cute.make_layout(4), 16)
-                    cute.autovec_copy(source, held[None, turn])
-            for turn in cutlass.range_constexpr(_BATCH):
-                if first + turn * WARPS < rows:
-                    self.quantize_row(block, held[None, turn], first + turn * WARPS, carry, gain)
+    def find_shifts(self, block: Block, address: Int64) -> Shifts:
+        """Starts to fetch the block's part of a weight's shifts. A consumer may do this before it waits."""
+        column = block.begin * STAGE_K + 128 * cute.arch.thread_idx()[0]
+        if column < cutlass.min(block.end * STAGE_K, block.k):
+            ptx("prefetch.global.L2 [$0];", "l", address + Int64(column))
+        return Shifts(address, global_vector(Int32, address + Int64(block.k))[0])
+
+    @cute.jit
+    def quantize_tokens(self, block: Block, tokens: Tokens, shifts: Shifts, gain: Any) -> None:
+        """The consumers quantize the block's part of the tokens, times ``gain``."""
+        if shifts.used != 0:
+            self.quantize_rows(block, tokens, shifts.address, gain)
+        else:
+            self.quantize_rows(block, tokens, None, gain)
         ptx("fence.proxy.async.shared::cta;", "~{memory}")
         cute.arch.barrier(barrier_id=1, number_of_threads=32 * WARPS)
 
-    def quantize_row(self, block: Block, held: cute.Tensor, row: Int32, carry: Int32, gain: Float32 | None) -> None:
+    @cute.jit
+    def quantize_rows(self, block: Block, tokens: Tokens, shifts: Any, gain: Any) -> None:
+        lane, bits = cute.arch.lane_idx(), tokens.group_bits
+        rows = (block.end - block.begin) << bits
+        for first in range(warp_index(), rows, WARPS * _BATCH, unroll=1):
+            held, held_shifts = cute.make_rmem_tensor((4, _BATCH), Int32), cute.make_rmem_tensor((2, _BATCH), Int32)
+            held.fill(0)
+            held_shifts.fill(0)
+            for turn in cutlass.range_constexpr(_BATCH):
+                row = first + turn * WARPS
+                token, column = row & ((1 << bits) - 1), (block.begin + (row >> bits)) * STAGE_K + 8 * lane
+                if (row < rows) & (token < tokens.m) & (column < block.k):
+                    address = tokens.x + Int64(token * block.k + column) * 2
+                    cute.autovec_copy(global_tensor(Int32, address, cute.make_layout(4), 16), held[None, turn])
+                    if cutlass.const_expr(shifts is not None):
+                        source = global_tensor(Int32, shifts + Int64(column), cute.make_layout(2), 8)
+                        cute.autovec_copy(source, held_shifts[None, turn])
+            for turn in cutlass.range_constexpr(_BATCH):
+                if first + turn * WARPS < rows:
+                    own = None if cutlass.const_expr(shifts is None) else held_shifts[None, turn]
+                    self.quantize_row(block, held[None, turn], own, first + turn * WARPS, tokens.carry, gain)
+
+    def quantize_row(
+        self, block: Block, held: cute.Tensor, shifts: Any, row: Int32, carry: Int32, gain: Float32 | None
+    ) -> None:
         values, lane = cute.recast_tensor(held, self.dtype).load().to(Float32), cute.arch.lane_idx()
         if gain is not None:
             values = (values * gain).to(self.dtype).to(Float32)
-        words, unit = quantize([values[index] for index in range(8)], carry)
+        words, unit = quantize([values[index] for index in range(8)], carry, shifts)
         line = block.x + (row >> 3) * 2048 + (lane >> 4) * 1024 + (row & 7) * 128
         ptx("st.shared.v2.b32 [$0], {$1, $2};", "r,r,r,~{memory}", line + ((lane & 15) * 8 ^ (row & 7) * 16), *words)
         shared_vector(Float32, block.units + 4 * row, 1)[0] = unit
@@ -296,13 +335,13 @@ class Streamer:
 
     @cute.jit
     def multiply_own(
-        self, block: Block, mma: cute.TiledMma, total: cute.Tensor, shift: Any, stage: Int32, phase: Int32
+        self, block: Block, mma: cute.TiledMma, total: cute.Tensor, bits: Any, stage: Int32, phase: Int32
     ) -> Position:
         """``multiply`` after ``quantize_tokens``. Only the sums of the group's tokens mean anything."""
-        group, column = Int32(1) << shift, (cute.arch.lane_idx() & 3) * 2
+        group, column = Int32(1) << bits, (cute.arch.lane_idx() & 3) * 2
         product = cute.make_rmem_tensor(mma.partition_shape_C((TILE_N, self.tokens)), Float32)
         total.fill(0.0)
-        for row in range(0, (block.end - block.begin) << shift, group, unroll=1):
+        for row in range(0, (block.end - block.begin) << bits, group, unroll=1):
             units = shared_vector(Float32, block.units + 4 * ((row & -8) + column), 2).load()
             self.take_stage(block, mma, product, row >> 3, stage, phase)
             for index in cutlass.range_constexpr(4):

@@ -30,7 +30,8 @@ struct Gemm {
     Scheduler::template plan<T>(p);
     p.band_tiles = cutlass::FastDivmod(args.band * p.row_groups);
     p.per_split = (1u << 31) / args.split + 1;
-    const double largest_sum = 448. * Format::kMeanMagnitude * cute::round_up(args.k, kRun * kTileK);
+    const int summed = T::kHalfRuns ? std::min(args.k, kSegment) : args.k;  // `prepare_scales` sees to the rest
+    const double largest_sum = 448. * Format::kMeanMagnitude * cute::round_up(summed, kRun * kTileK);
     p.shrink = std::exp2(-std::ceil(std::log2(largest_sum / 32000.)));
     p.grow = Format::kUnit / p.shrink;
     for (int index = 0; index < T::kMaps; ++index) {

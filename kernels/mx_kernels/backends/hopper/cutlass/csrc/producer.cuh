@@ -178,9 +178,18 @@ CUTLASS_DEVICE void prepare_scales(const Sizes& p, typename T::Storage& s, int t
       }
 #pragma unroll
       for (int share = 0; share < kShare; ++share) {
+        if constexpr (T::kHalfRuns) {
+          // Here a ratio is shrunk too, and must not vanish in fp16. So a token makes room for the sum of its scales,
+          // and not for so many times the largest. Every slot of a tile must add them in the same order.
+          float sum = segment == 0 ? own[share] : scale(share, 0);
 #pragma unroll 1
-        for (int step = 1; step < p.segments; ++step) {
-          largest[share] = fmaxf(largest[share], scale(share, step - (step <= segment)));
+          for (int step = 1; step < p.segments; ++step) sum += scale(share, step);
+          largest[share] = __uint_as_float(__float_as_uint(sum) & 0x7F800000);  // `shrink` has a factor 2 to spare
+        } else {
+#pragma unroll 1
+          for (int step = 1; step < p.segments; ++step) {
+            largest[share] = fmaxf(largest[share], scale(share, step - (step <= segment)));
+          }
         }
       }
       if constexpr (kOnePass) store_rows();
