@@ -26,7 +26,7 @@ def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> t
         x = x.to(torch.get_autocast_dtype(x.device.type))
     config, rows = weight.act_quant_kwargs, x.reshape(-1, x.shape[-1])
     layout = "swizzle_128x4" if config.is_swizzled_scales else "row_major"
-    payload, scales = ops.quantize(rows, _FORMATS[config.elem_dtype], config.scaling_mode.value, layout)
+    payload, scales = ops.quantize(rows, _FORMATS[config.elem_dtype], config.scaling_mode.value, layout, [])
     if config.is_swizzled_scales:
         scales = scales.view(sys.modules[_MODULE].hp_data_dims_to_swizzled_scale_dims_mx(*rows.shape))
     quantized = type(weight)(

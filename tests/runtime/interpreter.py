@@ -57,9 +57,12 @@ def permute_bytes(low, high, selectors):
 PTX = {
     "prmt.b32": permute_bytes,
     "cvt.rn.satfinite.e4m3x2.f32": lambda a, b: saturate(pair(a, b)),
+    "cvt.rn.satfinite.e4m3x2.f16x2": lambda a: saturate(a.view(torch.float16)),
     "cvt.rn.f16x2.e4m3x2": lambda a: a.view(E4M3).half(),
+    "cvt.rn.f16x2.f32": lambda a, b: pair(a, b).half(),
     "cvt.f32.f16": lambda a: a.view(torch.float16).float(),
     "cvt.rn.bf16x2.f32": lambda a, b: pair(a, b).bfloat16(),
+    "mul.rn.f16x2": lambda a, b: a.view(torch.float16) * b.view(torch.float16),
     "rcp.approx.ftz.f32": lambda a: a.view(torch.float32).reciprocal(),
     "mov.b32": lambda low, high: torch.cat([low, high], 1),
     "shl.b32": lambda a, bits: a.view(torch.int32) << bits,

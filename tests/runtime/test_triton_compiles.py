@@ -50,9 +50,9 @@ def test_the_hot_kernel_loads_16_bytes_and_keeps_its_values_in_registers(compile
     kernels.act_mul_and_quant(*torch.zeros(2, 1, 14336, dtype=torch.bfloat16), format, "rceil", layout)
     for each in compiled:
         loads = [line for line in each.asm["ptx"].splitlines() if "ld.global" in line]
-        shifts = [line for line in loads if ".v4.b32" not in line]  # a byte for each column of gate and up
-        assert loads and len(shifts) == (len(loads) // 3 if layout == FOLDED else 0)
-        assert all(".v2.b32" in line for line in shifts)
+        shifts = [line for line in loads if ".v4.b32" not in line]
+        assert loads and len(shifts) == (1 + len(loads) // 3 if layout == FOLDED else 0)
+        assert all(".v2.b32" in line for line in shifts[1:])  # after the word that says whether there are any
         assert each.metadata.shared <= 4 * each.metadata.num_warps
 
 

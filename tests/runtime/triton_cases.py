@@ -9,7 +9,7 @@ import torch
 from mx_kernels import ops
 from mx_kernels.backends import Operands, Problem
 from mx_kernels.backends.hopper import folding
-from mx_kernels.backends.hopper.layout import scales_size, shifts_of
+from mx_kernels.backends.hopper.layout import scales_size, shifts_of, shifts_offset
 from mx_kernels.backends.triton import gemm, producers
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats, reference
@@ -41,6 +41,7 @@ def target(n, k):
     scales = torch.zeros(scales_size(n, k))
     drawn = torch.randint(-40, 128, (k,)).clamp(min=0)
     shifts_of(scales, k).copy_(torch.where(torch.rand(k) < 1 / 3, drawn, formats.NO_SHIFT))
+    scales[(shifts_offset(n) + k) // 4] = 1
     return scales
 
 

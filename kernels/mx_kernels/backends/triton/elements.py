@@ -19,6 +19,20 @@ cvt.rn.satfinite.e4m3x2.f32 lo, $2, $1;
 cvt.rn.satfinite.e4m3x2.f32 hi, $4, $3;
 mov.b32 $0, {lo, hi};
 }""")
+_RESCALE_E4M3 = tl.constexpr("""{
+.reg .b16 lo, hi;
+.reg .b32 a, b, factor;
+cvt.rn.satfinite.e4m3x2.f32 lo, $2, $1;
+cvt.rn.satfinite.e4m3x2.f32 hi, $4, $3;
+cvt.rn.f16x2.e4m3x2 a, lo;
+cvt.rn.f16x2.e4m3x2 b, hi;
+cvt.rn.f16x2.f32 factor, $5, $5;
+mul.rn.f16x2 a, a, factor;
+mul.rn.f16x2 b, b, factor;
+cvt.rn.satfinite.e4m3x2.f16x2 lo, a;
+cvt.rn.satfinite.e4m3x2.f16x2 hi, b;
+mov.b32 $0, {lo, hi};
+}""")
 _ROUND_TO_E4M3 = tl.constexpr("""{
 .reg .b16 pair, lo, hi;
 .reg .b32 wide;
@@ -110,6 +124,18 @@ def pack_e4m3(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
         codes = (bits_of(size + from_bits(binade) * 2.0**20) & 31) + (binade >> 20) - 121 * 8
         codes = tl.where(x != x, 0x7F, codes) | bits_of(x) >> 24 & 0x80
         return tl.sum(tl.reshape(codes, (x.shape[0], 8, 4)) << 8 * tl.arange(0, 4), 2)
+
+
+@triton.jit
+def pack_rescaled(x: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """Rounds ``x`` to elements, multiplies each block by a power of two, and packs the result as e4m3."""
+    if SM >= 89 and FORMAT == "mxfp8":
+        # The factor is at most 2, and whatever float16 cannot hold exactly rounds to zero in e4m3 either way.
+        first, second, third, fourth = _deal(x, 4)
+        operands = first, second, third, fourth, factor
+        return tl.inline_asm_elementwise(_RESCALE_E4M3, "=r,r,r,r,r,r", operands, tl.int32, True, 1)
+    else:
+        return pack_e4m3(round_to_format(x, FORMAT, SM) * factor, SM)
 
 
 @triton.jit

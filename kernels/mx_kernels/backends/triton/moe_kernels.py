@@ -16,10 +16,12 @@ from mx_kernels.backends.triton.producer_kernels import (
     _columns,
     _fold,
     _halves,
+    _is_shifted,
     _load,
     _load_shifts,
     _quantize,
     _round_to,
+    _shifts_for,
     _start,
     _store_quantized,
     _store_words,
@@ -96,7 +98,7 @@ def _list_tiles(table: tl.tensor, sizes: tl.tensor, tokens: tl.tensor) -> None:
 @triton.jit
 def _quantize_row(
     values: tl.tensor,
-    shifts: tl.tensor,
+    shifts: tl.tuple,
     given_scale: tl.tensor,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -131,14 +133,6 @@ def _store_row(
             tl.store(scales + row * SEGMENTS + segment, scale)
     else:
         _store_quantized(payload, scales, words, scale, row, tile, K, LAYOUT, K // 32)
-
-
-@triton.jit
-def _is_shifted(
-    shifts: tl.tensor, stride: tl.tensor, expert: tl.tensor, K: tl.constexpr, EXPERTS: tl.constexpr
-) -> tl.tensor:
-    """Reads the word that follows an expert's shifts."""
-    return tl.load((shifts + expert * stride + K).to(tl.pointer_type(tl.int32)), expert < EXPERTS, 0) != 0
 
 
 @triton.jit
@@ -179,7 +173,7 @@ def mx_moe_group(
 ) -> None:
     """Each program quantizes a token once, into the rows of ``SLOTS`` of its pairs. The first lists the tiles instead.
 
-    It folds the token again for each slot only if one of their experts has shifts, or if it has just one slot.
+    It folds the token again for each slot only if one of their experts has shifts.
     With one slot a token, the down GEMM writes ``out`` itself, so a token that gets no row is cleared here.
     """
     SHIFTS: tl.constexpr = LAYOUT == FOLDED and FORMAT != "fp8"
@@ -194,13 +188,15 @@ def mx_moe_group(
             lowest = tl.minimum(lowest, experts[slot])
         if lowest < EXPERTS:
             values = _load(x + (first // TOP_K).to(tl.int64) * K, 1, columns, K, "dense").to(tl.float32)
-            places, given, notes, apart = (), (), (), SHIFTS and SLOTS == 1
+            places, given, notes, apart, lone = (), (), (), False, None
             if SHIFTS:
+                if SLOTS == 1:
+                    lone = _shifts_for(shifts + lowest * shifts_stride, True, columns, K, LAYOUT)
                 for slot in tl.static_range(SLOTS):
-                    later = _is_shifted(down_shifts, down_stride, experts[slot], DOWN_K, EXPERTS)
+                    later = _is_shifted(down_shifts + experts[slot] * down_stride, experts[slot] < EXPERTS, DOWN_K)
                     notes += (tl.where(later, experts[slot], -1),)
                     if SLOTS > 1:
-                        apart |= _is_shifted(shifts, shifts_stride, experts[slot], K, EXPERTS)
+                        apart |= _is_shifted(shifts + experts[slot] * shifts_stride, experts[slot] < EXPERTS, K)
             for slot in tl.static_range(SLOTS):
                 given += (tl.load(weights + first + slot).to(tl.float32),)
                 if FEW:
@@ -218,11 +214,11 @@ def mx_moe_group(
                         expert = tl.where(turn == slot, experts[slot], expert)
                         place = tl.where(turn == slot, places[slot], place)
                     if expert < EXPERTS:
-                        own = _load_shifts(shifts + expert * shifts_stride, True, columns, K, LAYOUT)
+                        own = _load_shifts(shifts + expert * shifts_stride, True, columns, K)
                         own_words, unit = _fold(halves, own, SM)
                         _store_row(payload, scales, own_words, unit, place, tile, K, FORMAT, LAYOUT)
             else:
-                words, scale = _quantize_row(values, None, given_scales, FORMAT, LAYOUT, PER_TENSOR, SM)
+                words, scale = _quantize_row(values, lone, given_scales, FORMAT, LAYOUT, PER_TENSOR, SM)
                 for slot in tl.static_range(SLOTS):
                     if experts[slot] < EXPERTS:
                         _store_row(payload, scales, words, scale, places[slot], tile, K, FORMAT, LAYOUT)
@@ -286,7 +282,7 @@ def mx_moe_activate(
                 up = _load(start + K, 1, columns, K, "dense").to(tl.float32)
             if LAYOUT == FOLDED and FORMAT != "fp8":
                 expert = tl.load(shifted + row)
-                own = _load_shifts(shifts + expert * shifts_stride, expert >= 0, columns, K, LAYOUT)
+                own = expert >= 0, _load_shifts(shifts + expert * shifts_stride, expert >= 0, columns, K)
             if GATED:
                 if ACTIVATION == "situ":
                     if UP_SIZE is not None:

@@ -21,6 +21,7 @@ from mx_kernels.backends.triton.elements import (
     load_elements,
     pack_e2m1,
     pack_e4m3,
+    pack_rescaled,
     power_of_two,
     round_to_format,
     scale_byte,
@@ -31,7 +32,6 @@ from mx_kernels.spec import formats
 
 PADDING_ROWS = tl.constexpr(8)
 """The rows of scale padding that each program past the last row clears."""
-_NO_SHIFT = tl.constexpr(formats.NO_SHIFT)
 _HELD_TILES = tl.constexpr(4)
 _RCEIL_CARRY = tl.constexpr(formats.scale_carry(formats.MXFP8, "rceil"))
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -68,11 +68,11 @@ def _place(
     The programs of a tile's targets are neighbours, so that all but the first find their input in L2.
     """
     program, target, own = tl.program_id(0).to(tl.uint32), 0, shifts[0]
-    if LAYOUT == FOLDED:
-        copies = tl.maximum(targets, 1).to(tl.uint32)
-        program, target = program // copies, (program % copies).to(tl.int32)
-        for index in tl.static_range(1, len(shifts)):
-            own = tl.where(target == index, shifts[index], own)
+    if LAYOUT == FOLDED:  # noqa: SIM102
+        if targets > 1:
+            program, target = program // targets.to(tl.uint32), (program % targets.to(tl.uint32)).to(tl.int32)
+            for index in tl.static_range(1, len(shifts)):
+                own = tl.where(target == index, shifts[index], own)
     row = (program // TILES).to(tl.int32)
     return row, row + target * rows, (program % TILES).to(tl.int32), own
 
@@ -115,15 +115,26 @@ def _store_words(payload: tl.tensor, words: tl.tensor, row: tl.tensor, tile: tl.
 
 
 @triton.jit
-def _load_shifts(
+def _is_shifted(shifts: tl.tensor, present: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Reads the word that follows a weight's shifts."""
+    return tl.load((shifts + K).to(tl.pointer_type(tl.int32)), present, 0) != 0
+
+
+@triton.jit
+def _load_shifts(shifts: tl.tensor, present: tl.tensor, columns: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """A thread takes those of its own eight values."""
+    return tl.load(tl.max_contiguous(shifts + columns, (1, 8)), present & (columns < K))
+
+
+@triton.jit
+def _shifts_for(
     shifts: tl.tensor, present: tl.tensor, columns: tl.tensor, K: tl.constexpr, LAYOUT: tl.constexpr
-) -> tl.tensor:
-    """Those of a tile. They are part of a weight, so they may be read before the wait."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Whether to shift a tile, and by what. That is part of a weight, so it may be read before the wait."""
     if LAYOUT == FOLDED:
-        # A thread takes those of its own eight values.
-        return tl.load(tl.max_contiguous(shifts + columns, (1, 8)), present & (columns < K), _NO_SHIFT)
+        return _is_shifted(shifts, present, K), _load_shifts(shifts, present, columns, K)
     else:
-        return 0
+        return 0, 0
 
 
 @triton.jit
@@ -139,33 +150,59 @@ def _block_scales(x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, SM: tl.c
 
 
 @triton.jit
-def _halves(x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
-    """Half of each value that quantizing a float32 tile leaves."""
-    byte = _block_scales(x, carry, FORMAT, SM)
+def _halved(x: tl.tensor, byte: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """Half of what is left of ``x`` as an element under a scale."""
     return round_to_format(x * power_of_two(127 - byte), FORMAT, SM) * (scale_value(byte) * 0.5)
 
 
 @triton.jit
+def _halves(x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    return _halved(x, _block_scales(x, carry, FORMAT, SM), FORMAT, SM)
+
+
+@triton.jit
+def _unit(largest_half: tl.tensor) -> tl.tensor:
+    """From its bits, the scale byte that a folded segment takes."""
+    return tl.minimum(scale_byte(largest_half, _RCEIL_CARRY, "mxfp8") + 1, NAN_SCALE)
+
+
+@triton.jit
 def _fold(halves: tl.tensor, shifts: tl.tensor, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """``reference.fold`` of a segment: its packed elements, and its unit as a scale byte."""
-    if shifts is not None:
-        halves *= from_bits(shifts.to(tl.int32) << 23)
-    largest = tl.max(tl.reshape(_largest(halves, SM), (halves.shape[0] * 4,)))
-    unit = tl.minimum(scale_byte(largest, _RCEIL_CARRY, "mxfp8") + 1, NAN_SCALE)
+    """``reference.fold`` of a segment: its packed elements, and its unit."""
+    halves *= from_bits(shifts.to(tl.int32) << 23)
+    unit = _unit(tl.max(tl.reshape(_largest(halves, SM), (halves.shape[0] * 4,))))
     return pack_e4m3(halves * power_of_two(128 - unit), SM), unit
 
 
 @triton.jit
+def _fold_unshifted(
+    x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The same bytes in half the instructions: with no shifts, the largest value is known before any is rounded."""
+    maxima = _largest(x, SM)
+    byte = scale_byte(tl.max(maxima, 1, keep_dims=True), carry, FORMAT)
+    largest = tl.max(tl.reshape(maxima, (x.shape[0] * 4,)))
+    unit = _unit(bits_of(_halved(from_bits(largest), scale_byte(largest, carry, FORMAT), FORMAT, 0)) & 0x7FFFFFFF)
+    factors = power_of_two(tl.maximum(byte - unit, -64))
+    return pack_rescaled(x * power_of_two(127 - byte), factors, FORMAT, SM), unit
+
+
+@triton.jit
 def _quantize(
-    x: tl.tensor, shifts: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, SM: tl.constexpr
+    x: tl.tensor, shifts: tl.tuple, carry: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, SM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """``reference.quantize`` of a float32 tile: its packed elements, and a scale byte for each block or for all."""
-    if LAYOUT == FOLDED:
-        return _fold(_halves(x, carry, FORMAT, SM), shifts, SM)
-    else:
+    if LAYOUT != FOLDED:
         byte = _block_scales(x, carry, FORMAT, SM)
         factor = power_of_two(127 - byte)
-        return pack_e4m3(x * factor, SM) if FORMAT == "mxfp8" else pack_e2m1(x, factor), byte
+        words = pack_e4m3(x * factor, SM) if FORMAT == "mxfp8" else pack_e2m1(x, factor)
+    elif shifts is None:
+        words, byte = _fold_unshifted(x, carry, FORMAT, SM)
+    elif shifts[0]:
+        words, byte = _fold(_halves(x, carry, FORMAT, SM), shifts[1], SM)
+    else:
+        words, byte = _fold_unshifted(x, carry, FORMAT, SM)
+    return words, byte
 
 
 @triton.jit
@@ -196,7 +233,7 @@ def _store_quantized(
 @triton.jit
 def _quantize_and_store(
     x: tl.tensor,
-    shifts: tl.tensor,
+    shifts: tl.tuple,
     payload: tl.tensor,
     scales: tl.tensor,
     row: tl.tensor,
@@ -287,7 +324,7 @@ def mx_quantize(
 ) -> None:
     each = shifts_0, shifts_1, shifts_2, shifts_3
     row, place, tile, own = _place(rows, targets, each, triton.cdiv(K, BLOCKS * 32), LAYOUT)
-    shifts = _load_shifts(own, targets > 0, _columns(tile, BLOCKS, 32), K, LAYOUT)
+    shifts = _shifts_for(own, targets > 0, _columns(tile, BLOCKS, 32), K, LAYOUT)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
@@ -335,7 +372,7 @@ def mx_act_mul_and_quant(
 ) -> None:
     each = shifts_0, shifts_1, shifts_2, shifts_3
     row, place, tile, own = _place(rows, targets, each, triton.cdiv(K, BLOCKS * 32), LAYOUT)
-    shifts = _load_shifts(own, targets > 0, _columns(tile, BLOCKS, 32), K, LAYOUT)
+    shifts = _shifts_for(own, targets > 0, _columns(tile, BLOCKS, 32), K, LAYOUT)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
@@ -404,7 +441,7 @@ def mx_rms_norm_and_quant(
     row, place, _, own = _place(rows, targets, (shifts_0, shifts_1, shifts_2, shifts_3), 1, LAYOUT)
     shifts = ()
     for held in tl.static_range(HELD):
-        shifts += (_load_shifts(own, targets > 0, _columns(held, BLOCKS, 32), K, LAYOUT),)
+        shifts += (_shifts_for(own, targets > 0, _columns(held, BLOCKS, 32), K, LAYOUT),)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         for tile in range(TILES):
@@ -433,7 +470,7 @@ def mx_rms_norm_and_quant(
         for tile in range(HELD, TILES):
             columns = _columns(tile, BLOCKS, 32)
             again = _load_sum(x_row, x_step, residual_row, residual_step, columns, K, ACCESS, ADD)
-            gain, late = _load(weight, 1, columns, K, "dense"), _load_shifts(own, targets > 0, columns, K, LAYOUT)
+            gain, late = _load(weight, 1, columns, K, "dense"), _shifts_for(own, targets > 0, columns, K, LAYOUT)
             values = _normalize(again, inverse, gain, total_row, columns, stored, ADD, SM)
             _quantize_and_store(values, late, payload, scales, place, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
 
