@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from fusion_passes.cli import demo, doctor, explain, quantize, tune, warmup
+from fusion_passes.cli import compare, demo, doctor, explain, quantize, tune, warmup
 
-COMMANDS = (demo, quantize, explain, doctor, warmup, tune)
+COMMANDS = (demo, quantize, explain, compare, doctor, warmup, tune)
 _WORDED = (ImportError, OSError, RuntimeError, TypeError, ValueError)
 """The errors whose message stands alone."""
 
@@ -20,6 +20,15 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """``compare`` hands what follows ``--`` to vLLM, so argparse must not read that."""
+    if "--" not in words or next((each for each in words if not each.startswith("-")), None) != "compare":
+        return parser.parse_args(words)
+    args = parser.parse_args(words[: (split := words.index("--"))])
+    args.flags = words[split + 1 :]
+    return args
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="mx-fusion", description="Fused MXFP8 and MXFP4 inference for torch.compile.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
@@ -30,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.description = module.__doc__
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-    args = parser.parse_args(argv)
+    args = _parse(parser, list(sys.argv[1:] if argv is None else argv))
     try:
         return args.run(args) or 0
     except KeyboardInterrupt:

@@ -1,0 +1,1 @@
+"""``mx-fusion compare``: serves a model with the toggle and without, and measures both."""
