@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 import torch
-from vllm.v1.worker import gpu_worker
 
-from benchmarks import engines, peers, random_models
+from benchmarks import engines, peers
+from fusion_passes.compare import worker
 
 SETTLING_STEPS = 4
 CYCLES_PER_SECOND = 2e9
@@ -28,22 +28,19 @@ def kernels_of(model: torch.nn.Module) -> str:
     return ", ".join(sorted(found))
 
 
-class Worker(gpu_worker.Worker):
+class Worker(worker.Worker):
     watched, delay, current = 0, 0.0, None
 
     def load_model(self, **options: Any) -> None:
-        """With a KV cache of a given size, vLLM's warm-ups are skipped: the benchmark warms up what it will time."""
+        """vLLM's warm-ups are skipped: the benchmark warms up what it will time."""
         job = engines.current_job()
-        if job.random:
-            random_models.use_random_weights()
-            if job.arguments.few_humming_kernels and job.side in engines.HUMMING_SIDES:
-                peers.build_few_humming_kernels(engines.step_sizes(job), job.random.top_k)
-            warmup: Any = importlib.import_module("vllm.model_executor.warmup.kernel_warmup")
-            warmup._warmup_ll_bf16_router_gemm = lambda *_: None  # It serves no router with a bias.
-        if job.kv_gib:
-            self.model_runner._dummy_sampler_run = lambda *_, **__: None
+        if job.arguments.few_humming_kernels and job.side in engines.HUMMING_SIDES:
+            peers.build_few_humming_kernels(engines.step_sizes(job), job.random.top_k)
+        warmup: Any = importlib.import_module("vllm.model_executor.warmup.kernel_warmup")
+        warmup._warmup_ll_bf16_router_gemm = lambda *_: None  # It serves no router with a bias.
+        self.model_runner._dummy_sampler_run = lambda *_, **__: None
         super().load_model(**options)
-        if job.kv_gib and hasattr(self.vllm_config.kernel_config, "enable_jit_warmup"):
+        if hasattr(self.vllm_config.kernel_config, "enable_jit_warmup"):
             self.vllm_config.kernel_config.enable_jit_warmup = False
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:

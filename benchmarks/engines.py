@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.random_models import RandomModel
-from benchmarks.servers import QUIET, TOGGLE
+from fusion_passes.compare.launch import TOGGLE
+from fusion_passes.compare.server import QUIET, plugin_lines
 
 MEASURES = ("decode", "prefill", "output", "first-token", "sweep")
 BATCHES, EAGER_BATCHES = (1, 8, 32, 64), (1, 64)
@@ -59,8 +60,8 @@ class Job:
     folder: str
     side: str
     eager: bool
-    random: RandomModel | None
-    kv_gib: float | None
+    random: RandomModel
+    kv_gib: float
     arguments: argparse.Namespace
 
     @property
@@ -85,7 +86,7 @@ def current_pipe() -> Connection:
 def captured_sizes(job: Job) -> list[int]:
     """Of the sizes at which vLLM's defaults replay a graph, those that are timed."""
     sizes = {*BATCHES, *((*SWEEP, SWEEP_PROMPT) if "sweep" in job.measures else ())}
-    return sorted({*sizes, *(job.random.captured if job.random and {"first-token", "sweep"} & {*job.measures} else ())})
+    return sorted({*sizes, *(job.random.captured if {"first-token", "sweep"} & {*job.measures} else ())})
 
 
 def step_sizes(job: Job) -> set[int]:
@@ -95,14 +96,12 @@ def step_sizes(job: Job) -> set[int]:
     return {*(EAGER_BATCHES if job.eager else sizes), 32 * job.arguments.length}
 
 
-def check_kernels(job: Job, kernels: str, log: str) -> str:
+def check_kernels(job: Job, kernels: str, logged: list[str]) -> str:
     """Raises unless the engine runs what its side is named for. Returns what the plugin logged."""
-    fusion = "; ".join(
-        dict.fromkeys(line.partition("mx-fusion: ")[2] for line in log.splitlines() if "mx-fusion: " in line)
-    )
+    fusion = "; ".join(logged)
     if job.ours and not fusion and "MxFusion" not in kernels:
         raise RuntimeError("the plugin did not run: install the package, so that vLLM finds its entry point")
-    if job.ours and job.random and job.random.top_k and "run fused_experts" not in fusion:
+    if job.ours and job.random.top_k and "run fused_experts" not in fusion:
         raise RuntimeError(f"the experts are not ours: {fusion}")
     if (not job.ours and "MxFusion" in kernels) or not all(each in kernels for each in SIDES[job.side].marks):
         raise RuntimeError(f"the side {job.side} runs {kernels}")
@@ -210,6 +209,9 @@ def settings_of(job: Job) -> dict[str, Any]:
     prompts = {"first-token": max(FIRST_TOKEN_PROMPTS), "sweep": SWEEP_PROMPT + SWEEP_REPLY}
     settings = {
         "skip_tokenizer_init": True,
+        "load_format": "dummy",
+        "kv_cache_memory_bytes": int(job.kv_gib * 2**30),
+        "gpu_memory_utilization": 0.01,
         "max_model_len": max(2 * job.arguments.length, 64, *(prompts.get(each, 0) for each in job.measures)) + 32,
         "max_num_seqs": max(SWEEP if "sweep" in job.measures else BATCHES),
         "enable_prefix_caching": False,
@@ -223,10 +225,6 @@ def settings_of(job: Job) -> dict[str, Any]:
     compilation |= settings.get("compilation_config", {})
     if job.ours:
         compilation["custom_ops"] = [*compilation.get("custom_ops", []), TOGGLE]  # type: ignore[list-item]
-    if job.random:
-        settings["load_format"] = "dummy"
-    if job.kv_gib:
-        settings |= {"kv_cache_memory_bytes": int(job.kv_gib * 2**30), "gpu_memory_utilization": 0.01}
     return settings | {"compilation_config": compilation}
 
 
@@ -244,9 +242,9 @@ def _serve(job: Job, pipe: Connection, log: Path) -> None:
     )
     from vllm import LLM
 
-    client = Client(LLM(job.folder, **settings_of(job)), float(bool(job.random and job.random.top_k)))
+    client = Client(LLM(job.folder, **settings_of(job)), float(bool(job.random.top_k)))
     kernels, memory = client.ask("describe")
-    fusion = check_kernels(job, kernels, log.read_text(errors="replace"))
+    fusion = check_kernels(job, kernels, plugin_lines(log))
     pipe.send({"kernels": kernels, "weights GiB": memory / 2**30} | ({"fusion": fusion} if fusion else {}))
     measure(client, job, pipe)
     pipe.send({"done": True})
@@ -254,8 +252,8 @@ def _serve(job: Job, pipe: Connection, log: Path) -> None:
 
 
 def serve(job: Job, pipe: Connection, log: Path) -> None:
-    """It ends when its process group is killed."""
-    os.setpgid(0, 0)
+    """It ends when its session is killed."""
+    os.setsid()
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())

@@ -24,8 +24,8 @@ import mx_kernels as mx
 from benchmarks import blocks
 from benchmarks.moe_layers import Checkpoint, Recipe, random_tokens
 from benchmarks.moe_models import FAMILIES
-from benchmarks.servers import QUIET
 from fusion_passes.cli import arguments
+from fusion_passes.compare.server import QUIET
 from fusion_passes.fusion_pass import GENERATED
 from mx_kernels.ops.moe import fused_experts_into
 from mx_kernels.plan import calls

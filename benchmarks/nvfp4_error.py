@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mx_kernels as mx
-from benchmarks.accuracy import passages
+from fusion_passes.compare import text
 from mx_kernels.holder import Holder
 from mx_kernels.models import experts
 from mx_kernels.spec import nvfp4
@@ -41,7 +41,8 @@ def main() -> None:
     parser.add_argument("checkpoint", help="its NVFP4 copy")
     parser.add_argument("--passages", type=int, default=4, help="how many passages of 512 tokens to score")
     arguments = parser.parse_args()
-    tokens = torch.tensor(passages(arguments.original, arguments.passages))
+    ids = AutoTokenizer.from_pretrained(arguments.original)(text.bundled(), add_special_tokens=False, verbose=False)
+    tokens = torch.tensor(ids["input_ids"][: arguments.passages * text.LONGEST]).view(arguments.passages, text.LONGEST)
     model = mx.load_model(arguments.checkpoint, dtype=torch.float32)
     plain = AutoModelForCausalLM.from_pretrained(arguments.original, dtype=torch.float32)
     print_perplexity("unquantized", plain, tokens)

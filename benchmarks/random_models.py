@@ -1,18 +1,11 @@
-"""Published models' shapes with random weights, for vLLM's dummy loader."""
+"""Published models' shapes with random weights, which ``fusion_passes.compare.random_weights`` draws."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-import mx_kernels as mx
 from mx_kernels.models.stored import GPT_OSS, compressed_tensors
-from mx_kernels.spec import nvfp4
-from mx_kernels.spec.formats import BLOCK, NVFP4
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -59,7 +52,6 @@ GPT_OSS_20B = {
     "quantization_config": GPT_OSS,
 }
 LLAMA_FORMATS = ("mxfp8", "mxfp4", "nvfp4")
-DEVIATION = 0.02
 
 
 @dataclass(frozen=True)
@@ -95,56 +87,3 @@ MODELS = {
     "gpt-oss-20b": RandomModel(GPT_OSS_20B, 16, 5, (608, 1024)),
 }
 """The first four are Llama-3.1-8B. The fourth is for vLLM to quantize as it loads."""
-
-
-def _fill_mx(payload: Tensor, scales: Tensor) -> None:
-    k = scales.shape[-1] * BLOCK
-    format = "mxfp8" if payload.shape[-1] == k else "mxfp4"
-    for targets in zip(payload, scales, strict=True) if scales.dim() == 3 else [(payload, scales)]:
-        values = DEVIATION * torch.randn(len(targets[1]), k, dtype=torch.bfloat16, device=scales.device)
-        for target, quantized in zip(targets, mx.quantize(values, format), strict=True):
-            target.view(torch.uint8).copy_(quantized.view(torch.uint8))
-
-
-def _fill_nvfp4(payload: Tensor, scales: Tensor, reciprocal: Tensor) -> None:
-    """Quantizing by the reference is slow, so a few rows repeat."""
-    values = DEVIATION * torch.randn(min(len(scales), 1021), scales.shape[1] * NVFP4.block, device=scales.device)
-    *quantized, overall = nvfp4.quantize(values)
-    rows = torch.arange(len(scales), device=scales.device) % len(values)
-    for target, few in zip((payload, scales), quantized, strict=True):
-        target.view(torch.uint8).copy_(few.view(torch.uint8)[rows])
-    reciprocal.fill_(1 / overall)
-
-
-def randomize(model: torch.nn.Module) -> None:
-    """Embeddings outweigh the layers' outputs, or every token would soon look alike to a router."""
-    torch.manual_seed(0)
-    tensors = {name: each.data for name, each in model.named_parameters() if not each.is_meta}
-    for name, tensor in tensors.items():
-        if name.endswith("weight_scale"):
-            stem = name.removesuffix("_scale")
-            payload = tensors[stem if stem in tensors else f"{stem}_packed"]
-            if f"{stem}_global_scale" in tensors:
-                _fill_nvfp4(payload, tensor, tensors[f"{stem}_global_scale"])
-            elif tensor.element_size() == 1:
-                _fill_mx(payload, tensor)
-            else:
-                payload.copy_((64 * torch.randn(payload.shape, device=payload.device)).clamp_(-448, 448))
-                tensor.fill_(DEVIATION / 64)
-        elif name.endswith("input_global_scale"):
-            tensor.fill_(1)
-        elif tensor.element_size() > 1 and name.endswith(("weight", "bias", "sinks")):
-            tensor.normal_(*((1, 0.1) if "norm" in name else (0, 2) if "embed" in name else (0, DEVIATION)))
-
-
-def use_random_weights(fill: Callable[[torch.nn.Module], None] = randomize) -> None:
-    """vLLM's own dummy weights are zeros or uninitialised bytes, which give NaN or flattering times."""
-    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-
-    load_dummy = DummyModelLoader.load_weights
-
-    def load(loader: Any, model: torch.nn.Module, config: Any) -> None:
-        load_dummy(loader, model, config)
-        fill(model)
-
-    DummyModelLoader.load_weights = load

@@ -1,14 +1,14 @@
 """Serving speed in vLLM, stock against ours: python -m benchmarks.serving --help
 
 Every run is a fresh engine. Several may start at once, but the others are idle while one is timed. After a lone "+"
-comes another group of runs, with its own --model or --shapes, --formats, --sides or --order, and --measures.
+comes another group of runs, with its own --shapes, --formats, --sides or --order, and --measures.
+The weights are random. For a model of your own, use `mx-fusion compare`.
 """
 
 import argparse
 import contextlib
 import itertools
 import json
-import math
 import multiprocessing
 import os
 import signal
@@ -22,10 +22,11 @@ from typing import Any
 from benchmarks import engines, serving_report
 from benchmarks.engines import MEASURES, SIDES, Job
 from benchmarks.random_models import LLAMA_FORMATS, MODELS
-from benchmarks.servers import QUIET, tail
+from fusion_passes.compare.launch import kill_session
+from fusion_passes.compare.server import QUIET, tail
 
 LETTERS = {"A": "stock", "B": "ours"}
-OF_A_GROUP = ("model", "shapes", "formats", "order", "sides", "measures")
+OF_A_GROUP = ("shapes", "formats", "order", "sides", "measures")
 STEP_GIB = 2.5
 """What an engine's graphs and activations take, beside its KV cache."""
 KV_SHARES = {"output": 1, "sweep": 0.5, "prefill": 0.4, "first-token": 0.4, "decode": 0.2}
@@ -63,24 +64,15 @@ class Run:
         except (EOFError, OSError) as error:
             self.result["error"] = str(error) or "the engine exited"
         if "error" in self.result and not self.pipe.closed:
-            print(f"{self.label} FAILED: {self.result['error']}\n{tail(self.log)}", flush=True)
+            print(f"{self.label} FAILED: {self.result['error']}\n{tail(self.log, 40)}", flush=True)
             self.stop()
 
     def stop(self) -> None:
-        """Returns once its memory is free. A killed process has given that back when its last thread is gone."""
-        import psutil
-
+        """Returns once its memory is free."""
         if self.pipe.closed:
             return
-        pid: Any = self.process.pid
-        children = psutil.Process(pid).children(recursive=True) if self.process.is_alive() else []
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
         self.process.kill()
-        for child in children:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                while child.status() != psutil.STATUS_ZOMBIE or child.num_threads() > 1:
-                    time.sleep(0.05)
+        kill_session(self.process.pid)
         self.process.join()
         self.pipe.close()
 
@@ -88,9 +80,6 @@ class Run:
 def plan(arguments: argparse.Namespace, scratch: Path) -> list[Job]:
     """A side is run on each model that it applies to. Plain FP8 is run once, for all of Llama's formats."""
     sides = [(word.removesuffix("-eager"), word.endswith("-eager")) for word in arguments.sides]
-    if model := arguments.model:
-        rest = None, arguments.kv_cache_gib, arguments
-        return [Job(Path(model).name, model, *each, *rest) for each in sides if each[0] != "fp8"]
     jobs = []
     for shapes, (side, eager) in itertools.product(arguments.shapes, sides):
         llama = [] if "humming" in side else ["bf16"] if side == "fp8" else arguments.formats
@@ -102,7 +91,7 @@ def plan(arguments: argparse.Namespace, scratch: Path) -> list[Job]:
 
 
 def _resident(jobs: list[Job]) -> float:
-    return sum(job.random.resident_gib for job in jobs if job.random)
+    return sum(job.random.resident_gib for job in jobs)
 
 
 def waves(jobs: list[Job], together: int, gpu_gib: float) -> list[list[Job]]:
@@ -110,8 +99,8 @@ def waves(jobs: list[Job], together: int, gpu_gib: float) -> list[list[Job]]:
     found: list[list[Job]] = []
     for job in jobs:
         for wave in (each for each in found if len(each) < together):
-            more = sorted([*wave, job], key=lambda each: each.kv_gib or 0)
-            if all(_resident(more[at:]) + (each.kv_gib or 0) + STEP_GIB <= gpu_gib for at, each in enumerate(more)):
+            more = sorted([*wave, job], key=lambda each: each.kv_gib)
+            if all(_resident(more[at:]) + each.kv_gib + STEP_GIB <= gpu_gib for at, each in enumerate(more)):
                 wave[:] = more
                 break
         else:
@@ -121,7 +110,7 @@ def waves(jobs: list[Job], together: int, gpu_gib: float) -> list[list[Job]]:
 
 def _next_group(waiting: list[Run], free_gib: float) -> list[Run]:
     """Takes from ``waiting`` the first, and as many more as have room for their KV caches, and has them warm up."""
-    needs = itertools.accumulate((run.job.kv_gib or math.inf) + STEP_GIB for run in waiting)
+    needs = itertools.accumulate(run.job.kv_gib + STEP_GIB for run in waiting)
     group = [waiting.pop(0) for _ in range(max(1, sum(each < free_gib for each in needs)))]
     for run in group:
         run.tell("warm")
@@ -154,7 +143,6 @@ def time_in_turn(runs: list[Run], timeout: float, spare_gib: float) -> Iterator[
 def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--model", help="an MX checkpoint, in place of --shapes")
     add("--shapes", nargs="+", choices=["llama-8b", "gpt-oss-20b"], default=["llama-8b"], help="with random weights")
     add("--formats", nargs="+", choices=LLAMA_FORMATS, default=["mxfp8", "mxfp4"], help="of llama-8b")
     add("--order", default="ABBA", help="the runs of each model: A is stock and B is ours")
@@ -167,12 +155,12 @@ def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> ar
         "and an eager one times only decode",
     )
     add("--measures", nargs="+", choices=MEASURES, default=MEASURES, help="weight memory is always given")
-    add("--together", type=int, default=1, help="how many engines start at once; for --shapes, as memory allows")
-    add("--kv-cache-gib", type=float, help="for --shapes what the measures need, and otherwise vLLM's choice")
+    add("--together", type=int, default=1, help="how many engines start at once, as memory allows")
+    add("--kv-cache-gib", type=float, help="each engine's; unless given, what its measures need")
     add("--length", type=int, default=1024, help="tokens in each prompt, and in each long reply")
     add("--repeats", type=int, default=2, help="prefill and decode take the best of this many")
     add("--engine", default="{}", help="more arguments for vllm.LLM, as JSON")
-    add("--few-humming-kernels", action="store_true", help="for --shapes, Humming builds only the timed steps' kernels")
+    add("--few-humming-kernels", action="store_true", help="Humming builds only the timed steps' kernels")
     add("--profile", nargs="*", choices=list(SIDES), help="also list the busiest GPU kernels, of these sides or of all")
     add(
         "--in-process", action="store_true", help="each engine's front end shares its core's process, and nothing forks"
@@ -187,8 +175,6 @@ def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> ar
         parser.error(f"--order {arguments.order!r} is not a string of A and B")
     if min(arguments.together, arguments.length, arguments.repeats) < 1:
         parser.error("--together, --length and --repeats must be 1 or more")
-    if arguments.model and arguments.together > 1 and not arguments.kv_cache_gib:
-        parser.error("--together needs --kv-cache-gib, since engines that share a GPU cannot size their own caches")
     arguments.sides = arguments.sides or [LETTERS[letter] for letter in arguments.order]
     return arguments
 
@@ -220,12 +206,12 @@ def main(argv: list[str] | None = None) -> int:
         jobs = plan_groups(sys.argv[1:] if argv is None else argv, Path(scratch))
         arguments, gpu_gib = jobs[0].arguments, _gpu_gib()
         arguments.output.mkdir(parents=True, exist_ok=True)
-        for name in {job.name for job in jobs if job.random}:
+        for name in {job.name for job in jobs}:
             MODELS[name].write(Path(scratch, name))
         for wave in waves(jobs, arguments.together, gpu_gib):
             runs = [Run(number, job) for number, job in enumerate(wave, len(results))]
             try:
-                for run in time_in_turn(runs, arguments.timeout, gpu_gib - _resident(wave) if wave[0].random else 0):
+                for run in time_in_turn(runs, arguments.timeout, gpu_gib - _resident(wave)):
                     results.append(run.result)
                     (arguments.output / "serving.json").write_text(json.dumps(results, indent=1))
             finally:

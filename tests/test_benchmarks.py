@@ -8,10 +8,8 @@ import pytest
 import torch
 import transformers
 
-import mx_kernels as mx
-from benchmarks import blocks, engines, host_time, mlp, mlp_report, random_models, serving, serving_report
+from benchmarks import blocks, engines, host_time, mlp, mlp_report, serving, serving_report
 from benchmarks.moe_layers import Shape
-from mx_kernels.spec import nvfp4
 
 
 @pytest.mark.parametrize(
@@ -151,8 +149,8 @@ def test_only_the_chosen_measures_are_timed():
     ("side", "kernels", "log"),
     [
         ("ours", "OAITritonExperts", ""),
-        ("ours", "OAITritonExperts", "mx-fusion: 24 MoE layers keep vLLM's kernel"),
-        ("ours-quantize", "MxFusionExperts", "mx-fusion: 24 MoE layers run fused_experts"),
+        ("ours", "OAITritonExperts", "24 MoE layers keep vLLM's kernel"),
+        ("ours-quantize", "MxFusionExperts", "24 MoE layers run fused_experts"),
         ("stock", "MxFusionExperts", ""),
         ("humming-fp8", "HummingIndexedExperts, bfloat16 activations", ""),
     ],
@@ -160,31 +158,7 @@ def test_only_the_chosen_measures_are_timed():
 def test_a_side_that_runs_other_kernels_is_refused(side, kernels, log):
     (job,) = planned(f"--shapes gpt-oss-20b --sides {side}")
     with pytest.raises(RuntimeError):
-        engines.check_kernels(job, kernels, log)
-
-
-def test_random_weights_have_a_trained_models_size():
-    shapes = {"w13_weight": (2, 8, 32), "w13_weight_scale": (2, 8, 2), "weight": (8, 64), "weight_scale": (8, 2)}
-    tensors = {name: torch.full(shape, 255, dtype=torch.uint8) for name, shape in shapes.items()}
-    tensors["weight"] = tensors["weight"].view(torch.float8_e4m3fn)
-    random_models.randomize(
-        torch.nn.ParameterDict({name: torch.nn.Parameter(each, False) for name, each in tensors.items()})
-    )
-    for name, format in {"w13_weight": "mxfp4", "weight": "mxfp8"}.items():
-        assert 0.015 < mx.dequantize(tensors[name], tensors[f"{name}_scale"], format).std() < 0.025
-
-
-def test_random_nvfp4_weights_hold_the_reciprocal_of_their_global_scale():
-    tensors = {
-        "weight_packed": torch.zeros(8, 32, dtype=torch.uint8),
-        "weight_scale": torch.zeros(8, 4).to(torch.float8_e4m3fn),
-        "weight_global_scale": torch.zeros(2),
-    }
-    random_models.randomize(
-        torch.nn.ParameterDict({name: torch.nn.Parameter(each, False) for name, each in tensors.items()})
-    )
-    payload, scales, reciprocals = tensors.values()
-    assert 0.015 < nvfp4.dequantize(payload, scales, 1 / reciprocals[1]).std() < 0.025
+        engines.check_kernels(job, kernels, [log] * bool(log))
 
 
 @torch._inductor.config.patch(fx_graph_cache=False)

@@ -17,8 +17,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import accuracy
-from benchmarks.servers import QUIET, TOGGLE, tail
+from fusion_passes.compare import accuracy, scores
+from fusion_passes.compare.launch import TOGGLE
+from fusion_passes.compare.server import QUIET, tail
+from tests.gpu import servers
 from tests.gpu.gpt_oss import GptOss
 from tests.vllm_plugin import cases, moe_cases
 
@@ -66,8 +68,15 @@ def engine_scores(folder, prompt, ours):
 
 def trained_figures(model, folder):
     """The command writes NVFP4 as weight-only, so the activations are asked for."""
-    prompts, settings = accuracy.passages(model, 16), {"MX_FUSION_STRICT": "1", "MX_FUSION_ACTIVATIONS": "mxfp8"}
-    return accuracy.compare(model, prompts, folder, questions=list(ANSWERS), environment=settings, timeout=TIMEOUT)
+    prompts, settings = servers.passages(model, 16), {"MX_FUSION_STRICT": "1", "MX_FUSION_ACTIVATIONS": "mxfp8"}
+    figures, scored = {}, {}
+    for side in ("stock", "ours"):
+        with servers.start(model, folder / f"{side}.log", side == "ours", TIMEOUT, environment=settings) as server:
+            server.wait()
+            scored[side] = scores.prefill(server, prompts)
+            figures[f"perplexity, {side}"] = accuracy.perplexity(scored[side])
+            figures |= {f"{question} ({side})": servers.ask(server, question) for question in ANSWERS}
+    return figures | {"KL of ours from stock": accuracy.distance(scored["stock"], scored["ours"]).kl_mean.value}
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +84,7 @@ def started(request, tmp_path_factory):
     """For each selected name, its folder and its jobs."""
     names = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
     engines = ProcessPoolExecutor(2 * len(names), multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-    servers, found = ThreadPoolExecutor(len(TRAINED)), {}
+    threads, found = ThreadPoolExecutor(len(TRAINED)), {}
     for name in sorted(names - TRAINED.keys()):
         folder = tmp_path_factory.mktemp(name)
         GptOss().write(folder) if name == "gpt-oss" else cases.write(moe_cases.MoeCase(format=name), folder)
@@ -83,9 +92,9 @@ def started(request, tmp_path_factory):
         found[name] = folder, [engines.submit(engine_scores, folder, PROMPT, ours) for ours in sides]
     for name in names & TRAINED.keys():
         if model := os.environ.get(TRAINED[name]):
-            found[name] = (folder := tmp_path_factory.mktemp(name)), [servers.submit(trained_figures, model, folder)]
+            found[name] = (folder := tmp_path_factory.mktemp(name)), [threads.submit(trained_figures, model, folder)]
     yield found
-    engines.shutdown(), servers.shutdown()
+    engines.shutdown(), threads.shutdown()
 
 
 def finished(started, name):

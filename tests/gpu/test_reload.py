@@ -9,8 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.random_models import use_random_weights
-from benchmarks.servers import QUIET, TOGGLE
+from fusion_passes.compare.launch import TOGGLE
+from fusion_passes.compare.random_weights import use_random_weights
+from fusion_passes.compare.server import QUIET
 from tests.gpu.test_moe_vllm import scores_of
 from tests.vllm_plugin import cases, moe_cases
 

@@ -18,11 +18,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from benchmarks import accuracy
-from benchmarks.servers import Server
+from fusion_passes.compare import accuracy, scores
 from mx_kernels.build import jit
 from mx_kernels.models.stream import quantize_checkpoint
 from mx_kernels.plan import options
+from tests.gpu import servers
 
 MODEL = Path(os.environ.get("MX_TEST_MODEL", ""))
 TIMEOUT = float(os.environ.get("MX_TEST_TIMEOUT", 600))
@@ -91,7 +91,7 @@ class Fleet:
             quantize_checkpoint(MODEL, folder / format, format)
         pool = stack.enter_context(ThreadPoolExecutor(len(names)))
         self.servers = {name: self.start(name, name) for name in names}
-        self.prompts = accuracy.passages(MODEL, ADAPTER_PASSAGES)
+        self.prompts = servers.passages(MODEL, ADAPTER_PASSAGES)
         self.scores = {name: pool.submit(self.score, name) for name in names}
 
     def start(self, name, label):
@@ -101,14 +101,14 @@ class Fleet:
         caches = {"VLLM_CACHE_ROOT": str(self.folder / "vllm"), "TRITON_HOME": str(self.folder)}
         log, ours = self.output / f"{label}.log", setup.stock is not None
         return self.stack.enter_context(
-            Server(self.folder / setup.format, log, ours, flags, caches | setup.environment)
+            servers.start(self.folder / setup.format, log, ours, TIMEOUT, flags, caches | setup.environment)
         )
 
     def score(self, name):
-        self.servers[name].wait(TIMEOUT)
+        self.servers[name].wait()
         if "lora" in name:
-            return accuracy.score(self.servers[name], self.prompts, model="adapter", timeout=TIMEOUT)
-        return accuracy.score(self.servers[name], self.prompts[:PASSAGES])
+            return scores.prefill(self.servers[name], self.prompts, model="adapter")
+        return scores.prefill(self.servers[name], self.prompts[:PASSAGES])
 
     def ready(self, name):
         self.scores[name].result()
@@ -129,7 +129,7 @@ def fleet(request, tmp_path_factory):
 
 
 def ask(server):
-    return accuracy.ask(server, "What is the capital of France?", 24)
+    return servers.ask(server, "What is the capital of France?", 24)
 
 
 def fusion_line(server):
@@ -160,10 +160,10 @@ def test_perplexity_is_near_stock(fleet, name, bound):
     """Stock keeps 16-bit activations on Hopper. 4-bit ones alone double a model this small's perplexity."""
     ours, stock = (fleet.scores[each].result() for each in (name, SETUPS[name].stock))
     figures = {"perplexity": accuracy.perplexity(ours), "stock_perplexity": accuracy.perplexity(stock)}
-    fleet.record(name, **figures, kl=accuracy.kl_divergence(stock, ours))
+    fleet.record(name, **figures, kl=accuracy.distance(stock, ours).kl_mean.value)
     assert 1 / bound < figures["perplexity"] / figures["stock_perplexity"] < bound
     if name == "lora":
-        plain = accuracy.perplexity(accuracy.score(fleet.servers[name], fleet.prompts))
+        plain = accuracy.perplexity(scores.prefill(fleet.servers[name], fleet.prompts))
         assert figures["perplexity"] > plain * bound**2, "the adapter is too weak to show"
 
 
@@ -175,9 +175,7 @@ def test_it_answers(fleet, name):
 
 def continuations(server, prompts):
     """Each prompt's next tokens, and their log-probabilities."""
-    choices = server.post(
-        "completions", prompt=prompts, max_tokens=16, logprobs=0, ignore_eos=True, return_token_ids=True
-    )
+    choices = server.complete(prompts, temperature=0, max_tokens=16, logprobs=0, ignore_eos=True, return_token_ids=True)
     return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
 
@@ -188,8 +186,8 @@ def test_decode_agrees_with_prefill(fleet, name, bound):
     for batch in (1, 16, 48):
         prompts = [fleet.prompts[index % PASSAGES][index : index + 64] for index in range(batch)]
         decoded = continuations(server, prompts)
-        scores = accuracy.score(server, [prompt + tokens for prompt, (tokens, _) in zip(prompts, decoded, strict=True)])
-        prefilled = [position[token] for index, (token, position) in enumerate(scores) if index % 79 >= 63]
+        whole = scores.prefill(server, [prompt + tokens for prompt, (tokens, _) in zip(prompts, decoded, strict=True)])
+        prefilled = [logprobs[token] for passage in whole for token, logprobs in passage[-16:]]
         pairs = zip((each for _, logprobs in decoded for each in logprobs), prefilled, strict=True)
         fleet.record(name, **{f"decode_gap_{batch}": (gap := statistics.fmean(abs(a - b) for a, b in pairs))})
         assert gap < bound
@@ -226,7 +224,7 @@ def test_a_warm_restart_compiles_no_kernel_of_ours(fleet, name):
         server.stop()
     before = built_kernels()
     warm = fleet.start(name, f"{name}-warm")
-    warm.wait(TIMEOUT)
+    warm.wait()
     assert ask(warm) == answer
     changed = [path.name for path, written in built_kernels().items() if before.get(path) != written]
     fleet.record(name, kernel_files=len(before), built_on_warm_start=changed, warm_log=fusion_line(warm))
