@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import SIDES, SWEEP_PROMPT, SWEEP_REPLY
-from benchmarks.random_models import LLAMA_FORMATS
+from benchmarks.serving.engines import SIDES, SWEEP_PROMPT, SWEEP_REPLY
+from benchmarks.serving.models import LLAMA_FORMATS
 
 HOST_BOUND = 1.05
 """A step that takes this many times the GPU's own time is waiting for the host."""

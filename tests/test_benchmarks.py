@@ -8,8 +8,9 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import blocks, engines, host_time, mlp, mlp_report, serving, serving_report
+from benchmarks import blocks, host_time, mlp, mlp_report, serving_report
 from benchmarks.moe_layers import Shape
+from benchmarks.serving import engines, schedule
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_a_models_mlp_comes_from_its_config(tmp_path):
 
 
 def planned(flags):
-    return serving.plan_groups(flags.split(), Path("models"))
+    return schedule.plan_groups(flags.split(), Path("models"))
 
 
 def test_each_side_runs_on_the_models_that_it_applies_to():
@@ -72,9 +73,9 @@ def test_each_side_runs_on_the_models_that_it_applies_to():
         *(("gpt-oss-20b", "humming", False), ("gpt-oss-20b", "ours", False), ("gpt-oss-20b", "ours", True)),
     ]
     assert [job.side for job in planned("")] == ["stock", "ours", "ours", "stock"] * 2
-    assert [len(wave) for wave in serving.waves(planned("--shapes gpt-oss-20b --order AAABBB"), 16, 79)] == [4, 2]
+    assert [len(wave) for wave in schedule.waves(planned("--shapes gpt-oss-20b --order AAABBB"), 16, 79)] == [4, 2]
     with pytest.raises(SystemExit, match="humming applies to none"):
-        serving.main(["--sides", "ours", "humming"])
+        schedule.main(["--sides", "ours", "humming"])
 
 
 def test_groups_have_their_own_sides_and_measures_and_share_a_wave(capsys):
@@ -85,8 +86,8 @@ def test_groups_have_their_own_sides_and_measures_and_share_a_wave(capsys):
         ("nvfp4", engines.MEASURES, 5),
         ("gpt-oss-20b", ("sweep",), 5),
     ]
-    assert serving.waves(jobs, 2, 30) == [jobs[::-1]]  # The larger KV cache fits once the other engine has gone.
-    assert len(serving.waves(jobs, 2, 29)) == 2
+    assert schedule.waves(jobs, 2, 30) == [jobs[::-1]]  # The larger KV cache fits once the other engine has gone.
+    assert len(schedule.waves(jobs, 2, 29)) == 2
     with pytest.raises(SystemExit):
         planned("--sides ours + --length 8")
     assert "--length is for all the groups" in capsys.readouterr().err
@@ -101,7 +102,7 @@ def test_engines_warm_up_together_as_memory_allows_and_one_failure_loses_no_othe
         run.until = lambda key, deadline: run.result.update({key: 16 << 30})
         return run
 
-    assert [run.name for run in serving.time_in_turn([*map(engine, "axbcd")], 1, 8)] == list("xabcd")
+    assert [run.name for run in schedule.time_in_turn([*map(engine, "axbcd")], 1, 8)] == list("xabcd")
     assert ", ".join(heard) == (
         "warm a, measure a, free b, warm b, warm c, measure b, measure c, free d, warm d, measure d"
     )

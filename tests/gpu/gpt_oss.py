@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.moe_layers import Checkpoint, Recipe
 from benchmarks.moe_models import FAMILIES
-from benchmarks.random_models import GPT_OSS_20B
+from benchmarks.serving.models import GPT_OSS_20B
 
 DISTINCT = 5
 

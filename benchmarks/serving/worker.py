@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import engines, peers
+from benchmarks import peers
+from benchmarks.serving import engines
 from fusion_passes.compare import worker
 
 SETTLING_STEPS = 4

@@ -18,7 +18,7 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
-from benchmarks.random_models import RandomModel
+from benchmarks.serving.models import RandomModel
 from fusion_passes.compare.launch import TOGGLE
 from fusion_passes.compare.server import QUIET, plugin_lines
 
@@ -217,7 +217,7 @@ def settings_of(job: Job) -> dict[str, Any]:
         "enable_prefix_caching": False,
         "disable_log_stats": False,
         "enforce_eager": job.eager,
-        "worker_cls": "benchmarks.engine_worker.Worker",
+        "worker_cls": "benchmarks.serving.worker.Worker",
         **SIDES[job.side].settings,
         **json.loads(job.arguments.engine),
     }

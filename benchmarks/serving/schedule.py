@@ -11,7 +11,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import signal
 import sys
 import tempfile
 import time
@@ -19,9 +18,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import engines, serving_report
-from benchmarks.engines import MEASURES, SIDES, Job
-from benchmarks.random_models import LLAMA_FORMATS, MODELS
+from benchmarks import serving_report
+from benchmarks.serving import engines
+from benchmarks.serving.engines import MEASURES, SIDES, Job
+from benchmarks.serving.models import LLAMA_FORMATS, MODELS
 from fusion_passes.compare.launch import kill_session
 from fusion_passes.compare.server import QUIET, tail
 
@@ -141,7 +141,9 @@ def time_in_turn(runs: list[Run], timeout: float, spare_gib: float) -> Iterator[
 
 
 def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.serving", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
     add("--shapes", nargs="+", choices=["llama-8b", "gpt-oss-20b"], default=["llama-8b"], help="with random weights")
     add("--formats", nargs="+", choices=LLAMA_FORMATS, default=["mxfp8", "mxfp4"], help="of llama-8b")
@@ -220,8 +222,3 @@ def main(argv: list[str] | None = None) -> int:
     print(serving_report.table(results))
     serving_report.plot(results, arguments.output / "serving.svg")
     return int(any("error" in result for result in results))
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped
-    sys.exit(main())
