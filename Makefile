@@ -1,8 +1,9 @@
 # Each target sets up the environment that it needs, under .venv.
 PYTHON ?= python3
-VLLM_VERSIONS := 0.26 0.35
+VLLM_VERSIONS := 0.35 0.36
 UV := .venv/uv/bin/uv
 ENV := .venv/main
+OLDEST := .venv/torch-2.11
 PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 export OMP_NUM_THREADS ?= 1
@@ -22,13 +23,14 @@ test: $(ENV)/.installed
 test-vllm: $(VLLM_VERSIONS:%=.venv/vllm-%/.installed)
 	$(MAKE) --jobs 2 --output-sync --keep-going $(VLLM_VERSIONS:%=test-vllm-%)
 
+# X may be any release: make test-vllm-0.37, or test-vllm-0.36.0.
 test-vllm-%: .venv/vllm-%/.installed
 	.venv/vllm-$*/bin/python -m pytest $(PYTEST_ARGS) tests/vllm_plugin tests/test_vendor_backends.py
 
-# Whole matrices, on the newest torch and on the oldest, which vLLM 0.26 brings.
-test-full: .venv/vllm-0.26/.installed
+# Whole matrices, on the newest torch and on the oldest that we support.
+test-full: $(OLDEST)/.installed
 	$(MAKE) test test-vllm PYTEST_ARGS=--full
-	.venv/vllm-0.26/bin/python $(PYTEST) --full --ignore tests/vllm_plugin
+	$(OLDEST)/bin/python $(PYTEST) --full --ignore tests/vllm_plugin
 
 lint: $(ENV)/.installed
 	$(ENV)/bin/ruff check .
@@ -54,6 +56,11 @@ $(UV):
 $(ENV)/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(ENV)
 	$(UV) pip install --quiet --python $(ENV) --editable '.[test]'
+	touch $@
+
+.venv/torch-%/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D) --editable '.[test]' 'torch==$*.*'
 	touch $@
 
 .venv/vllm-%/.installed: pyproject.toml | $(UV)

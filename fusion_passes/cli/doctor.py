@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import mx_kernels as mx
+from fusion_passes.integrations.vllm import compat
 from mx_kernels import ops
 from mx_kernels.backends import Problem
 from mx_kernels.build import machine
@@ -31,6 +32,7 @@ _PACKAGES = (
 )
 _N, _K, _ROWS = 384, 512, (1, 32, 33, 257)
 _BOUND = 5e-3
+_ABSENT = "not installed"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _version(package: str) -> str:
-    return next((each.version for each in metadata.distributions(name=package)), "not installed")
+    return next((each.version for each in metadata.distributions(name=package)), _ABSENT)
 
 
 def _data(rows: int, device: torch.device) -> torch.Tensor:
@@ -120,6 +122,9 @@ def run(args: argparse.Namespace) -> int:
         f"GPU: {torch.cuda.get_device_name()} ({arch})" if device.type == "cuda" else "GPU: none, so the reference runs"
     )
     versions = {"python": platform.python_version(), **{package: _version(package) for package in _PACKAGES}}
+    if versions["vllm"] != _ABSENT:
+        unsupported = f"not supported; the plugin needs {' or '.join(compat.VERSIONS)}"
+        versions["vllm"] += f" ({'supported' if compat.is_supported(versions['vllm']) else unsupported})"
     versions["nvcc"] = "{}.{} at {}".format(*machine.nvcc_version(nvcc), nvcc) if nvcc else "not found"
     print("\nVersions:", *(f"  {name:20}{version}" for name, version in versions.items()), sep="\n")
     print(f"\nSettings: {options.resolve().to_json()}")

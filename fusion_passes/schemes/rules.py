@@ -28,13 +28,25 @@ class Refusal:
     is_fallback: bool
     """Whether strict mode makes it an error. Not if the user chose this, or the layer was never ours to take."""
 
+    remedy: str = ""
+    is_pinned: bool = False
+    """Whether a backend flag is the cause. Published recipes set those for stock vLLM, so the user is warned."""
+
     def __str__(self) -> str:
         return self.reason
+
+    def with_remedy(self) -> str:
+        return "; ".join(filter(None, (self.reason, self.remedy)))
 
 
 def _first(by_choice: dict[str, bool], fallbacks: dict[str, bool]) -> Refusal | None:
     refusals = (Refusal(reason, reason in fallbacks) for reason, holds in (by_choice | fallbacks).items() if holds)
     return next(refusals, None)
+
+
+def _pinned(flag: str, backend: str) -> Refusal | None:
+    refusal = Refusal(f"{flag} is {backend}", False, f"drop {flag} to run them on ours", is_pinned=True)
+    return None if backend == "auto" else refusal
 
 
 def _other_format(scheme: Scheme, arch: str) -> dict[str, bool]:
@@ -64,10 +76,12 @@ def dense_refusal(
     activations unquantized. ``sizes`` holds this rank's K, if it is known.
     """
     forced = options.gemm_backend != "auto" or options.activations not in ("auto", scheme.weights)
-    chosen = _other_format(scheme, arch)
-    chosen |= {f"--linear-backend is {backend}": backend != "auto", _ASKED_16_BIT: wants_16_bit}
-    return _first(chosen, {WEIGHT_ONLY: scheme.weight_only and options.activations == "auto"}) or _first(
-        {f"vLLM keeps its own GEMM on {arch}": arch != "sm_90" and not forced}, _partial_blocks(sizes)
+    weight_only = {WEIGHT_ONLY: scheme.weight_only and options.activations == "auto"}
+    return (
+        _first(_other_format(scheme, arch), {})
+        or _pinned("--linear-backend", backend)
+        or _first({_ASKED_16_BIT: wants_16_bit}, weight_only)
+        or _first({f"vLLM keeps its own GEMM on {arch}": arch != "sm_90" and not forced}, _partial_blocks(sizes))
     )
 
 
@@ -88,7 +102,6 @@ def experts_refusal(
     chosen = _other_format(scheme, arch) | {
         "MX_FUSION_DISABLE names moe": "moe" in options.disable,
         f"the GPU is {arch}, not sm_90": arch != "sm_90",
-        f"--moe-backend is {backend}": backend != "auto",
         _ASKED_16_BIT: wants_16_bit,
         "CuTeDSL is forced, and has no grouped GEMM": options.gemm_backend == "cutedsl",
     }
@@ -97,7 +110,7 @@ def experts_refusal(
         "the experts' inputs are rotated": scheme.rotated,
         WEIGHT_ONLY: scheme.weight_only and options.activations == "auto",
     }
-    return _first(chosen, fallbacks | _partial_blocks(sizes))
+    return _first(chosen, {}) or _pinned("--moe-backend", backend) or _first({}, fallbacks | _partial_blocks(sizes))
 
 
 def quantize_refusal(k: int, is_tied: bool) -> Refusal | None:

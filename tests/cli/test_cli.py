@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import mx_kernels as mx
-from fusion_passes.cli import demo, generation, main
+from fusion_passes.cli import demo, doctor, generation, main
 from mx_kernels.backends import cpu
 from mx_kernels.build import machine
 
@@ -114,6 +114,14 @@ def test_doctor_checks_each_usable_backend(run, simulate, arch, monkeypatch):
     assert "FAILED" not in run("doctor")
     chosen = {mx.select_backend(arch, weights, m, 384, 512) for weights in ("mxfp8", "mxfp4") for m in (1, 4096)}
     assert {name for name, _ in calls} == chosen | {"triton"}
+
+
+@pytest.mark.parametrize(
+    ("version", "verdict"), [("0.36.1", "supported"), ("0.34.0", "not supported; the plugin needs 0.35 or 0.36")]
+)
+def test_doctor_says_whether_vllm_is_supported(run, monkeypatch, version, verdict):
+    monkeypatch.setattr(doctor, "_version", lambda package: version)
+    assert f"vllm {version} ({verdict})" in run("doctor", "--no-check")
 
 
 def test_doctor_reports_a_missing_backend_and_a_wrong_one(run, simulate, monkeypatch):

@@ -11,7 +11,6 @@ import multiprocessing
 import os
 import shutil
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -148,7 +147,7 @@ def test_gpt_oss_is_as_near_to_stock_as_mxfp8_activations_allow(started, name):
     """Stock has the same weights and 16-bit activations, so the gap is that cost plus both engines' bf16 roundings."""
     log, (tokens, ours), (_, stock) = finished(started, name)
     assert "2 MoE layers run fused_experts on cutlass" in log and "1 layers prefetch weights" in log
-    assert ("one kernel rotates" in log) != version("vllm").startswith("0.26.")
+    assert "one kernel rotates" in log
     model = GptOss()
     rounded, exact = (scores_of(model.reference(quantized), tokens) for quantized in (True, False))
     ours, stock, cost = torch.tensor(ours), torch.tensor(stock), (rounded - exact).abs().median()

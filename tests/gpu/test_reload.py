@@ -70,7 +70,7 @@ def serve(folder):
     prompt, captured, runs = cases.tokens(PROMPT).tolist(), llm.apply_model(addresses), []
     for case, how in zip(CASES, (reload_as_configured, reload_layerwise), strict=True):
         (directly,) = llm.collective_rpc(how, args=(case,))
-        assert bool(directly) == (how is reload_as_configured and not vllm.__version__.startswith("0.26"))
+        assert bool(directly) == (how is reload_as_configured)
         assert llm.apply_model(addresses) == captured
         graph = torch.cuda.CUDAGraph
         with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:

@@ -11,7 +11,6 @@ import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -199,7 +198,7 @@ def test_the_rotary_kernel_keeps_the_perplexity_and_the_answer(fleet, name):
     fused, apart = (accuracy.perplexity(fleet.scores[each].result()) for each in names)
     fleet.record(name, perplexity=fused, without=apart, answer=(answer := ask(fleet.ready(name))))
     logged = ["one kernel rotates" in fleet.servers[each].log.read_text() for each in names]
-    assert logged == [not version("vllm").startswith("0.26."), False]
+    assert logged == [True, False]
     assert fused == pytest.approx(apart, rel=0.01) and "Paris" in answer
 
 

@@ -3,10 +3,8 @@
 import functools
 from collections import Counter
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from typing import NamedTuple
 
-import pytest
 import torch
 
 import mx_kernels as mx
@@ -16,8 +14,6 @@ BOUNDS = {"mxfp8": 3e-2, "mxfp4": 6e-2}
 """The relative error against a model that rounds after each operator, by the format of the activations."""
 EVERY_SITE = f"fused {cases.LAYERS} activation and {2 * cases.LAYERS} norm sites, skipped 0"
 GEMMS = 4 * cases.LAYERS
-OLD = version("vllm").startswith("0.26.")
-needs_new = pytest.mark.skipif(OLD, reason="vLLM 0.26 lacks this")
 
 
 class Routed(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 
 from tests.matrix import matrix
 from tests.vllm_plugin.cases import LAYERS, OPS_OFF, OPS_ON, Case
-from tests.vllm_plugin.results import BOUNDS, GEMMS, error, needs_new
+from tests.vllm_plugin.results import BOUNDS, GEMMS, error
 from tests.vllm_plugin.simulator import Machine
 
 pytest.importorskip("flashinfer")
@@ -53,7 +53,6 @@ def test_an_explicit_linear_backend_is_kept(gpu):
     assert result.count(1) == {"quantize": LAYERS, "cutlass": GEMMS}
 
 
-@needs_new
 def test_a_backend_pinned_for_one_format_is_kept(gpu):
     pinned = {"kernel_config": {"linear_backend_per_quant": {"mxfp8": "flashinfer_cutlass"}}}
     result = gpu.run(Case("Qwen3", rows=(1,), engine=pinned))
@@ -77,13 +76,25 @@ def test_nvfp4_is_left_alone(gpu):
     assert any("NVFP4 is left alone on sm_100" in line for line in result.lines("INFO"))
 
 
-@needs_new
 def test_an_uncompiled_model_fuses_through_the_manual_table(gpu):
     result = gpu.run(case := Case(source="modelopt", rows=(33,), engine={"enforce_eager": True}))
     stock = gpu.run(replace(case, custom_ops=()))
     assert result.summary.startswith("fused 2 activation and 0 norm sites")
     assert (result.count(33), stock.count(33)) == ({**STOCK, "quantize": GEMMS - LAYERS}, STOCK)
     assert error(result.outputs[33], stock.outputs[33]) < BOUNDS["mxfp8"]
+
+
+def test_the_manual_table_writes_the_layout_that_torchs_gemm_reads(gpu):
+    case = Case(source="modelopt", engine={"enforce_eager": True, "linear_backend": "torch"})
+    kernels, ours, theirs = gpu.call("snippets:manual_scales", case, gpu.folder)
+    assert kernels == {"TorchMxFp8LinearKernel"} and ours.equal(theirs)
+
+
+def test_our_forced_kernel_gets_no_input_in_vllms_layout(gpu):
+    case = Case(source="modelopt", engine={"enforce_eager": True})
+    assert len(gpu.call("snippets:inputs_that_vllm_would_quantize", case, gpu.folder)) == GEMMS
+    forced = replace(case, environment={"MX_FUSION_GEMM_BACKEND": "triton"})
+    assert not gpu.call("snippets:inputs_that_vllm_would_quantize", forced, gpu.folder)
 
 
 @pytest.mark.full

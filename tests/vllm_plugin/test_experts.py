@@ -14,7 +14,7 @@ from tests.vllm_plugin import cases, families, moe_cases, oracle
 from tests.vllm_plugin.cases import LAYERS, TOGGLE
 from tests.vllm_plugin.gpt_oss import GptOss
 from tests.vllm_plugin.moe_cases import MoeCase
-from tests.vllm_plugin.results import BOUNDS, OLD, error, median_error, needs_new
+from tests.vllm_plugin.results import BOUNDS, error, median_error
 
 ARCH = "sm_90"
 STRICT = {"MX_FUSION_STRICT": "1"}
@@ -87,8 +87,8 @@ def test_gpt_oss_keeps_neither_the_checkpoints_scales_nor_vllms_padding(gpu):
     "case",
     [
         families.DeepSeekV4(),
-        pytest.param(families.DeepSeekV41(), marks=needs_new),
-        pytest.param(families.KimiK3(environment=STRICT | {"MX_FUSION_ACTIVATIONS": "mxfp8"}), marks=needs_new),
+        families.DeepSeekV41(),
+        families.KimiK3(environment=STRICT | {"MX_FUSION_ACTIVATIONS": "mxfp8"}),
         families.MiniMaxM3(),
     ],
     ids=lambda case: type(case).__name__,
@@ -97,7 +97,7 @@ def test_each_family_loads_from_its_published_format_and_matches_the_formula(gpu
     result = gpu.call("blocks:run", case, gpu.folder)
     assert_ours(result)
     assert_formula(result, case)
-    if case.shared_parts and not OLD:
+    if case.shared_parts:
         assert result.summary.startswith(f"fused {LAYERS} activation and 0 norm sites, skipped 0; through vLLM's")
 
 
@@ -109,12 +109,12 @@ def test_each_family_loads_from_its_published_format_and_matches_the_formula(gpu
         ("experts-only", "mxfp4", "Mxfp4MoEMethod"),
         ("modelopt", "mxfp8", "ModelOptMxFp8FusedMoE"),
         ("online", "mxfp8", "Mxfp8OnlineMoEMethod"),
-        pytest.param("online", "mxfp4", "Mxfp4OnlineMoEMethod", marks=needs_new),
-        pytest.param("w4a8", "mxfp4", "CompressedTensorsW4A8Mxfp4MoEMethod", marks=needs_new),
-        pytest.param("quark", "mxfp4", "QuarkOCP_MX_MoEMethod", marks=needs_new),
-        pytest.param("quark", "mxfp8", "QuarkW8A8Mxfp8MoEMethod", marks=needs_new),
-        pytest.param("inc", "mxfp4", "INCMxfp4MoEMethod", marks=needs_new),
-        pytest.param("inc", "mxfp8", "INCMxfp8MoEMethod", marks=needs_new),
+        ("online", "mxfp4", "Mxfp4OnlineMoEMethod"),
+        ("w4a8", "mxfp4", "CompressedTensorsW4A8Mxfp4MoEMethod"),
+        ("quark", "mxfp4", "QuarkOCP_MX_MoEMethod"),
+        ("quark", "mxfp8", "QuarkW8A8Mxfp8MoEMethod"),
+        ("inc", "mxfp4", "INCMxfp4MoEMethod"),
+        ("inc", "mxfp8", "INCMxfp8MoEMethod"),
     ],
 )
 def test_each_source_runs_on_one_copy_of_its_experts(gpu, source, format, method):
@@ -155,7 +155,7 @@ def test_a_compiled_model_fuses_its_dense_sites_too(gpu):
     in_graph, *shared = sorted(line for line in result.lines("INFO") if line.startswith("mx-fusion: fused"))
     assert in_graph.startswith("mx-fusion: fused 0 activation and 2 norm sites")
     manual = "fused 2 activation and 0 norm sites, skipped 0; through vLLM's manual fusion table, since shared experts"
-    assert [manual in line for line in shared] == ([] if OLD else [True])
+    assert [manual in line for line in shared] == [True]
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True], ids=["unequal shards", "whole experts"])
@@ -183,8 +183,8 @@ def test_two_data_parallel_ranks_exchange_tokens_and_match_one(pair, one_rank, e
 
 
 def test_load_balancing_moves_experts_even_one_that_folds_badly(pair):
-    """Only the second rank loads expert 3, which must then run on the first. 0.26's V4 loads no redundant experts."""
-    before, after = (each[: 4 if OLD else 6] for each in ([0, 1, 2, 3, 0, 1], [3, 1, 0, 2, 2, 1]))
+    """Only the second rank loads expert 3, which must then run on the first."""
+    before, after = [0, 1, 2, 3, 0, 1], [3, 1, 0, 2, 2, 1]
     flags = {"enable_eplb": True, "eplb_config": {"num_redundant_experts": len(before) - moe_cases.EXPERTS}}
     case = with_flags(families.DeepSeekV4(unfoldable=True, environment={}), enable_expert_parallel=True, **flags)
     results = pair.each("ranks:balance", case, pair.folder, before, after)
@@ -194,7 +194,6 @@ def test_load_balancing_moves_experts_even_one_that_folds_badly(pair):
         assert max(error(each[layer], case.experts(layer)(*given)) for each in outputs) < EXACT
 
 
-@needs_new
 def test_v41s_dense_layers_are_ours_under_tensor_parallelism(pair):
     result = pair.call("blocks:run", case := families.DeepSeekV41(), pair.folder)
     assert result.kernels == {"MxFusionMxfp8LinearKernel"}
@@ -227,8 +226,8 @@ class WeightOnlyExperts(MoeCase):
 
 
 def assert_refused(machine, case, reason, is_fallback):
-    """A fallback is a warning, and an error in strict mode. A user's own choice is neither."""
-    case, level = replace(case, rows=()), "WARNING" if is_fallback else "INFO"
+    """A fallback is a warning, and an error in strict mode. A user's own choice is no error."""
+    case, level = replace(case, rows=()), "WARNING" if is_fallback or "--moe-backend" in reason else "INFO"
     lines = run(machine, case).lines(level)
     assert any(f"{LAYERS} MoE layers keep vLLM's kernel, since {reason}" in line for line in lines), lines
     if is_fallback:
@@ -239,13 +238,12 @@ def assert_refused(machine, case, reason, is_fallback):
 @pytest.mark.parametrize(
     ("case", "reason", "is_fallback"),
     [
-        (replace(EAGER, format=None), "UnquantizedFusedMoEMethod is not a source of MX or NVFP4 experts", False),
+        (replace(EAGER, format=None), "the weights are not quantized", False),
         (replace(EAGER, environment={"MX_FUSION_DISABLE": "moe"}), "MX_FUSION_DISABLE names moe", False),
-        (with_flags(EAGER, moe_backend="marlin"), "--moe-backend is marlin", False),
-        pytest.param(
+        (with_flags(EAGER, moe_backend="marlin"), "--moe-backend is marlin; drop --moe-backend", False),
+        (
             with_flags(replace(GPT_OSS, environment={}), quantization_config={"moe": {"activation": None}}),
             *("16-bit activations were asked for", False),
-            marks=needs_new,
         ),
         (WeightOnlyExperts(engine=EAGER.engine), "the checkpoint is weight-only", True),
     ],
@@ -262,12 +260,17 @@ def test_other_layers_keep_vllms_kernel_and_the_log_says_why(gpu, case, reason, 
         ("dispatcher", "--all2all-backend deepep_low_latency does not deliver rows of tokens"),
         ("setting", "the layer sets tomorrows_feature, which we do not know"),
         ("class", "TomorrowsExperts is not a class of layer that we know"),
-        ("method", "TomorrowsMxMethod is not a source of MX or NVFP4 experts"),
+        ("method", "TomorrowsMxMethod is not a source of MX or NVFP4 weights"),
     ],
 )
 def test_what_is_not_on_our_lists_is_refused(gpu, change, reason):
     with pytest.raises(RuntimeError, match=f"strict mode: .*experts would keep vLLM's kernel, since {reason}"):
         gpu.call("snippets:experts_with", change, GPT_OSS, gpu.folder)
+
+
+def test_weight_only_experts_are_ours_when_asked(gpu):
+    case = replace(EAGER, format="mxfp4", source="weight-only", environment={"MX_FUSION_ACTIVATIONS": "mxfp8"})
+    assert_qwen_right(run(gpu, case), case)
 
 
 def test_without_the_toggle_nothing_changes(gpu):

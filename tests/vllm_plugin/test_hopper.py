@@ -10,7 +10,7 @@ import torch
 from tests.matrix import matrix
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.cases import OPS_OFF, OPS_ON, TOGGLE, Case
-from tests.vllm_plugin.results import BOUNDS, EVERY_SITE, GEMMS, OLD, error, needs_new, transformers_output
+from tests.vllm_plugin.results import BOUNDS, EVERY_SITE, GEMMS, error, transformers_output
 from tests.vllm_plugin.simulator import Machine
 
 ARCH = "sm_90"
@@ -37,6 +37,19 @@ def test_every_site_fuses_and_each_m_reaches_its_backend(gpu, model, format, ops
     assert_buckets(result)
     assert_right(result, case)
     assert any("take MXFP8 activations" in line for line in result.lines("INFO")) == (format == "mxfp4")
+
+
+def test_one_report_says_what_is_on_and_what_is_off_with_its_remedy(gpu):
+    result = gpu.run(replace(QWEN, rows=(), environment={"MX_FUSION_DISABLE": "norm"}))
+    heading, *lines = (line.removeprefix("mx-fusion: ") for line in result.lines("INFO", "WARNING"))
+    assert heading.startswith("report for Qwen3ForCausalLM on sm_90, with vLLM 0.")
+    assert lines == [
+        f"{GEMMS} dense MXFP8 layers run on our GEMMs",
+        "on: the fusion of activations",
+        "off: the fusion of norms, since MX_FUSION_DISABLE names norm",
+        "off: the rotary fusion, since attention runs on CausalAttention; it needs --attention-backend FLASH_ATTN",
+        "off: the prefetch, since there are no full CUDA graphs",
+    ]
 
 
 def test_a_layer_is_eight_kernels_and_attention_with_no_copies(gpu):
@@ -72,9 +85,10 @@ def test_w4a4_with_compile_ranges_split_at_a_moved_cut_off(gpu):
         ("compressed-tensors", "mxfp4"),
         ("modelopt", "mxfp8"),
         ("online", "mxfp8"),
-        pytest.param("online", "mxfp4", marks=needs_new),
-        pytest.param("inc", "mxfp8", marks=needs_new),
-        pytest.param("quark", "mxfp4", marks=pytest.mark.skipif(OLD, reason="0.26's Quark never asks for a kernel")),
+        ("online", "mxfp4"),
+        ("inc", "mxfp8"),
+        ("quark", "mxfp4"),
+        ("w4a8", "mxfp4"),
     ],
 )
 def test_each_source_runs_eagerly_on_one_copy_of_its_weights(gpu, source, format):
@@ -113,7 +127,6 @@ class Rotated(Case):
         return config, tensors
 
 
-@needs_new
 def test_nothing_quantizes_an_input_that_is_still_to_be_rotated(gpu):
     result = gpu.run(case := Rotated(format="mxfp4", source="quark", rows=(33,), engine=EAGER))
     assert result.count(33) == {"cutlass": GEMMS}
@@ -123,17 +136,12 @@ def test_nothing_quantizes_an_input_that_is_still_to_be_rotated(gpu):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ({"linear_backend": "marlin"}, "--linear-backend is marlin"),
-        pytest.param(
+        ({"linear_backend": "marlin"}, "--linear-backend is marlin; drop --linear-backend to run them on ours"),
+        (
             {"kernel_config": {"linear_backend_per_quant": {"mxfp4": "marlin"}}},
-            "--linear-backend is marlin",
-            marks=needs_new,
+            "--linear-backend is marlin; drop --linear-backend to run them on ours",
         ),
-        pytest.param(
-            {"quantization_config": {"linear": {"activation": None}}},
-            "16-bit activations were asked for",
-            marks=needs_new,
-        ),
+        ({"quantization_config": {"linear": {"activation": None}}}, "16-bit activations were asked for"),
     ],
     ids=["pinned", "pinned for a format", "16 bits"],
 )
@@ -142,16 +150,14 @@ def test_a_users_choice_wins_over_our_settings(gpu, flags, reason):
     result = gpu.run(replace(QWEN, format="mxfp4", rows=(), engine=EAGER | flags, environment=asked))
     (kernel,) = result.kernels
     assert kernel.startswith(("Marlin", "Humming"))
-    assert f"mx-fusion: {GEMMS} dense MX layers keep vLLM's kernel, since {reason}" in result.lines("INFO")
+    lines = result.lines("WARNING" if "--linear-backend" in reason else "INFO")
+    assert f"mx-fusion: {GEMMS} dense MX layers keep vLLM's kernel, since {reason}" in lines
 
 
 def test_eager_mode_fuses_through_the_manual_table_or_says_why_not(gpu):
     result = gpu.run(Case(engine=EAGER, rows=(3,)))
     reason = "vLLM's compilation is off (--enforce-eager)"
-    if OLD:
-        assert result.lines("WARNING") == [f"mx-fusion is switched on, but nothing is fused: {reason}"]
-    else:
-        assert result.summary.startswith("fused 2 activation and 0 norm sites") and reason in result.summary
+    assert result.summary.startswith("fused 2 activation and 0 norm sites") and reason in result.summary
     # Qwen3's MLP does not consult the table.
     with pytest.raises(RuntimeError, match=r"strict mode: .* nothing is fused: .*--enforce-eager"):
         gpu.run(replace(QWEN, engine=EAGER, environment={"MX_FUSION_STRICT": "1"}))
@@ -165,6 +171,8 @@ def test_a_weight_only_checkpoint_keeps_vllms_kernel_unless_asked(gpu, format):
     assert kernel in warning and "weight-only; set MX_FUSION_ACTIVATIONS" in warning
     asked = gpu.run(replace(case, environment={"MX_FUSION_ACTIVATIONS": "mxfp8"}))
     assert asked.kernels == {f"MxFusion{format.capitalize()}LinearKernel"}
+    by_flag = replace(case, engine=EAGER | {"quantization_config": {"linear": {"activation": "mxfp8"}}})
+    assert gpu.run(by_flag).kernels == asked.kernels
 
 
 @pytest.mark.parametrize("custom_ops", [(), ("all",), ("-act_mul_and_quant",)])
@@ -197,7 +205,7 @@ def test_a_weight_that_cannot_fold_never_meets_a_graph_cached_for_one_that_can(g
 def test_lora_keeps_the_unquantized_activation(gpu):
     result = gpu.run(LORA)
     (warning,) = result.lines("WARNING")
-    assert "nothing is fused: the unquantized value has a second user" in warning
+    assert "nothing is fused: LoRA is enabled" in warning and f"{GEMMS} dense layers still run on our GEMMs" in warning
     assert_right(result, LORA)
     assert error(result.outputs[33], transformers_output(QWEN, 33, "mxfp8")) > 5 * BOUNDS["mxfp8"]
 
@@ -218,9 +226,8 @@ def test_a_new_worker_starts_from_a_warm_cache(gpu):
     cold = gpu.run(QWEN)
     config = gpu.call("engine:configure", QWEN, gpu.folder)
     with Machine(ARCH, gpu.folder, fresh=True) as worker:
-        assert worker.call("snippets:loaded_while_off", "all") == (["hooks"], False)
+        assert worker.call("snippets:loaded_while_off", "all") == (["compat", "patches"], False)
         warm = worker.run(QWEN, config)
-        assert not {"moe", "experts"} & set(worker.call("snippets:plugin_modules")), "a dense model needs no MoE hook"
     assert not warm.graphs
     assert_right(warm, QWEN)
     assert (warm.summary, warm.calls) == (cold.summary, cold.calls)
@@ -314,9 +321,9 @@ def test_settings_are_in_the_cache_key_and_checked_in_the_front_end(gpu):
 def test_another_vllm_matters_only_with_the_toggle_on(gpu):
     (warning,) = gpu.call("snippets:while_off_in_a_broken_vllm")
     assert warning == "mx-fusion cannot be switched on in this vLLM: a library is missing"
-    hook = "_POSSIBLE_MXFP4_KERNELS"
+    hook = "MxFp4LinearKernel"
     assert not gpu.call("snippets:in_another_vllm", "0.99.1", hook, "all").lines("WARNING")
     (warning,) = gpu.call("snippets:in_another_vllm", "0.99.1", None, TOGGLE).lines("WARNING")
-    assert warning == "mx-fusion is tested with vLLM 0.26 and 0.35, and this is 0.99.1"
+    assert warning == "mx-fusion supports vLLM 0.35 and 0.36, and this is 0.99.1"
     with pytest.raises(RuntimeError, match=rf"needs vllm.*:{hook}, which vLLM 0.99.1 lacks"):
         gpu.call("snippets:in_another_vllm", "0.99.1", hook, TOGGLE)

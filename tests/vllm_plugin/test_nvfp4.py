@@ -10,8 +10,8 @@ from fusion_passes import schemes
 from tests.vllm_plugin import cases, moe_cases, oracle
 from tests.vllm_plugin.cases import LAYERS, Case
 from tests.vllm_plugin.moe_cases import EXPERTS, MoeCase
-from tests.vllm_plugin.results import BOUNDS, GEMMS, OLD, error, needs_new, transformers_output
-from tests.vllm_plugin.test_experts import STRICT, assert_formula, assert_qwen_right, run, with_flags
+from tests.vllm_plugin.results import BOUNDS, GEMMS, error, transformers_output
+from tests.vllm_plugin.test_experts import EXACT, STRICT, assert_formula, assert_qwen_right, run, with_flags
 from tests.vllm_plugin.test_weights import DIRECT, EAGER, assert_reloads, fresh
 
 ARCH = "sm_90"
@@ -115,10 +115,9 @@ def test_a_weight_only_checkpoint_is_ours_only_when_asked(gpu, source):
     ("changes", "line"),
     [
         ({"engine": EAGER | {"linear_backend": "marlin"}}, f"{GEMMS} dense NVFP4 .* --linear-backend is marlin"),
-        pytest.param(
+        (
             {"engine": EAGER | {"kernel_config": {"linear_backend_per_quant": {"nvfp4_w4a4": "marlin"}}}},
             f"{GEMMS} dense NVFP4 .* --linear-backend is marlin",
-            marks=needs_new,
         ),
         ({"intermediate": 528}, f"{LAYERS} dense NVFP4 .* 528 input features are not a multiple of 32"),
     ],
@@ -139,9 +138,9 @@ def test_without_the_toggle_nothing_changes(gpu):
     ("source", "directly"),
     [
         ("compressed-tensors", False),
-        pytest.param("modelopt", True, marks=needs_new),
-        pytest.param("modelopt", False, marks=() if OLD else full),
-        pytest.param("compressed-tensors", True, marks=[needs_new, full]),
+        ("modelopt", True),
+        pytest.param("modelopt", False, marks=full),
+        pytest.param("compressed-tensors", True, marks=full),
     ],
 )
 def test_dummy_weights_and_then_real_ones(gpu, source, directly):
@@ -167,7 +166,7 @@ def test_offloaded_weights_stay_on_the_host(gpu, source):
             "missing",
             r"1.self_attn.qkv_proj.weight_scale_2\[1\] is missing",
         ),
-        ("modelopt", "mlp.experts.2.down_proj.weight_scale_2", "zero", "1.mlp.experts.w2_weight_scale_2 holds 0.0"),
+        ("modelopt", "mlp.experts.2.down_proj.weight_scale_2", "infinite", "experts.w2_weight_scale_2 holds inf"),
         ("modelopt", "self_attn.o_proj.weight_scale", "bytes", "1.self_attn.o_proj.weight_scale has dtype torch.uint8"),
         (
             "modelopt",
@@ -184,8 +183,8 @@ def test_offloaded_weights_stay_on_the_host(gpu, source):
         (
             "compressed-tensors",
             "self_attn.o_proj.weight_global_scale",
-            "infinite",
-            "o_proj.weight_global_scale holds inf",
+            "zero",
+            "o_proj.weight_global_scale holds 0.0",
         ),
         (
             "compressed-tensors",
@@ -198,3 +197,15 @@ def test_offloaded_weights_stay_on_the_host(gpu, source):
 def test_a_bad_scale_is_named(gpu, source, name, change, message):
     with pytest.raises(RuntimeError, match=message):
         run(gpu, replace(MOE, source=source, spoiled=f"model.layers.1.{name}", change=change))
+
+
+@pytest.mark.parametrize(
+    ("source", "scale", "change"),
+    [("modelopt", "weight_scale_2", "zero"), ("compressed-tensors", "weight_global_scale", "infinite")],
+)
+def test_the_global_scale_of_a_dead_matrix_gives_zeros(gpu, source, scale, change):
+    case = replace(MOE, source=source, spoiled=f"model.layers.1.mlp.experts.2.up_proj.{scale}", change=change)
+    calls = [call for call in run(gpu, case).routed if call.layer == 1]
+    assert any((call.ids == 2).any() for call in calls)
+    for call in calls:
+        assert error(call.output, case.experts(1)(call.x, call.ids, call.shares * (call.ids != 2))) < EXACT

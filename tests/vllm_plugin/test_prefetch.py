@@ -52,4 +52,4 @@ def test_before_experts_it_takes_the_next_layers_qkv(gpu):
 )
 def test_other_engines_capture_as_before(gpu, case, size):
     result, events = capture(gpu, case, (1, "FULL"), size=size)
-    assert events == [PLAIN] * 2 and not any("prefetch" in line for line in result.lines("INFO"))
+    assert events == [PLAIN] * 2 and not any("prefetch weights" in line for line in result.lines("INFO"))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.vllm_plugin.cases import LAYERS, OPS_ON, Case, tokens
 from tests.vllm_plugin.gpt_oss import GptOss
-from tests.vllm_plugin.results import BOUNDS, median_error, needs_new
+from tests.vllm_plugin.results import BOUNDS, median_error
 from tests.vllm_plugin.simulator import Machine
 
 ARCH = "sm_90"
@@ -20,7 +20,6 @@ def run(gpu, case):
     return result, writers
 
 
-@needs_new
 @pytest.mark.parametrize(
     "case",
     [Case(), Case("Qwen3", custom_ops=(*OPS_ON, "+rotary_embedding")), GptOss()],
@@ -32,7 +31,6 @@ def test_every_layer_takes_the_kernel(gpu, case):
     assert not [name for graph in result.graphs for name in graph if "rotary" in name or "index" in name]
 
 
-@needs_new
 @pytest.mark.full
 def test_generated_code_and_a_warm_start_take_it_too(tmp_path):
     for is_warm in (False, True):
@@ -41,7 +39,6 @@ def test_generated_code_and_a_warm_start_take_it_too(tmp_path):
         assert writers == ["fused"] * LAYERS and LINE in result.lines("INFO") and bool(result.graphs) != is_warm
 
 
-@needs_new
 def test_a_cached_graph_does_not_serve_another_attention_backend(gpu):
     """vLLM chooses the backend as it loads, so the two engines have the same configuration."""
     case = GptOss(rows=(33,), intermediate=192)  # Other tests count compiled graphs, so it shares none with them.
@@ -65,13 +62,11 @@ def test_other_engines_keep_vllms_kernels(gpu, case):
     assert writers == ["write"] * LAYERS and LINE not in result.lines("INFO")
 
 
-@needs_new
 @pytest.mark.parametrize("form", ["spelt out", "table"])
 def test_both_forms_are_found(gpu, form):
     assert gpu.call("rotation:fused_calls", form) == [1]
 
 
-@needs_new
 @pytest.mark.parametrize(
     "change",
     [

@@ -1,6 +1,7 @@
 """Prepared weights under vLLM's reloads, offloading and saving, on a simulated sm_90."""
 
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -10,11 +11,12 @@ from tests.vllm_plugin import cases
 from tests.vllm_plugin.cases import Case
 from tests.vllm_plugin.gpt_oss import GptOss
 from tests.vllm_plugin.moe_cases import MoeCase
-from tests.vllm_plugin.results import OLD, error, needs_new
+from tests.vllm_plugin.results import error
 
 ARCH = "sm_90"
 EAGER = {"enforce_eager": True}
 DIRECT = {"weight_transfer_config": {"backend": "ipc"}}
+needs_model_share = pytest.mark.skipif(version("vllm").startswith("0.35."), reason="vLLM 0.35 has no model_share")
 MODELS = {
     "mxfp8": MoeCase(),
     "mxfp4 in padded tiles": MoeCase(format="mxfp4", intermediate=160),
@@ -38,7 +40,7 @@ def assert_reloads(machine, first, steps):
     return result
 
 
-@pytest.mark.parametrize("directly", [False, pytest.param(True, marks=needs_new)], ids=["layerwise", "direct"])
+@pytest.mark.parametrize("directly", [False, True], ids=["layerwise", "direct"])
 @pytest.mark.parametrize("model", MODELS)
 def test_dummy_weights_and_then_real_ones(gpu, model, directly):
     case = MODELS[model]
@@ -54,8 +56,8 @@ def test_weights_that_are_quantized_as_they_load(gpu):
 
 
 def test_a_compiled_model_serves_the_new_weights(gpu):
-    case = Case("Qwen3", engine={} if OLD else DIRECT)
-    result, moved = gpu.call("reloads:run", case, [(new := replace(case, seed=1), not OLD)], gpu.folder)
+    case = Case("Qwen3", engine=DIRECT)
+    result, moved = gpu.call("reloads:run", case, [(new := replace(case, seed=1), True)], gpu.folder)
     assert not moved and torch.equal(result.outputs[0], gpu.run(replace(new, rows=(33,))).outputs[33])
 
 
@@ -70,7 +72,7 @@ def test_new_weights_that_fold_badly_are_reported_with_their_error(gpu):
         gpu.call("reloads:run", replace(case, environment={"MX_FUSION_STRICT": "1"}), steps, gpu.folder)
 
 
-@pytest.mark.parametrize("directly", [False, pytest.param(True, marks=needs_new)], ids=["layerwise", "direct"])
+@pytest.mark.parametrize("directly", [False, True], ids=["layerwise", "direct"])
 def test_a_layer_that_began_exact_takes_any_weights(gpu, directly):
     first = MoeCase(unfoldable=True, engine=EAGER | (DIRECT if directly else {}))
     result, moved = gpu.call("reloads:run", first, [(new := MoeCase(seed=1), directly)], gpu.folder)
@@ -81,8 +83,6 @@ def test_a_layer_that_began_exact_takes_any_weights(gpu, directly):
 def test_offloaded_weights_stay_on_the_host(gpu, model):
     case = replace(MODELS[model], engine=EAGER | {"cpu_offload_gb": 1})
     result, on_host = gpu.call("reloads:offload", case, gpu.folder)
-    if OLD and case.model != "GptOss" and case.format == "mxfp4":  # vLLM 0.26 itself renames a dense layer's payload.
-        on_host = {name: stays for name, stays in on_host.items() if not name.endswith("_proj.weight")}
     assert len(on_host) >= 6 * cases.LAYERS and not [name for name, stays in on_host.items() if not stays]
     assert torch.equal(result.outputs[33], fresh(gpu, case)[0])
 
@@ -104,8 +104,39 @@ def test_an_engine_without_the_toggle_still_saves_its_state(gpu, tmp_path):
 @pytest.mark.parametrize("case", [Case("Qwen3"), GptOss()], ids=["dense", "experts"])
 def test_a_sharded_state_is_never_taken_for_a_checkpoint(gpu, case):
     case = replace(case, engine=EAGER | {"load_format": "sharded_state"}, environment={"MX_FUSION_STRICT": "1"})
-    with pytest.raises(RuntimeError, match="would keep vLLM's kernel, since --load-format sharded_state delivers"):
+    with pytest.raises(RuntimeError, match="would keep vLLM's kernel, since --load-format sharded_state may deliver"):
         gpu.run(case)
+
+
+@needs_model_share
+@pytest.mark.parametrize("case", [Case("Qwen3", "nvfp4", "modelopt"), GptOss()], ids=["dense", "experts"])
+def test_model_share_never_exports_a_prepared_weight(gpu, case):
+    with pytest.raises(RuntimeError, match=r"mx-fusion has rearranged .* model_share"):
+        gpu.call("reloads:share", replace(case, engine=EAGER), gpu.folder)
+
+
+@needs_model_share
+def test_an_engine_that_is_told_to_export_keeps_vllms_kernels(gpu):
+    case = Case("Qwen3", "nvfp4", "modelopt", engine=EAGER | {"model_share_config": {"export": True}})
+    result, is_shared = gpu.call("reloads:share", case, gpu.folder)
+    assert is_shared and not any(name.startswith("MxFusion") for name in result.kernels)
+    assert any("since model_share exports the weights" in line for line in result.lines("WARNING"))
+
+
+def test_a_model_that_another_loader_builds_keeps_vllms_kernels(gpu):
+    result, kernels = gpu.call("reloads:build_for_another_loader", Case("Qwen3", engine=EAGER), gpu.folder)
+    (kernel,), (warning,) = kernels, result.lines("WARNING")
+    assert kernel.startswith(("Marlin", "Humming")) and "built outside vLLM's usual loader" in warning
+
+
+@pytest.mark.parametrize(
+    "case",
+    [GptOss(environment={"MX_FUSION_QUANTIZE": "attention,head"}), MoeCase(format="nvfp4", source="modelopt")],
+    ids=["quantized at load", "nvfp4"],
+)
+def test_a_default_engine_keeps_no_room_for_the_checkpoints_bytes(gpu, case):
+    used, held = gpu.call("reloads:held_bytes", replace(case, engine=EAGER), gpu.folder)
+    assert held == used
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])

@@ -13,7 +13,6 @@ from fusion_passes.cli import main
 from mx_kernels.spec.formats import FOLDED
 from tests.runtime.models import build
 from tests.vllm_plugin.cases import Case
-from tests.vllm_plugin.results import OLD
 
 ARCH = "sm_90"
 SIZES = {
@@ -50,8 +49,6 @@ def assert_all_loaded(gpu, folder):
 )
 def test_the_command(gpu, tmp_path, model_type, more, flags):
     build(model_type, **SIZES, **more).save_pretrained(tmp_path / "in")
-    if model_type == "granitemoe" and OLD:
-        flags += " --expert-names w1"
     assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "out"), *flags.split()]) == 0
     assert_all_loaded(gpu, tmp_path / "out")
 
@@ -69,7 +66,7 @@ class Written(Case):
 def test_the_commands_nvfp4_is_ours_with_every_scale_in_its_place(gpu, tmp_path, model_type):
     """A global scale that vLLM's loader passed over would stop the start."""
     build(model_type, **SIZES).save_pretrained(tmp_path / "in")
-    flags = ["--weights", "nvfp4", *(["--expert-names", "w1"] if OLD else [])]
+    flags = ["--weights", "nvfp4"]
     assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "out"), *flags]) == 0
     assert_all_loaded(gpu, tmp_path / "out")
     settings = {"MX_FUSION_STRICT": "1", "MX_FUSION_ACTIVATIONS": "mxfp8"}

@@ -1,19 +1,25 @@
 """Everything that we use of vLLM's that is private, or that differs between its versions.
 
-Names are ``module:attribute``, for ``hooks`` to find when they are first needed. Nothing here imports vLLM at once, so
-a dense model does not depend on the names of the experts.
+Names are ``module:attribute``, for ``find``. Nothing here imports vLLM until it is called.
 """
 
 import dataclasses
+import importlib.util
 import inspect
+import itertools
+import pkgutil
 from typing import Any
 
 from torch import Tensor, nn
 
-from fusion_passes.integrations.vllm import hooks
+from fusion_passes.schemes import Refusal
+from mx_kernels.models.names import JOINED
 
-_LOADERS, _KERNELS = "vllm.model_executor.model_loader", "vllm.model_executor.kernels.linear"
-_MOE = "vllm.model_executor.layers.fused_moe"
+VERSIONS = ("0.35", "0.36")
+"""The two newest releases, on which the tests run."""
+
+_KERNELS, _MOE = "vllm.model_executor.kernels.linear", "vllm.model_executor.layers.fused_moe"
+_KEYS = "vllm.model_executor.layers.quantization.utils.quant_utils"
 
 REQUIRED = (
     "vllm.compilation.passes.inductor_pass:InductorPass",
@@ -22,74 +28,82 @@ REQUIRED = (
     f"{_KERNELS}:MxFp4LinearKernel",
     f"{_KERNELS}:NvFp4LinearKernel",
 )
-COMPILE_MODEL = "vllm.compilation.backends:VllmBackend.__call__"
-COMPILE_PIECE = "vllm.compilation.backends:CompilerManager.compile"
-WATCH_COMPILATION = "vllm.compilation.decorators:monitor_torch_compile"
 
-LOAD_MODEL = f"{_LOADERS}.base_loader:BaseModelLoader.load_model"
-CREATE_MODEL = f"{_LOADERS}.base_loader:initialize_model"
-READ_CHECKPOINT = f"{_LOADERS}.default_loader:DefaultModelLoader.get_all_weights"
-ON_DEVICE = f"{_LOADERS}.utils:device_loading_context"
-SAVERS = {
-    "a sharded state": f"{_LOADERS}.sharded_state_loader:ShardedStateLoader.save_model",
-    "a tensorized model": f"{_LOADERS}.tensorizer_loader:TensorizerLoader.save_model",
-}
-PREPARED_LOAD_FORMATS = ("sharded_state", "runai_streamer_sharded", "ipc_cache")
-"""Those that deliver weights as one of vLLM's kernels has left them, not as a checkpoint has them."""
+LOAD_FORMATS = (
+    "auto",
+    "dummy",
+    "fastsafetensors",
+    "hf",
+    "instanttensor",
+    "mistral",
+    "npcache",
+    "pt",
+    "runai_streamer",
+    "safetensors",
+    "tensorizer",
+)
+"""Those that deliver a checkpoint's own tensors. A model that vLLM has tensorized never reaches the usual loader."""
+DRAFTS_WITH_NO_MODEL = ("ngram", "ngram_gpu", "suffix")
+ON_DEVICE = "vllm.model_executor.model_loader.utils:device_loading_context"
 REPLACE_PARAMETER = "vllm.model_executor.utils:replace_parameter"
 OFFLOADED = "_vllm_is_uva_offloaded"
 """Marks a parameter that lies in host memory. vLLM moves it there again if processing takes the mark away."""
 
-CAPTURE_GRAPHS = "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model"
 ATTENTION_CONTEXT = "vllm.model_executor.layers.attention.attention:get_attention_context"
 LAYER_NAME = "vllm.utils.torch_utils:_resolve_layer_name"
 WRITE_CACHE, ATTEND = "vllm.unified_kv_cache_update", "vllm.unified_attention_with_output"
 ROTATIONS = ("vllm_ir.rotary_embedding", "vllm_ir.rotary_embedding.maybe_inplace")
-"""0.26 has no such operator in its graphs."""
 
-CREATE_LINEAR = "vllm.model_executor.layers.linear:LinearBase.__init__"
-NVFP4_SOURCES = (
-    "CompressedTensorsW4A4Fp4",
-    "ModelOptLinearMethod",
-    "ModelOptNvFp4LinearMethod",
-    "ModelOptNvFp4W4A16LinearMethod",
-)
-"""The schemes and methods whose NVFP4 linear layers we read. The last two are 0.26's."""
-V41_PREFERS_BF16 = "vllm.models.deepseek_v41.nvidia.quantization:mxfp8_linear_as_bf16"
 MANUAL_TABLE = "vllm.model_executor.layers.fusion.fused_act_quant"
-"""A module that 0.26 lacks."""
-QUANTIZED_ACTIVATION = "vllm.model_executor.layers.fusion.quant_activation:QuantizedActivation"
+INPUT_LAYOUTS = {
+    "FlashInferCutedslMxfp8LinearKernel": "swizzle_128x4",
+    "FlashInferCutlassMxfp8LinearKernel": "swizzle_128x4",
+    "TorchMxFp8LinearKernel": "swizzle_128x4",
+    "AiterFlyDSLMxfp8LinearKernel": "row_major",
+    "AiterTritonMxfp8LinearKernel": "row_major",
+    "RocmDotScaledMxfp8LinearKernel": "row_major",
+}
+"""How each kernel that takes an MXFP8 input reads its scales. vLLM has one key for both layouts."""
 
-AITER_GEMMS = ("vllm::gemm_with_dynamic_quant", "vllm::rocm_aiter_mxfp4_gemm_dynamic_quant")
-"""One operator's names in 0.26 and 0.35."""
+AITER_GEMM = "vllm::rocm_aiter_mxfp4_gemm_dynamic_quant"
 AITER_SWITCHES = "vllm._aiter_ops:rocm_aiter_ops"
 
 EXPERTS_LAYER = f"{_MOE}.routed_experts:RoutedExperts"
-CHOOSE_METHOD = f"{EXPERTS_LAYER}._get_quant_method"
-METHOD_BASE = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
-MODULAR_KERNEL = f"{_MOE}.modular_kernel:"
 QUANT_CONFIG = f"{_MOE}.config:FusedMoEQuantConfig"
-ALREADY_SUMMED = f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceNoOP"
 NO_EXCHANGE = f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular"
 
-EXPERT_METHODS = {
+_BY_KEY = "by its key"
+SOURCES = {
+    "CompressedTensorsW8A8Mxfp8": "mxfp8",
     "CompressedTensorsW8A8Mxfp8MoEMethod": "mxfp8",
+    "INCMxfp8LinearScheme": "mxfp8",
     "INCMxfp8MoEMethod": "mxfp8",
     "ModelOptMxFp8FusedMoE": "mxfp8",
+    "Mxfp8OnlineLinearMethod": "mxfp8",
     "Mxfp8OnlineMoEMethod": "mxfp8",
     "QuarkW8A8Mxfp8MoEMethod": "mxfp8",
+    "CompressedTensorsW4A4Mxfp4": "mxfp4",
     "CompressedTensorsW4A4Mxfp4MoEMethod": "mxfp4",
+    "CompressedTensorsW4A8Mxfp4": "mxfp4",
     "CompressedTensorsW4A8Mxfp4MoEMethod": "mxfp4",
     "GptOssMxfp4MoEMethod": "mxfp4",
+    "INCMxfp4LinearMethod": "mxfp4",
     "INCMxfp4MoEMethod": "mxfp4",
     "MarlinMxfp4MoEMethod": "mxfp4",
     "Mxfp4MoEMethod": "mxfp4",
+    "Mxfp4OnlineLinearMethod": "mxfp4",
     "Mxfp4OnlineMoEMethod": "mxfp4",
+    "PackedMxfp4MoEMethod": "mxfp4",
     "QuarkOCP_MX_MoEMethod": "mxfp4",
+    "CompressedTensorsW4A4Fp4": "nvfp4",
     "CompressedTensorsW4A4Nvfp4MoEMethod": "nvfp4",
     "ModelOptNvFp4FusedMoE": "nvfp4",
+    "BF16Mxfp8LinearMethod": _BY_KEY,
+    "ModelOptLinearMethod": _BY_KEY,
+    "QuarkOCP_MX": _BY_KEY,
 }
-"""The methods that load row-major weights. A subclass may not, so names must match."""
+"""The methods and schemes that load row-major weights, with their format. A subclass may not, so names must match."""
+_WEIGHT_KEYS = {"kMxfp8Static": "mxfp8", "kMxfp4Static": "mxfp4", "kNvfp4Static": "nvfp4"}
 EXPERT_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts", "DbrxExperts")
 """The classes of layer that add nothing to the experts' arithmetic."""
 DISPATCHERS = (
@@ -119,35 +133,154 @@ _EXPERT_SETTINGS = """
 """The settings of a layer, its configuration and its parallelism that we honour, check, or can leave to vLLM."""
 
 
-def kernel_table(format: str) -> list[type]:
-    """The linear kernels among which vLLM chooses, in order. Its public ``register_linear_kernel`` adds at the end."""
-    table = hooks.find(f"{_KERNELS}:_POSSIBLE_{format.upper()}_KERNELS")
-    return table.setdefault(hooks.find("vllm.platforms:current_platform")._enum, [])
+class MissingHook(RuntimeError):
+    pass
 
 
-def declares_16_bit(kernel_config: Any) -> bool:
-    """0.26 does not tell a linear kernel what the checkpoint says of its activations."""
-    return getattr(kernel_config, "activation_quant_key", True) is None
+def version() -> str:
+    return pkgutil.resolve_name("vllm").__version__
+
+
+def is_supported(version: str) -> bool:
+    return ".".join(version.split(".")[:2]) in VERSIONS
+
+
+def find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise MissingHook(
+            f"mx-fusion needs {name}, which vLLM {version()} lacks ({error}). "
+            f"Use vLLM {' or '.join(VERSIONS)}, or remove +act_mul_and_quant from custom_ops."
+        ) from error
+
+
+def has_model_share() -> bool:
+    """0.35 lacks it."""
+    return importlib.util.find_spec("vllm.preload") is not None
+
+
+def exports_weights(config: Any) -> bool:
+    return getattr(getattr(config, "model_share_config", None), "export", False)
+
+
+def is_draft(config: Any, model_config: Any) -> bool:
+    drafts = config.speculative_config
+    return bool(drafts) and model_config is drafts.draft_model_config and model_config is not drafts.target_model_config
+
+
+def compiles_in_pieces(config: Any) -> bool:
+    return config.compilation_config.mode.name == "VLLM_COMPILE"
+
+
+def is_traced(config: Any, model: nn.Module) -> bool:
+    whole = config.compilation_config.mode.name == "STOCK_TORCH_COMPILE"
+    return whole or not all(getattr(module, "do_not_compile", True) for module in model.modules())
+
+
+def why_not_compiled(config: Any, model: nn.Module) -> Refusal | None:
+    """Why our pass will not see a model's graph."""
+    compilation = config.compilation_config
+    if config.model_config.enforce_eager and not compiles_in_pieces(config):
+        return Refusal("vLLM's compilation is off (--enforce-eager)", False, "drop that flag")
+    if not compiles_in_pieces(config):
+        return Refusal(f"vLLM's compilation is off (mode {compilation.mode.name})", False)
+    if compilation.backend != "inductor":
+        return Refusal(f"the compilation backend is {compilation.backend!r}, not Inductor", False, "drop that setting")
+    return None if is_traced(config, model) else Refusal(f"vLLM does not compile {type(model).__name__}", False)
+
+
+def _nested(method: Any) -> list[Any]:
+    """A method, and those inside it: a rotation wraps a method, and INC's method a scheme."""
+    inner = getattr(method, "quant_method", None) or getattr(method, "scheme", None)
+    return [method, *(_nested(inner) if inner else ())]
+
+
+def source_of(layer: nn.Module, method: Any = None) -> Any:
+    """The scheme or method that creates a linear layer's weights. ``method`` is for a layer that has none yet."""
+    last = _nested(method or getattr(layer, "quant_method", None))[-1]
+    return last if is_online(last) else getattr(layer, "scheme", None) or last
+
+
+def with_source(layer: nn.Module, method: Any, old: Any, new: Any) -> Any:
+    """The layer's method, once ``new`` has taken the place of its source."""
+    for holder, name in itertools.product((layer, *_nested(method)), ("scheme", "quant_method")):
+        if getattr(holder, name, None) is old:
+            setattr(holder, name, new)
+    return new if method is old else method
+
+
+def format_of(source: Any) -> str | None:
+    """The format of a method or scheme whose weights we read."""
+    format = SOURCES.get(type(source).__name__)
+    if format == _BY_KEY:
+        key = source.spec.weight if hasattr(source, "spec") else source.weight_quant_key
+        return next((format for name, format in _WEIGHT_KEYS.items() if key == find(f"{_KEYS}:{name}")), None)
+    is_other = (
+        format and "Quark" in type(source).__name__ and not getattr(source, "weight_dtype", format).endswith(format)
+    )
+    return None if is_other else format
+
+
+def seems_ours(method: Any) -> bool:
+    """Whether a method that is not in ``SOURCES`` derives from one that is, or is named after one of our formats."""
+    names = [each.__name__ for each in type(method).__mro__]
+    is_named = any(format in names[0].lower() for format in ("mxfp4", "mxfp8"))
+    return names[0] not in SOURCES and (is_named or any(name in SOURCES for name in names))
+
+
+def is_online(source: Any) -> bool:
+    """Whether it quantizes weights as they load."""
+    return getattr(source, "uses_meta_device", False)
+
+
+def is_requantized(layer: nn.Module) -> bool:
+    return getattr(source_of(layer), "requantization_source", None) is not None
 
 
 def is_weight_only(source: Any) -> bool:
-    """Whether an NVFP4 scheme or method was told to leave activations in 16 bits."""
-    spec = getattr(source, "spec", None)
-    return spec.activation is None if spec else getattr(source, "use_a16", "W4A16" in type(source).__name__)
+    """Whether vLLM has told a linear scheme or method, or one for NVFP4 experts, to leave activations in 16 bits."""
+    if spec := getattr(source, "spec", None):
+        return spec.activation is None
+    if hasattr(source, "use_a16") or "MoE" in type(source).__name__:
+        return getattr(source, "use_a16", False)
+    told = getattr(getattr(source, "kernel", None), "config", source)
+    return getattr(told, "activation_quant_key", True) is None
 
 
-def source_of(layer: nn.Module) -> Any:
-    """The scheme or method that creates a linear layer's weights."""
-    holder = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
-    while inner := getattr(holder, "quant_method", None) or getattr(holder, "scheme", None):  # a rotation's, or INC's
-        holder = inner
-    return holder
+def kernel_attribute(source: Any) -> str:
+    return "ocp_mx_linear" if hasattr(source, "ocp_mx_linear") else "kernel"
 
 
 def kernel_of(layer: nn.Module) -> Any:
-    """What runs a linear layer: a kernel, or a scheme that has none, such as 0.26's Quark."""
+    """What runs a linear layer: a kernel, or a method that has none."""
     source = source_of(layer)
-    return getattr(source, "kernel", None) or getattr(source, "ocp_mx_linear", None) or source
+    return getattr(source, kernel_attribute(source), None) or source
+
+
+def name_of(layer: Any) -> str:
+    return getattr(layer, "layer_name", None) or layer.prefix
+
+
+def checkpoint_name(layer: Any, part: int) -> str:
+    """The usual name in a checkpoint of one of the projections that a linear layer joins."""
+    parent, dot, last = layer.prefix.rpartition(".")
+    parts = (getattr(layer.quant_config, "packed_modules_mapping", None) or {}).get(last) or JOINED.get(last, ())
+    return parent + dot + (parts[part] if part < len(parts) else last)
+
+
+def expert_checkpoint_name(layer: Any, expert: int, matrix: str, part: int) -> str:
+    """The same for a part of ``w13`` or ``w2`` of one of this rank's experts."""
+    names = [layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name] if matrix == "w13" else [layer.ckpt_down_proj_name]
+    number = expert if layer.expert_map is None else layer.expert_map.tolist().index(expert)
+    return f"{layer.layer_name}.{number}.{names[part]}"
+
+
+def missing_shards(layer: Any, parameter: str) -> list[int]:
+    """The projections that a load has left out of a joined parameter, if it has delivered others."""
+    given = getattr(layer, "loaded_shard_ids", {}).get(parameter, ())
+    shards = enumerate(layer.shard_ids if given else ())
+    return [part for part, each in shards if each not in given and layer._get_shard_size_mapping(each)]
 
 
 def reads_16_bit_input(layer: nn.Module) -> bool:
@@ -158,14 +291,11 @@ def reads_16_bit_input(layer: nn.Module) -> bool:
 def linear_backend(config: Any, format: str, weight_only: bool = False) -> str:
     """The backend that the user pinned for a format, or "auto"."""
     kernels, key = config.kernel_config, f"nvfp4_w4a{16 if weight_only else 4}" if format == "nvfp4" else format
-    return (getattr(kernels, "linear_backend_per_quant", None) or {}).get(key) or kernels.linear_backend
+    return (kernels.linear_backend_per_quant or {}).get(key) or kernels.linear_backend
 
 
 def requested_activations(config: Any, layer: Any, name: str | None, kind: str) -> str | None:
-    """What ``--quantization-config`` asks for: an MX format, "16-bit", or the name of another. ``kind`` is its key.
-
-    0.26 cannot tell a request for 16 bits from none.
-    """
+    """What ``--quantization-config`` asks for: an MX format, "16-bit", or the name of another. ``kind`` is its key."""
     request = getattr(config.model_config, "quantization_config", None)
     spec = getattr(request, kind, None)
     if name and getattr(request, "targets", None):
@@ -174,7 +304,7 @@ def requested_activations(config: Any, layer: Any, name: str | None, kind: str) 
         spec = target and target[3]
     if spec is None or spec.activation is None:
         return "16-bit" if "activation" in getattr(spec, "fields_set", ()) else None
-    names = hooks.find("vllm.config.quantization:QUANT_KEY_NAMES")
+    names = find("vllm.config.quantization:QUANT_KEY_NAMES")
     return next((name for name, key in names.items() if key == spec.activation), str(spec.activation))
 
 
@@ -186,27 +316,32 @@ def is_flash_attention(attention: Any) -> bool:
     return type(attention.impl).__name__ == "FlashAttentionImpl"
 
 
-def has_plain_cache(attention: Any) -> bool:
-    """Whether its cache is FlashAttention's ``[pages, heads, slots, key and value]``, in the model's own dtype."""
-    is_stored_as_is = attention.kv_cache_dtype in ("auto", str(attention.dtype).removeprefix("torch."))
-    return is_flash_attention(attention) and attention.attn_type == "decoder" and is_stored_as_is
+def why_not_plain_cache(attention: Any) -> Refusal | None:
+    """Why its cache is not FlashAttention's ``[pages, heads, slots, key and value]``, in the model's own dtype."""
+    if not is_flash_attention(attention):
+        reason = f"attention runs on {type(attention.impl).__name__}"
+        return Refusal(reason, False, "it needs --attention-backend FLASH_ATTN")
+    if attention.attn_type != "decoder":
+        return Refusal(f"the model has {attention.attn_type} attention", False)
+    if attention.kv_cache_dtype not in ("auto", str(attention.dtype).removeprefix("torch.")):
+        return Refusal(f"the KV cache is {attention.kv_cache_dtype}", False)
+    return None
 
 
 def cached_sequences(attention: Any) -> tuple[Tensor, int]:
     """The tensor from which FlashAttention reads this step's lengths, and the bytes of a token's key and value."""
-    metadata, _, cache, _ = hooks.find(ATTENTION_CONTEXT)(attention.layer_name)
+    metadata, _, cache, _ = find(ATTENTION_CONTEXT)(attention.layer_name)
     return metadata.seq_lens, 2 * attention.num_kv_heads * attention.head_size * cache.element_size()
 
 
-def is_reloaded_in_place(parameter: nn.Parameter) -> bool:
-    """Whether 0.35's direct reload will view this parameter's storage in the checkpoint's layout again."""
+def is_reloaded_in_place(parameter: Tensor) -> bool:
+    """Whether a direct reload will view this parameter's storage in the checkpoint's layout again."""
     return hasattr(parameter, "_ckpt")
 
 
-def make_plain(parameter: nn.Parameter) -> None:
-    """0.26's parameter classes run Python on every use of a tensor, and are needed only until it is loaded."""
-    if type(parameter).__torch_function__ is not nn.Parameter.__torch_function__:
-        parameter.__class__ = nn.Parameter
+def is_reloaded_by(model: Any, parameter: Any) -> bool:
+    """Whether a direct reload of this model fills a parameter. A draft may hold parameters of its target's."""
+    return is_reloaded_in_place(parameter) and parameter._ckpt[0] is model._ckpt_owner
 
 
 def feeds_down_directly(mlp: nn.Module) -> bool:
@@ -220,13 +355,13 @@ def shared_experts(model: nn.Module) -> list[nn.Module]:
 
 
 def mark_input(layer: Any, key: Any) -> None:
-    """Tells the manual table in which form a layer takes its input."""
+    """Tells vLLM's producers in which form a layer takes its input. None means 16 bits."""
     layer._input_quant_key = key
 
 
 def manual_table() -> tuple[dict[Any, Any], dict[Any, Any]]:
     """The producers by activation class and key, and their conditions."""
-    return hooks.find(f"{MANUAL_TABLE}:_FUSED_ACT_QUANT"), hooks.find(f"{MANUAL_TABLE}:_FUSED_ACT_QUANT_SUPPORT")
+    return find(f"{MANUAL_TABLE}:_FUSED_ACT_QUANT"), find(f"{MANUAL_TABLE}:_FUSED_ACT_QUANT_SUPPORT")
 
 
 def _changed(owner: Any, defaults: dict[str, Any]) -> list[str]:
@@ -239,7 +374,7 @@ def _changed(owner: Any, defaults: dict[str, Any]) -> list[str]:
 
 def unknown_expert_settings(layer: Any) -> list[str]:
     """The settings that a layer of experts has changed from their defaults, and that we know nothing of."""
-    arguments = inspect.signature(hooks.find(EXPERTS_LAYER).__init__).parameters
+    arguments = inspect.signature(find(EXPERTS_LAYER).__init__).parameters
     found = _changed(layer, {name: each.default for name, each in arguments.items()})
     for config in (layer.moe_config, layer.moe_config.moe_parallel_config):
         found += _changed(config, {each.name: each.default for each in dataclasses.fields(config)})
@@ -253,13 +388,7 @@ def dispatcher(moe: Any) -> str | None:
     return parallel.all2all_backend if is_used else None
 
 
-def token_format() -> Any:
-    """Tokens in rows. 0.35 has a second name for that, where rows with no expert may hold anything."""
-    formats = hooks.find(MODULAR_KERNEL).FusedMoEActivationFormat
-    return getattr(formats, "PaddedStandard", formats.Standard)
-
-
 def make_exchange(layer: Any, quant_config: Any) -> Any:
     """vLLM's steps before and after the experts, which send tokens between ranks."""
-    make = hooks.find(f"{_MOE}.all2all_utils:maybe_make_prepare_finalize")
+    make = find(f"{_MOE}.all2all_utils:maybe_make_prepare_finalize")
     return make(layer.moe_config, quant_config, layer._expert_routing_tables(), allow_new_interface=True)

@@ -54,11 +54,14 @@ def inputs(case, tokens=33):
 @contextlib.contextmanager
 def loaded(case, folder):
     """Gives the layers of experts, and then what ``engine.loaded`` does."""
+    from fusion_passes.integrations.vllm.layers import loaded as checks
+
     package, stand_ins = STAND_INS[type(case).__name__]
     with (
         mock.patch.multiple(importlib.import_module(f"vllm.models.{package}.nvidia.model"), **stand_ins),
         mock.patch.multiple(torch.cuda, Stream=mock.Mock, Event=mock.Mock),
         mock.patch.object(Fp8LinearMethod, "process_weights_after_loading"),
+        mock.patch.object(checks, "_plain_parameters", lambda *_: ()),  # The checkpoint has only the blocks.
         moe.watching() as (layers, _, described),
         engine.loaded(case, folder) as (model, config, result),
     ):
@@ -90,11 +93,14 @@ def bare_layer(case, folder, matrices, x, shares, ids, arguments):
 
     Returns its result, and that of vLLM's modular kernel, which a layer on one rank passes by.
     """
-    create = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
+    from fusion_passes.integrations.vllm import state
+
     count, hidden, intermediate = matrices["w2"].values.shape
     with moe.watching(), engine.loaded(case, folder) as (_, config, _), set_current_vllm_config(config):
         sizes = count, ids.shape[1], hidden, intermediate
-        runner = create(*sizes, params_dtype=x.dtype, quant_config=config.quant_config, prefix="x.experts", **arguments)
+        with state.loading(state.Load(config, config.model_config, "auto")):
+            given = {"params_dtype": x.dtype, "quant_config": config.quant_config, "prefix": "x.experts"}
+            runner = fused_moe.FusedMoEFactory(*sizes, **given, **arguments)
         layer, method = runner.routed_experts, runner.routed_experts.quant_method
         for (part, matrix), expert in itertools.product(matrices.items(), range(count)):
             for end, tensor in (("weight", matrix.payload), ("weight_scale", matrix.scales)):

@@ -1,6 +1,7 @@
 """Goes through a worker's graph capture with stand-ins for CUDA's streams, and records what the prefetch does."""
 
 import contextlib
+import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -28,7 +29,7 @@ def run(case, folder, steps, size):
 
     ``size`` stands for the bytes that a layer of real size would fetch.
     """
-    from fusion_passes.integrations.vllm import prefetch
+    from fusion_passes.integrations.vllm.passes import prefetch
 
     events, state = [], SimpleNamespace(capturing=False)
     main, side = Stream("main", events), Stream("side", events)
@@ -62,23 +63,25 @@ def run(case, folder, steps, size):
         "current_stream": lambda: main,
         "is_current_stream_capturing": lambda: state.capturing,
     }
+    with mock.patch.dict(os.environ, case.environment):
+        config = engine.configure(case, folder)
     with (
         moe.watching(),
-        engine.loaded(case, folder) as (model, config, result),
-        mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(prefetch, BEFORE_AN_MLP=(size, 1), BEFORE_EXPERTS=(2 * size, 1)),
         mock.patch.object(torch.cuda.CUDAGraph, "capture_end", lambda graph: events.append("end")),
         mock.patch.object(
             kernels.CausalAttention, "do_kv_cache_update", lambda *_: events.append("write"), create=True
         ),
         mock.patch.object(compat, "is_flash_attention", lambda attention: True),
+        mock.patch.object(CUDAGraphMode, "has_full_cudagraphs", lambda mode: True),
+        engine.loaded(case, folder, config) as (model, config, result),
+        mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(launch, "load", lambda variant, device: fetch),
         torch.inference_mode(),
     ):
         layers = [each for each in model.modules() if isinstance(each, Attention)]
         for each in layers:
             each.kv_cache = torch.empty(0, dtype=torch.bfloat16)
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
         worker = SimpleNamespace(vllm_config=config, get_model=lambda: model)
-        during = prefetch._capture(lambda worker: [step(*each) for each in steps], worker)
+        during = prefetch.capture(lambda worker: [step(*each) for each in steps], worker)
         return result, [*during, step(1, "FULL")]

@@ -163,13 +163,11 @@ def loaded(case, folder, pickled_config=None):
     _ROPE_DICT.clear()  # A shared layer would keep an earlier case's custom_ops.
     forget()
     with contextlib.ExitStack() as stack:
-        stack.callback(torch.set_default_dtype, torch.float32)  # vLLM 0.26 does not restore it if loading fails.
         stack.enter_context(mock.patch.dict(os.environ, case.environment))
         for name in ASSEMBLY_SWITCHES if case.assembly else ():
             stack.enter_context(mock.patch.object(rocm_aiter_ops, name, lambda *shape: True, create=True))
         config = pickle.loads(pickled_config or configure(case, folder))
-        if hasattr(config, "logging_config"):  # In vLLM 0.35 each process sets up its own logging.
-            vllm.logger.configure_logging_if_needed(config.logging_config)
+        vllm.logger.configure_logging_if_needed(config.logging_config)
         stack.enter_context(recording(result))
         model = _load(case, config, result)
         result.cache_key = config.compilation_config.inductor_compile_config.get("post_grad_custom_post_pass")

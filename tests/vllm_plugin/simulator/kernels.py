@@ -135,7 +135,7 @@ def _fused_add_rms_norm(x, residual, weight, eps):
 
 
 def _run_flashinfer_operators_on_cpu():
-    """vLLM 0.26 registers their bodies for CUDA alone."""
+    """vLLM registers their bodies, and swizzles MXFP4 scales, for CUDA alone."""
     from vllm.model_executor.kernels.linear.mxfp4 import flashinfer
 
     flashinfer.swizzle_mxfp4_scales = vendors.swizzle_weight_scales
@@ -171,8 +171,7 @@ def install(arch):
     layernorm.rms_norm_batch_invariant = lambda x, weight, eps, residual: (
         F.rms_norm(x, weight.shape, weight, eps) if residual is None else invariant_norm(x, weight, eps, residual)
     )
-    if hasattr(mxfp4_utils, "downcast_to_mxfp"):  # 0.35's online quantizer, in Triton
-        mxfp4_utils.downcast_to_mxfp = lambda x, axis: (*mx.quantize(x, "mxfp4"), None)
+    mxfp4_utils.downcast_to_mxfp = lambda x, axis: (*mx.quantize(x, "mxfp4"), None)
     registry._run_in_subprocess = lambda inspect_model: inspect_model()
     load_backend = dispatch.load_backend
     machine.device_arch = lambda device: arch

@@ -6,9 +6,8 @@ from unittest import mock
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
-from vllm.model_executor.model_loader import DummyModelLoader, ShardedStateLoader, TensorizerLoader, reload, utils
+from vllm.model_executor.model_loader import ShardedStateLoader, TensorizerLoader, reload, utils
 
-from tests.vllm_plugin.results import OLD
 from tests.vllm_plugin.simulator import engine, moe
 
 OFFLOADED = "_vllm_is_uva_offloaded"
@@ -17,14 +16,6 @@ OFFLOADED = "_vllm_is_uva_offloaded"
 def _as_captured(model):
     """What a captured graph has kept of each parameter, and which object it is."""
     return {name: (id(each), each.data_ptr(), each.shape, each.dtype) for name, each in model.named_parameters()}
-
-
-def _dummy_weights_in_used_memory(loader, model, *rest, load=DummyModelLoader.load_weights):
-    """vLLM 0.26 leaves bytes as it finds them."""
-    for each in model.parameters():
-        if each.dtype == torch.uint8:
-            each.data.random_(generator=torch.Generator().manual_seed(0))
-    load(loader, model, *rest)
 
 
 def _reload(model, config, tensors, directly):
@@ -38,9 +29,6 @@ def _reload(model, config, tensors, directly):
             reload.initialize_layerwise_reload(model)
             model.load_weights(tensors.items())
             reload.finalize_layerwise_reload(model, config.model_config)
-    for name, each in model.named_parameters():
-        if OLD and name.endswith(".sinks"):  # vLLM 0.26 does not reload these of gpt-oss's.
-            each.data.copy_(tensors[name.replace(".attn.", ".self_attn.")])
 
 
 def run(first, steps, folder, m=33):
@@ -49,7 +37,6 @@ def run(first, steps, folder, m=33):
     The result's outputs and calls are by step. It comes with the names of the parameters that have moved.
     """
     with (
-        mock.patch.object(DummyModelLoader, "load_weights", _dummy_weights_in_used_memory),
         moe.watching(),
         engine.loaded(first, folder) as (model, config, result),
     ):
@@ -77,7 +64,8 @@ def offload(case, folder):
 
     Says of each parameter of our layers whether it has ended on the host.
     """
-    wrongly_marked = set()
+    wrongly_marked, view = set(), "get_accelerator_view_from_cpu_tensor"
+    viewer = utils if hasattr(utils, view) else utils.current_platform  # 0.35, or 0.36
 
     @contextlib.contextmanager
     def offloaded(layer, device, context=utils.device_loading_context):
@@ -90,7 +78,8 @@ def offload(case, folder):
             wrongly_marked.update(each for each in marked if each.untyped_storage() not in host)
 
     with (
-        mock.patch.multiple(utils, device_loading_context=offloaded, get_accelerator_view_from_cpu_tensor=lambda x: x),
+        mock.patch.object(utils, "device_loading_context", offloaded),
+        mock.patch.object(viewer, view, lambda x: x),
         mock.patch.object(utils, "is_pin_memory_available", lambda: False),
         moe.watching(),
         engine.loaded(case, folder) as (model, config, result),
@@ -107,6 +96,35 @@ def save(case, folder, target, tensorized=False):
             TensorizerLoader.save_model(model, {"tensorizer_uri": str(target / "model.tensors")}, config.model_config)
         else:
             ShardedStateLoader.save_model(model, str(target))
+
+
+def share(case, folder):
+    """Offers the model to peers, with a stand-in for the transport. Returns whether that was started."""
+    from vllm.preload.model_share import ModelShareEngine
+
+    with moe.watching(), engine.loaded(case, folder) as (model, _, result):
+        peer = mock.Mock(**{"transport.start_listener.return_value": None})
+        ModelShareEngine.share(peer, model)
+        return result, peer.transport.start_listener.called
+
+
+def build_for_another_loader(case, folder):
+    """The kernels of a model that is built as model_share's receiver and the weight cache daemon build theirs."""
+    from fusion_passes.integrations.vllm import compat
+
+    with engine.loaded(case, folder) as (_, config, result), set_current_vllm_config(config):
+        config.compilation_config.static_forward_context.clear()
+        result.log.clear()
+        with utils.set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
+            model = utils.initialize_model(vllm_config=config)
+    return result, {type(compat.kernel_of(layer)).__name__ for name, layer in model.named_modules() if "_proj" in name}
+
+
+def held_bytes(case, folder):
+    """The bytes that the parameters of our layers use, and those of their storage."""
+    with moe.watching(), engine.loaded(case, folder) as (model, _, _):
+        held = [each for layer in model.modules() if hasattr(layer, "mx_layout") for each in layer.parameters(False)]
+        return sum(each.nbytes for each in held), sum(each.untyped_storage().nbytes() for each in held)
 
 
 def read_back(case, folder, name):

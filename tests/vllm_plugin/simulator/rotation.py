@@ -16,7 +16,7 @@ PAGES, PAGE, TOKENS = 4, 16, 33
 @contextlib.contextmanager
 def standing_in(calls):
     """``calls`` receives the name of whatever writes a cache."""
-    from fusion_passes.integrations.vllm import rotary
+    from fusion_passes.integrations.vllm.passes import rope
 
     def fused(*arguments):
         calls.append("fused")
@@ -29,7 +29,7 @@ def standing_in(calls):
     with (
         mock.patch.object(compat, "is_flash_attention", lambda attention: True),
         mock.patch.object(kernels.CausalAttention, "do_kv_cache_update", write, create=True),
-        mock.patch.object(rotary, "Rotary", lambda *tensors: fused),
+        mock.patch.object(rope, "Rotary", lambda *tensors: fused),
     ):
         yield
 
@@ -44,7 +44,7 @@ def fused_calls(change):
     """How many calls the rewrite makes in one layer's graph, where ``change`` names what is unusual about it."""
     from vllm.utils.torch_utils import _encode_layer_name
 
-    from fusion_passes.integrations.vllm import rotary, rotations  # noqa: F401
+    from fusion_passes.integrations.vllm.passes import rope_patterns
 
     size, name, counts = 96 if change == "odd head size" else 64, _encode_layer_name("layer"), []
 
@@ -64,7 +64,7 @@ def fused_calls(change):
         return output, {"qkv is read later": qkv, "keys are read later": key}.get(change)
 
     def backend(module, inputs):
-        counts.append(rotations.rewrite(module.graph, torch.ops.mx_fusion.rotate_and_cache))
+        counts.append(rope_patterns.rewrite(module.graph, torch.ops.mx_fusion.rotate_and_cache))
         module.graph.lint()
         return lambda *given: [None] * len(module.graph.output_node().args[0])
 

@@ -39,7 +39,7 @@ def _config(*custom_ops, **compilation):
 
 def _compile(config, function, *inputs):
     """The function's result, eager and compiled, and the pass's report."""
-    from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass
+    from fusion_passes.integrations.vllm.passes.graph_pass import VllmFusionPass
 
     reports, run = [], VllmFusionPass.run
 
@@ -123,25 +123,45 @@ def beside_a_users_pass():
 def loaded_while_off(*custom_ops):
     """The modules of the plugin that a configuration has imported, and whether it holds a pass."""
     config = _config(*custom_ops)
-    return plugin_modules(), SLOT in config.compilation_config.inductor_compile_config
+    return _plugin_modules(), SLOT in config.compilation_config.inductor_compile_config
 
 
 def in_another_vllm(version, lacks, *custom_ops):
     """The log of a first configuration, as if vLLM had another version and lacked an attribute of its kernels."""
     from vllm.model_executor.kernels import linear
 
+    from fusion_passes.integrations.vllm import compat, patches
     from fusion_passes.integrations.vllm import engine as plugin
-    from fusion_passes.integrations.vllm import hooks
 
     result = Result()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(hooks, "version", lambda: version))
+        stack.enter_context(mock.patch.object(compat, "version", lambda: version))
         stack.enter_context(mock.patch.dict(vars(linear)))
         vars(linear).pop(lacks, None)
-        stack.enter_context(mock.patch.object(plugin, "_activate", plugin._activate.__wrapped__))
+        for owner, name in ((plugin, "_start_logging"), (patches, "apply_for_engines")):
+            stack.enter_context(mock.patch.object(owner, name, getattr(owner, name).__wrapped__))
         stack.enter_context(engine.recording(result))
         _config(*custom_ops)
     return result
+
+
+def manual_scales(case, folder):
+    """For a model's first MLP, the scales that its producer writes, and those of vLLM's own swizzling quantizer."""
+    with engine.loaded(case, folder) as (model, _, result):
+        producer = next(each.mx_producer for each in model.modules() if hasattr(each, "mx_producer"))
+        up = _input(128, case.intermediate) * 4.0 ** (torch.arange(128)[:, None] % 5).bfloat16()
+        x = torch.cat([torch.full_like(up, 32), up], 1)  # silu(32) is 32, so nothing is rounded.
+        _, theirs = mxfp8_utils._mxfp8_e4m3_quantize_torch(producer.act.forward_native(x), True)
+        return result.kernels, producer(x).scale.flatten(), theirs.flatten()
+
+
+def inputs_that_vllm_would_quantize(case, folder):
+    """The layers that vLLM's own producers would give an input in its layout."""
+    from vllm.model_executor.layers.fusion.quant_activation import get_input_quant_key
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
+
+    with engine.loaded(case, folder) as (model, _, _):
+        return [name for name, each in model.named_modules() if get_input_quant_key(each) == kMxfp8Dynamic]
 
 
 def cache_key(environment):
@@ -216,7 +236,8 @@ def norms_in_collectives():
 
 def log_of_ranges(folder, tallies):
     """The log of a cold and a warm start, if each range of token counts has one piece with the given tally."""
-    from fusion_passes.integrations.vllm import graph_pass, summary
+    from fusion_passes.integrations.vllm import summary
+    from fusion_passes.integrations.vllm.passes import graph_pass
 
     config, result, artifacts = _config(TOGGLE), Result(), []
     config.compilation_config.local_cache_dir = str(folder)
@@ -237,15 +258,18 @@ def log_of_ranges(folder, tallies):
 def while_off_in_a_broken_vllm():
     """The log of the entry point if vLLM cannot be imported, after a start with a configuration that has nothing."""
     from fusion_passes.integrations import vllm as plugin
+    from fusion_passes.integrations.vllm import patches
 
-    result, hooks = Result(), plugin.hooks
-    with engine.recording(result), mock.patch.object(hooks, "_wrapped", set()):
+    result = Result()
+    with engine.recording(result), mock.patch.object(patches, "_applied", set()):
         with mock.patch("pkgutil.resolve_name", side_effect=OSError("a library is missing")):
             plugin.register()
-        plugin._finish_config(lambda config, extra: None, object(), extra=1)
+        plugin.finish_config(lambda config, extra: None, object(), extra=1)
         plugin.start_worker(lambda worker: None, object())
     return result.lines("WARNING")
 
 
-def plugin_modules():
-    return [name.rpartition(".")[2] for name in sys.modules if name.startswith("fusion_passes.integrations.vllm.")]
+def _plugin_modules():
+    return sorted(
+        name.rpartition(".")[2] for name in sys.modules if name.startswith("fusion_passes.integrations.vllm.")
+    )

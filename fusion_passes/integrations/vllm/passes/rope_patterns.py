@@ -163,6 +163,10 @@ def _fuse(attend: Node, fused: Any) -> bool:
     return True
 
 
+def attention_calls(graph: Graph) -> list[Node]:
+    return [each for each in graph.nodes if _operands(each, compat.ATTEND)]
+
+
 def rewrite(graph: Graph, fused: Any) -> int:
     """Returns how many calls of the operator ``fused`` it made."""
-    return sum(_fuse(node, fused) for node in [each for each in graph.nodes if _operands(each, compat.ATTEND)])
+    return sum(_fuse(node, fused) for node in attention_calls(graph))

@@ -1,18 +1,17 @@
-"""Fuses the activation of MLPs that vLLM does not compile, through the table that vLLM 0.35 has for that."""
+"""Fuses the activation of MLPs that lie outside any compiled graph, through vLLM's manual fusion table."""
 
 import dataclasses
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers import activation as layers
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
-from fusion_passes.integrations.vllm import compat, hooks, linear, summary
-from fusion_passes.integrations.vllm.graph_pass import VllmFusionPass
+from fusion_passes.integrations.vllm import compat, state
+from fusion_passes.integrations.vllm.layers import linear
 from mx_kernels import ops
 
 _GATES: dict[type, Callable[[Any], tuple[Any, ...]]] = {
@@ -30,13 +29,12 @@ class _Producer:
     act: nn.Module
     arguments: tuple[Any, ...]
     flatten: bool
-    result: Callable[..., Any]
     key: Any
 
     def __call__(self, x: Tensor) -> Any:
         gate, up = x.chunk(2, -1)
         flat = [each.reshape(-1, each.shape[-1]) for each in (gate, up)] if self.flatten else (gate, up)
-        return self.result(*ops.act_mul_and_quant(*flat, *self.arguments), x.dtype, gate.shape, self.key)
+        return QuantizedActivation(*ops.act_mul_and_quant(*flat, *self.arguments), x.dtype, gate.shape, self.key)
 
 
 def _is_marked(act: nn.Module, x: Tensor, layer: Any) -> bool:
@@ -58,34 +56,34 @@ def _register() -> Any:
 
 
 def _mark(mlp: nn.Module, layer: Any, kernel: Any) -> bool:
-    """Tells the table what a layer's kernel reads, if it takes a quantized input."""
-    own_key, is_ours = _register(), linear.is_ours(kernel)
+    """Tells the table what a layer's kernel reads, if it takes a quantized input in a layout that we know."""
+    own_key, is_ours = _register(), isinstance(kernel, linear.Kernel)
     act = next((each for each in mlp.modules() if type(each) in _GATES), None)
     if act is None or compat.reads_16_bit_input(layer):
         return False
     if is_ours:
         key, format, layout = own_key, kernel.activations, layer.mx_layout
-    elif (key := kernel.input_quant_key()) == quant_utils.kMxfp8Dynamic:
-        if not getattr(kernel, "supports_quantized_input", bool)(layer):
-            return False
-        format, layout = "mxfp8", "swizzle_128x4" if type(kernel).__name__.startswith("FlashInfer") else "row_major"
     else:
-        return False
-    arguments = format, "rceil", layout, *_GATES[type(act)](act)
-    layer.mx_producer = _Producer(act, arguments, not is_ours, hooks.find(compat.QUANTIZED_ACTIVATION), key)
+        key, format, layout = kernel.input_quant_key(), "mxfp8", compat.INPUT_LAYOUTS.get(type(kernel).__name__)
+        takes_it = getattr(kernel, "supports_quantized_input", bool)(layer)
+        if layout is None or key != quant_utils.kMxfp8Dynamic or not takes_it:
+            return False
+    layer.mx_producer = _Producer(act, (format, "rceil", layout, *_GATES[type(act)](act)), not is_ours, key)
     compat.mark_input(layer, key)
     if is_ours and compat.feeds_down_directly(mlp):
         act.forward = layer.mx_producer
     return True
 
 
-def offer(model: nn.Module, fusion: VllmFusionPass, config: Any, within: list[nn.Module], because: str) -> bool:
-    """Returns whether any MLP ``within`` these modules can take it.
+def is_offered(model: nn.Module) -> bool:
+    return any(hasattr(layer, "mx_producer") for layer in model.modules())
 
-    Not every model consults the table, so the first run gives the count.
-    """
-    if "act" in fusion.options.disable or config.lora_config or importlib.util.find_spec(compat.MANUAL_TABLE) is None:
-        return False
+
+def offer(model: nn.Module, load: state.Load, report: Callable[[nn.Module, int, int], None]) -> None:
+    """Not every model consults the table, so ``report`` gets the counts of fused and skipped sites on the first run."""
+    if "act" in load.options.disable or load.config.lora_config:
+        return
+    within = compat.shared_experts(model) if compat.is_traced(load.config, model) else [model]
     reached = {module for each in within for module in each.modules()}
     candidates = [
         (model.get_submodule(name.removesuffix(".down_proj")), layer, kernel)
@@ -97,13 +95,8 @@ def offer(model: nn.Module, fusion: VllmFusionPass, config: Any, within: list[nn
 
     def count(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         handles.pop(layer).remove()
-        fused.append(not isinstance(inputs[0], torch.Tensor))
-        if layer is marked[-1] and any(fused):
-            skipped = len(candidates) - sum(fused)
-            line = f"fused {sum(fused)} activation and 0 norm sites, skipped {skipped}"
-            summary.announce(fusion, f"{line}; through vLLM's manual fusion table, since {because}")
-        elif layer is marked[-1] and fusion.obstacle:  # With none, the pass has yet to report on the graph.
-            summary.nothing_fused(fusion)
+        fused.append(not isinstance(inputs[0], Tensor))
+        if layer is marked[-1]:
+            report(model, sum(fused), len(candidates) - sum(fused))
 
     handles = {layer: layer.register_forward_pre_hook(count) for layer in marked}
-    return bool(marked)

@@ -13,30 +13,30 @@ from torch.fx import Node
 from vllm import envs
 
 from fusion_passes.graph import Editor, arguments
-from fusion_passes.integrations.vllm import compat, hooks
-from fusion_passes.integrations.vllm.producers import operator_name
+from fusion_passes.integrations.vllm import compat
+from fusion_passes.integrations.vllm.passes.producers import operator_name
 from fusion_passes.sites import Produced, Quantize
 from mx_kernels import ops
 
 LEAST_SHUFFLED_M = 32
 
 
-def _recipe(gemm: str, m: int, weight: Tensor, assembly: bool) -> tuple[str, str, str]:
+def _recipe(m: int, weight: Tensor, assembly: bool) -> tuple[str, str, str]:
     """The format, scale rule and layout of the quantizer that vLLM's operator would call for this M."""
     if not assembly:
         return "mxfp4", "even", "row_major"
-    preshuffled_triton = hooks.find(compat.AITER_SWITCHES).is_triton_gemm_afp4wfp4_presh_ws_tuned(*weight.shape)
-    if gemm == compat.AITER_GEMMS[1] and envs.VLLM_BATCH_INVARIANT:
+    preshuffled_triton = compat.find(compat.AITER_SWITCHES).is_triton_gemm_afp4wfp4_presh_ws_tuned(*weight.shape)
+    if envs.VLLM_BATCH_INVARIANT:
         preshuffled_triton = False
     return "mxfp4", "rceil", "row_major" if preshuffled_triton and m < LEAST_SHUFFLED_M else "aiter_shuffle"
 
 
 def _multiply(
-    gemm: str, payload: Tensor, scales: Tensor, weight: Tensor, weight_scale: Tensor, assembly: bool, dtype: torch.dtype
+    payload: Tensor, scales: Tensor, weight: Tensor, weight_scale: Tensor, assembly: bool, dtype: torch.dtype
 ) -> Tensor:
     if assembly:
         payload, scales = payload.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
-    operator = getattr(torch.ops.vllm, gemm.removeprefix("vllm::"))
+    operator = getattr(torch.ops.vllm, compat.AITER_GEMM.removeprefix("vllm::"))
     return operator(payload, weight, weight_scale, assembly, dtype, scales)
 
 
@@ -60,7 +60,6 @@ def act_mul_and_gemm(
     limit: float | None,
     alpha: float,
     beta: float,
-    gemm: str,
     weight: Tensor,
     weight_scale: Tensor,
     assembly: bool,
@@ -73,9 +72,9 @@ def act_mul_and_gemm(
 
         payload, scales = act_mul_and_mxfp4_quant(joined, activation)
     else:
-        recipe = _recipe(gemm, len(gate), weight, assembly)
+        recipe = _recipe(len(gate), weight, assembly)
         payload, scales = ops.act_mul_and_quant(gate, up, *recipe, activation, limit, alpha, beta)
-    return [_multiply(gemm, payload, scales, weight, weight_scale, assembly, dtype).view(*leading, len(weight))]
+    return [_multiply(payload, scales, weight, weight_scale, assembly, dtype).view(*leading, len(weight))]
 
 
 @torch.library.custom_op("mx_fusion::rms_norm_and_aiter_gemm", mutates_args=())
@@ -84,19 +83,18 @@ def rms_norm_and_gemm(
     norm_weight: Tensor,
     eps: float,
     residual: Tensor | None,
-    gemm: str,
     weight: Tensor,
     weight_scale: Tensor,
     assembly: bool,
     dtype: torch.dtype,
 ) -> list[Tensor]:
     """Returns the product and, with a residual, the sum."""
-    recipe = _recipe(gemm, x.shape[:-1].numel(), weight, assembly)
+    recipe = _recipe(x.shape[:-1].numel(), weight, assembly)
     if residual is None:
         payload, scales, *total = ops.rms_norm_and_quant(_rows(x), norm_weight, eps, *recipe)
     else:
         payload, scales, *total = ops.add_rms_norm_and_quant(_rows(x), _rows(residual), norm_weight, eps, *recipe)
-    product = _multiply(gemm, payload, scales, weight, weight_scale, assembly, dtype)
+    product = _multiply(payload, scales, weight, weight_scale, assembly, dtype)
     return [each.view(*x.shape[:-1], each.shape[-1]) for each in (product, *total)]
 
 
@@ -137,7 +135,7 @@ class QuantizingGemm(Quantize):
             operator, names = torch.ops.mx_fusion.rms_norm_and_aiter_gemm.default, ["x", "weight", "eps", "residual"]
         given = arguments(self.node)
         theirs = (given[name] for name in ("weight", "weight_scale", "rocm_use_aiter_fp4_asm_gemm", "out_dtype"))
-        call = editor.call(before, operator, *map(own.get, names), operator_name(self.node.target), *theirs)
+        call = editor.call(before, operator, *map(own.get, names), *theirs)
         product, *total = editor.unpack(before, call)
         return [product, product, *total]
 
@@ -146,7 +144,7 @@ class QuantizingGemm(Quantize):
 
 
 def quantizing_gemm(node: Node) -> Quantize | None:
-    if operator_name(node.target) not in compat.AITER_GEMMS or (given := arguments(node))["x_scales"] is not None:
+    if operator_name(node.target) != compat.AITER_GEMM or (given := arguments(node))["x_scales"] is not None:
         return None
     rounding = "rceil" if given["rocm_use_aiter_fp4_asm_gemm"] else "even"
     return QuantizingGemm(node, given["x"], "mxfp4", rounding, "row_major")

@@ -9,7 +9,7 @@ import mx_kernels as mx
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.cases import HIDDEN, LAYERS, TOGGLE, Case
 from tests.vllm_plugin.gpt_oss import GptOss
-from tests.vllm_plugin.results import BOUNDS, error, median_error, needs_new
+from tests.vllm_plugin.results import BOUNDS, error, median_error
 from tests.vllm_plugin.test_weights import DIRECT, EAGER, assert_reloads
 
 ARCH = "sm_90"
@@ -42,11 +42,29 @@ def test_the_head_is_mxfp8_and_the_embedding_is_not(gpu):
     assert torch.equal(embedding, GPT_OSS.checkpoint()[1]["model.embed_tokens.weight"])
 
 
+class WithAnMxHead(Case):
+    def checkpoint(self):
+        config, tensors = super().checkpoint()
+        head = mx.quantize(tensors["model.embed_tokens.weight"][:500].flip(1), "mxfp8")
+        tensors |= dict(zip(("lm_head.weight", "lm_head.weight_scale"), head, strict=True))
+        tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][:500].clone()
+        config["quantization_config"]["ignore"] = []
+        config["quantization_config"]["config_groups"]["group_0"]["targets"] = ["Linear", "re:.*lm_head$"]
+        return config | {"tie_word_embeddings": False, "vocab_size": 500}, tensors
+
+
+def test_a_head_that_the_checkpoint_has_in_mx_is_ours_with_its_padded_vocabulary(gpu):
+    result, logits, _ = gpu.call("heads:logits", case := WithAnMxHead("Qwen3", engine=EAGER), X, gpu.folder)
+    weight = mx.dequantize(*map(case.checkpoint()[1].get, ("lm_head.weight", "lm_head.weight_scale")), "mxfp8")
+    assert f"mx-fusion: {4 * LAYERS + 1} dense MXFP8 layers run on our GEMMs" in result.lines("INFO")
+    assert error(logits, rounded(X, "rceil") @ weight.float().T) < 5e-3
+
+
 def test_a_head_in_two_shards(pair):
     assert_head_of(GPT_OSS, pair.each("heads:logits", GPT_OSS, X, pair.folder)[0][1])
 
 
-@pytest.mark.parametrize("directly", [False, pytest.param(True, marks=needs_new)], ids=["layerwise", "direct"])
+@pytest.mark.parametrize("directly", [False, True], ids=["layerwise", "direct"])
 def test_a_reload_quantizes_the_new_weights_in_place(gpu, directly):
     first = replace(GPT_OSS, engine=EAGER | {"load_format": "dummy"} | (DIRECT if directly else {}))
     assert_reloads(gpu, first, [(new := replace(GPT_OSS, seed=1), directly)])
@@ -61,6 +79,15 @@ def test_a_tied_head_stays_whole_and_says_so(gpu):
     assert any("=head is not applied, since the weight is tied" in line for line in result.lines("WARNING"))
     with pytest.raises(RuntimeError, match="strict mode: MX_FUSION_QUANTIZE=head is not applied"):
         gpu.run(replace(case, environment=BOTH | STRICT))
+
+
+@pytest.mark.parametrize("how", ["by name", "by an alias", "in another method"])
+def test_a_head_whose_weight_the_model_reads_itself_stays_whole(gpu, how):
+    call = "heads:logits_of_a_model_that_reads_the_weight"
+    result, logits = gpu.call(call, case := replace(GPT_OSS, environment=BOTH), X, gpu.folder, how)
+    assert error(logits, X.float() @ case.checkpoint()[1]["lm_head.weight"].float().T) < 5e-3
+    (warning,) = result.lines("WARNING")
+    assert "=head is not applied, since GptOssForCausalLM" in warning and warning.endswith("reads the weight itself")
 
 
 def test_layers_that_are_mx_already_stay_as_they_are(gpu):

@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 from fusion_passes.graph import Editor, arguments, aten, value
-from fusion_passes.integrations.vllm.producers import operator_name
+from fusion_passes.integrations.vllm.passes.producers import operator_name
 from fusion_passes.lowering import Target, lower_gemm
 from fusion_passes.report import Gemm
 from fusion_passes.sites import Quantize

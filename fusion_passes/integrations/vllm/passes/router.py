@@ -5,15 +5,39 @@ vLLM has a quick kernel for the routers that have none, and sends these to cuBLA
 
 from typing import Any
 
+from torch import nn
 from torch.fx import Graph
 
 from fusion_passes import codegen
 from fusion_passes.graph import Editor, aten, is_contiguous, source, value
-from fusion_passes.integrations.vllm.producers import FUNCTIONALIZED, ir_norm, operator_name
+from fusion_passes.integrations.vllm import compat, state
+from fusion_passes.integrations.vllm.layers import moe_method
+from fusion_passes.integrations.vllm.passes.producers import FUNCTIONALIZED, ir_norm, operator_name
+from fusion_passes.schemes import Refusal
 from fusion_passes.sites import Produced
-from mx_kernels.ops.router import norm_and_route, takes
+from mx_kernels.ops.router import MOST_COLUMNS, is_wanted, norm_and_route, takes
 
 codegen.call_directly([norm_and_route])
+
+
+def _routers(model: nn.Module) -> list[Any]:
+    """The linear layers that have a bias, and an output for each of our experts."""
+    shapes = {(layer.moe_config.num_logical_experts,) for layer in moe_method.our_layers(model)}
+    biased = (each for each in model.modules() if getattr(getattr(each, "bias", None), "shape", None) in shapes)
+    return [each for each in biased if getattr(getattr(each, "weight", None), "ndim", 0) == 2]
+
+
+def concerns(model: nn.Module, load: state.Load) -> bool:
+    return bool(_routers(model))
+
+
+def obstacle(model: nn.Module, load: state.Load) -> Refusal | None:
+    if not is_wanted(load.options):
+        cause = "batch invariance is on" if load.options.batch_invariant else "MX_FUSION_DISABLE names norm"
+        return Refusal(cause, False)
+    if not any(takes(each.weight.dtype, each.weight.shape[1]) for each in _routers(model)):
+        return Refusal(f"it takes 16-bit routers with a hidden size of up to {MOST_COLUMNS}", False)
+    return compat.why_not_compiled(load.config, model)
 
 
 def _join(editor: Editor, logits: Any) -> None:

@@ -6,15 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
 from torch._dynamo.utils import counters
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 
-from fusion_passes.backend import SLOT
 from fusion_passes.fusion_pass import FusionPass
-from fusion_passes.integrations.vllm import blackwell, producers, rocm, router
+from fusion_passes.integrations.vllm import compat, state
+from fusion_passes.integrations.vllm.layers import linear
+from fusion_passes.integrations.vllm.passes import blackwell, producers, rocm, router
 from fusion_passes.lowering import Lowering
+from fusion_passes.schemes import Refusal
 from fusion_passes.sites import Consumer, Producer
 
 COUNTER = "mx_fusion:"
@@ -28,15 +31,7 @@ class VllmFusionPass(FusionPass, InductorPass):
     def __init__(self, earlier: Any, piecewise: bool, choose_backends: bool, **options: object) -> None:
         super().__init__(**options)
         self.earlier, self.piecewise, self.choose_backends = earlier, piecewise, choose_backends
-        self.layouts: list[dict[str, str]] = []
-        """Each loaded model's layer layouts. They depend on weight values, of which vLLM's cache key knows nothing."""
-        self.obstacle: str | None = None
-        """Why the loaded model cannot fuse, if that is known before it is compiled."""
-        self.announced = False
-        self.joins_routers = False
-        """Whether the loaded model has experts of ours, whose routers may join their norms."""
-        self.joins_rotary = False
-        """It depends on the attention backend. One that vLLM chooses as it loads is not in its cache key."""
+        self.state = state.State(self.options)
 
     def producers(self) -> Sequence[Producer]:
         norms = producers.ir_norm, producers.in_place_norm, producers.norm_in_collective
@@ -61,16 +56,24 @@ class VllmFusionPass(FusionPass, InductorPass):
         ):
             self.earlier(graph)
         if self.piecewise:
-            if self.joins_routers:
+            if self.state.is_on("router"):
                 router.join(graph)
             counters["inductor"][COUNTER + json.dumps(vars(self.run(graph).tally()))] += 1
 
     def uuid(self) -> str:
-        loaded = self.layouts, self.joins_routers, self.joins_rotary
-        state = super().uuid(), self.earlier and self.earlier.uuid(), self.choose_backends, loaded
-        return hashlib.sha256(repr(state).encode()).hexdigest()
+        key = super().uuid(), self.earlier and self.earlier.uuid(), self.choose_backends, self.state.cache_key()
+        return hashlib.sha256(repr(key).encode()).hexdigest()
 
 
-def installed(config: Any) -> VllmFusionPass | None:
-    held = config and config.compilation_config.inductor_compile_config.get(SLOT)
-    return held if isinstance(held, VllmFusionPass) else None
+def concerns(model: nn.Module, load: state.Load) -> bool:
+    """Whether the model has a quantizer for an activation or a norm to join."""
+    return any(linear.quantizes(kernel) for _, kernel in linear.mx_layers(model).values())
+
+
+def obstacle(model: nn.Module, load: state.Load) -> Refusal | None:
+    if not load.config.lora_config or load.is_draft:
+        return compat.why_not_compiled(load.config, model)
+    ours = sum(isinstance(kernel, linear.Kernel) for _, kernel in linear.mx_layers(model).values())
+    still = f" ({ours} dense layers still run on our GEMMs)" if ours else ""
+    reason = f"LoRA is enabled, and an adapter reads its layer's input in 16 bits{still}"
+    return Refusal(reason, False, "merge the adapter into the checkpoint")

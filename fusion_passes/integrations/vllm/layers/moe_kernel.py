@@ -3,9 +3,10 @@
 from typing import Any
 
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEExpertsModular
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from fusion_passes import schemes
-from fusion_passes.integrations.vllm import compat, hooks
 from mx_kernels.ops.experts import Experts
 from mx_kernels.ops.moe import fused_experts_into
 
@@ -20,9 +21,6 @@ PARAMETERS = {
 """vLLM's names for a layer's tensors, and ours."""
 INTERLEAVED = "swigluoai"
 """gpt-oss's activation. Its rows alternate, and vLLM's kernels have its constants built in."""
-
-_Base: Any = hooks.find(compat.MODULAR_KERNEL).FusedMoEExpertsModular
-_AlreadySummed = hooks.find(compat.ALREADY_SUMMED)
 
 
 def gate_of(layer: Any) -> dict[str, Any]:
@@ -39,7 +37,7 @@ def gate_of(layer: Any) -> dict[str, Any]:
     return gate | {key: float(given[key]) for key in used if given[key] is not None}
 
 
-class MxFusionExperts(_Base):
+class MxFusionExperts(FusedMoEExpertsModular):
     """Takes 16-bit tokens with global ids, and returns each token's weighted sum over this rank's experts."""
 
     def __init__(self, layer: Any, quant_config: Any, prepared: Experts) -> None:
@@ -105,15 +103,18 @@ class MxFusionExperts(_Base):
         return (0,), (0,), (m, k)
 
     def finalize_weight_and_reduce_impl(self) -> Any:
-        return _AlreadySummed()
+        return TopKWeightAndReduceNoOP()
 
     @property
     def expects_unquantized_inputs(self) -> bool:
         return True
 
-    activation_format = staticmethod(compat.token_format)
+    @staticmethod
+    def activation_format() -> Any:
+        """Tokens in rows, where those with no expert may hold anything."""
+        return FusedMoEActivationFormat.PaddedStandard
 
-    # vLLM requires these for its own lists of kernels. This class is on none: ``moe`` decides where it runs.
+    # vLLM requires these for its own lists of kernels. This class is on none: ``choose`` decides where it runs.
     _supports_current_device = _supports_no_act_and_mul = _supports_batch_invariance = staticmethod(lambda: True)
     _supports_quant_scheme = staticmethod(lambda weight_key, activation_key: True)
     _supports_activation = staticmethod(lambda activation: activation.value in schemes.GATES)

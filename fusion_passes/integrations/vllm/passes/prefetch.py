@@ -17,8 +17,9 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 
-from fusion_passes.integrations.vllm import choice, compat, hooks
-from fusion_passes.integrations.vllm.graph_pass import installed
+from fusion_passes.integrations.vllm import compat, state
+from fusion_passes.integrations.vllm.layers import weights
+from fusion_passes.schemes import Refusal
 from mx_kernels.backends.triton.prefetch import Prefetcher, spread
 
 logger = logging.getLogger("fusion_passes")
@@ -93,21 +94,26 @@ class _Branch:
         original(graph)
 
 
-def _applies(config: Any) -> bool:
+def concerns(model: nn.Module, load: state.Load) -> bool:
+    return bool(weights.prepared_layers(model)) and not load.is_draft
+
+
+def obstacle(model: nn.Module, load: state.Load) -> Refusal | None:
     """Offloaded weights lie on the host, or move. Ranks that wait for each other have not been measured."""
-    if installed(config) is None:
-        return False
-    engine, parallel = choice.engine_of(config), config.parallel_config
-    is_alone = parallel.world_size_across_dp == 1 and not parallel.use_ubatching
-    return (
-        engine.arch == "sm_90" and "prefetch" not in engine.options.disable and is_alone and not compat.offloads(config)
-    )
+    parallel, megabytes = load.config.parallel_config, BEFORE_AN_MLP[0] // 1_000_000
+    reasons = {
+        f"the GPU is {load.arch}, not sm_90": load.arch != "sm_90",
+        "the engine has several ranks or microbatches": parallel.world_size_across_dp > 1 or parallel.use_ubatching,
+        "weights are offloaded": compat.offloads(load.config),
+        "there are no full CUDA graphs": not load.config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
+        f"no layer has FlashAttention with {megabytes} MB of dense weights after it": not sites(model),
+    }
+    return next((Refusal(reason, False) for reason, holds in reasons.items() if holds), None)
 
 
-def _capture(original: Callable[..., Any], worker: Any) -> Any:
-    config = worker.vllm_config
-    has_graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-    if not (found := sites(worker.get_model()) if has_graphs and _applies(config) else []):
+def capture(original: Callable[..., Any], worker: Any) -> Any:
+    engine = state.of(worker.vllm_config)
+    if not (found := sites(worker.get_model()) if engine and engine.is_on("prefetch") else []):
         return original(worker)
     branch, end = _Branch(found[0].first.device), torch.cuda.CUDAGraph.capture_end
     with contextlib.ExitStack() as stack:
@@ -124,7 +130,3 @@ def _capture(original: Callable[..., Any], worker: Any) -> Any:
         line = "mx-fusion: %d layers prefetch weights during attention, in steps of up to %d tokens"
         logger.info(line, len(found), max(branch.tokens))
     return result
-
-
-def register() -> None:
-    hooks.wrap(compat.CAPTURE_GRAPHS, _capture)

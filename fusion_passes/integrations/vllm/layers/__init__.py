@@ -1,0 +1,1 @@
+"""Decides which layers run on our kernels, and runs them."""

@@ -1,0 +1,161 @@
+"""Decides each layer once, when vLLM asks for its quantization method: it runs on our kernels, or gets a Refusal.
+
+A layer of ours has ``mx_format``, and once its weights are prepared ``mx_layout``. Any other has ``mx_refusal``.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from fusion_passes import schemes
+from fusion_passes.integrations.vllm import compat, state
+from fusion_passes.integrations.vllm.layers import linear, moe_method
+from fusion_passes.integrations.vllm.layers.moe_kernel import INTERLEAVED
+from fusion_passes.schemes import Refusal
+from mx_kernels.plan import dispatch
+from mx_kernels.spec.formats import BLOCK, round_up
+
+logger = logging.getLogger("fusion_passes")
+
+
+def _against_request(load: state.Load, requested: str | None, format: str) -> Refusal | None:
+    """Why a request for quantized activations keeps vLLM's kernel. The rules see to one for 16 bits."""
+    if requested in (None, "16-bit", dispatch.default_activations(load.arch, format, load.options)):
+        return None
+    return Refusal(f"--quantization-config asks for {requested} activations", False, "drop that request")
+
+
+def _against_loader(load: state.Load) -> Refusal | None:
+    """Our kernels take only a checkpoint's tensors, and no other engine can read them once they are prepared."""
+    for name in (load.config.load_config.load_format, load.load_format):
+        if name and name not in compat.LOAD_FORMATS:
+            reason = f"--load-format {name} may deliver weights that are already prepared for it"
+            return Refusal(reason, True, "load the checkpoint itself")
+    if load.load_format is None:
+        return Refusal("the model is built outside vLLM's usual loader, as in a weight cache daemon", True)
+    if compat.exports_weights(load.config):
+        return Refusal("model_share exports the weights to other engines", True, "turn its export off")
+    return None
+
+
+def _as_asked(load: state.Load, scheme: schemes.Scheme, source: Any, requested: str | None) -> schemes.Scheme:
+    """The command line wins over a weight-only checkpoint, by quantizing it again or by asking for our activations."""
+    if compat.is_online(source) or requested == dispatch.default_activations(load.arch, scheme.weights, load.options):
+        return replace(scheme, activations="quantized")
+    return replace(scheme, activations="16-bit") if compat.is_weight_only(source) else scheme
+
+
+def _dense_refusal(load: state.Load, layer: Any, name: str, source: Any, format: str) -> Refusal | None:
+    if isinstance(layer, ParallelLMHead) and format == "nvfp4":
+        return Refusal("it is an output head", is_fallback=False)
+    requested = compat.requested_activations(load.config, layer, name, "linear")
+    by_rule = schemes.dense_refusal(
+        _as_asked(load, load.quantization.dense(name, format), source, requested),
+        load.arch,
+        load.options,
+        backend=compat.linear_backend(load.config, format, compat.is_weight_only(source)),
+        wants_16_bit=requested == "16-bit",
+        sizes=[getattr(layer, "input_size_per_partition", layer.input_size)],
+    )
+    return _against_request(load, requested, format) or by_rule or _against_loader(load)
+
+
+def _unsupported_experts(load: state.Load, layer: Any, method: Any) -> Refusal | None:
+    """What only a running vLLM knows of a layer. Whatever is not on one of our lists keeps vLLM's kernel."""
+    dispatcher, kind = compat.dispatcher(layer.moe_config), type(layer).__name__
+    unknown, inputs = compat.unknown_expert_settings(layer), getattr(method, "input_dtype", None)
+    cases = (
+        (kind not in compat.EXPERT_LAYERS, f"{kind} is not a class of layer that we know", ""),
+        (unknown, f"the layer sets {' and '.join(unknown)}, which we do not know", ""),
+        (inputs not in (None, "mxfp4", "mxfp8"), f"the checkpoint has {inputs} activations", ""),
+        (
+            layer.moe_config.is_lora_enabled,
+            "LoRA is enabled, and needs the 16-bit rows between the two GEMMs",
+            "merge the adapter into the checkpoint",
+        ),
+        (
+            dispatcher not in (None, *compat.DISPATCHERS),
+            f"--all2all-backend {dispatcher} does not deliver rows of tokens",
+            "choose allgather_reducescatter or deepep_high_throughput",
+        ),
+        (
+            load.config.parallel_config.enable_elastic_ep,
+            "elastic expert parallelism is enabled",
+            "drop --enable-elastic-ep",
+        ),
+    )
+    return next((Refusal(reason, True, remedy) for holds, reason, remedy in cases if holds), None)
+
+
+def _experts_scheme(load: state.Load, layer: Any, format: str) -> schemes.Scheme:
+    parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+    return load.quantization.experts(layer.layer_name, format, [part for part in parts if part])
+
+
+def _experts_refusal(load: state.Load, layer: Any, name: str, method: Any, format: str) -> Refusal | None:
+    moe, requested = layer.moe_config, compat.requested_activations(load.config, layer, name, "moe")
+    shard = moe.intermediate_size_per_partition
+    if moe.activation.value == INTERLEAVED and not compat.is_online(method) and format != "nvfp4":
+        shard = round_up(shard, BLOCK)  # gpt-oss's loader shards in whole blocks.
+    by_rule = schemes.experts_refusal(
+        _as_asked(load, _experts_scheme(load, layer, format), method, requested),
+        load.arch,
+        load.options,
+        activation=moe.activation.value,
+        backend=moe.moe_backend,
+        wants_16_bit=requested == "16-bit",
+        sizes=(moe.hidden_dim, shard),
+    )
+    by_vllm = _against_loader(load) or _unsupported_experts(load, layer, method)
+    return _against_request(load, requested, format) or by_rule or by_vllm
+
+
+def unknown_source(load: state.Load, source: Any, has_our_format: bool) -> Refusal:
+    """It is a fallback if the weights are in a format of ours, as those of a class in a newer vLLM may be."""
+    reason = f"{type(source).__name__} is not a source of MX or NVFP4 weights that we read"
+    return Refusal(reason, is_fallback=has_our_format and load.arch == "sm_90")
+
+
+def accept(load: state.Load, layer: Any, name: str, refusal: Refusal) -> None:
+    """Strict mode stops here, before any weight is loaded."""
+    if refusal.is_fallback and load.options.strict:
+        raise RuntimeError(f"strict mode: {name} would keep vLLM's kernel, since {refusal.with_remedy()}")
+    layer.mx_refusal = refusal
+    if load.load_format is None and refusal.is_fallback and refusal not in load.state.unwatched:
+        load.state.unwatched.add(refusal)
+        logger.warning("mx-fusion: layers keep vLLM's kernel, since %s", refusal.with_remedy())
+
+
+@functools.cache
+def _subclass(mixin: type, theirs: type) -> type:
+    """It keeps their name, by which vLLM's weight loaders tell methods apart."""
+    return type(theirs.__name__, (mixin, theirs), {})
+
+
+def choose(original: Callable[..., Any], quant_config: Any, layer: Any, prefix: str) -> Any:
+    """vLLM's method or scheme still creates and loads the weights. Our mixin prepares them and multiplies."""
+    method = original(quant_config, layer, prefix)
+    is_experts = isinstance(layer, RoutedExperts)
+    if not (is_experts or isinstance(layer, LinearBase | ParallelLMHead)) or not (load := state.current_load()):
+        return method
+    source = method if is_experts else compat.source_of(layer, method)
+    if (format := compat.format_of(source)) is None:
+        if is_experts and source is not None:
+            accept(load, layer, prefix, unknown_source(load, source, compat.seems_ours(source)))
+    elif refusal := (_experts_refusal if is_experts else _dense_refusal)(load, layer, prefix, source, format):
+        accept(load, layer, prefix, refusal)
+    else:
+        layer.mx_format, load.state.prepares_weights = format, True
+        classes: tuple[Any, Any] = moe_method.Mixin if is_experts else linear.Mixin, type(source)
+        ours: Any = object.__new__(_subclass(*classes))
+        vars(ours).update(vars(source), mx_format=format, mx_load=load)
+        if is_experts:
+            ours.take_over(_experts_scheme(load, layer, format))
+        return compat.with_source(layer, method, source, ours)
+    return method

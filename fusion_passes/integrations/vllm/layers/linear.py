@@ -1,0 +1,150 @@
+"""Our linear kernels. They serve Hopper, and any GPU where they are forced."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.kernels.linear import MxFp4LinearKernel, Mxfp8LinearKernel, NvFp4LinearKernel
+
+from fusion_passes.integrations.vllm import compat, state
+from fusion_passes.integrations.vllm.layers import loaded, nvfp4_scales, weights
+from mx_kernels import ops
+from mx_kernels.backends import Problem
+from mx_kernels.build import machine
+from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
+from mx_kernels.plan import dispatch
+from mx_kernels.spec.formats import weight_format
+
+_BASES = {"mxfp8": Mxfp8LinearKernel, "mxfp4": MxFp4LinearKernel, "nvfp4": NvFp4LinearKernel}
+_QUANTIZING = ("MxFusion", "FlashInfer", "Aiter", "Rocm", "Torch")
+"""How the names of kernels that quantize their input begin."""
+
+
+class Kernel:
+    """Quantizes in the layout that the GEMM reads, then multiplies: two operators, for the pass to rewrite."""
+
+    format: ClassVar[str]
+
+    def __init__(self, config: Any, load: state.Load) -> None:
+        super().__init__(config)  # type: ignore[call-arg]
+        self.load, self.settings = load, load.options.to_json()
+        self.activations = dispatch.default_activations(load.arch, self.format, load.options)
+
+    # vLLM requires these two for its own lists of kernels. These classes are on none: ``choose`` decides.
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return True, None
+
+    def _in_layout(self, layer: Any, payload: Tensor, scales: Tensor, **more: Any) -> Weight:
+        """The first weight chooses the layout. Later ones must keep it, for the graphs that were compiled."""
+        load, given = self.load, {"payload": payload, "scales": scales, "format": self.format, **more}
+        if hasattr(layer, "mx_layout"):
+            return prepare_in_layout(layer.mx_layout, **given, **dataclasses.asdict(load.options))
+        if not load.has_dummy_weights:
+            return prepare_weight(**given, **dataclasses.asdict(load.options))
+        k = scales.shape[1] * weight_format(self.format).block
+        problem = load.arch, self.format, self.activations, len(payload), k
+        layout = dispatch.weight_layout(*problem, load.options, machine.missing)
+        with weights.ignoring_errors(load.options) as options:
+            return prepare_in_layout(layout, **given, **options)
+
+    def prepare(self, layer: Any, payload: Tensor, scales: Tensor, **more: Any) -> Weight:
+        # While vLLM loads, large cached blocks are not split, so a weight would keep all of one that was left over.
+        torch.cuda.empty_cache()
+        weight = self._in_layout(layer, payload, scales, **more)
+        layer.mx_layout = weight.layout
+        dtype = getattr(layer, "params_dtype", torch.bfloat16)
+        problem = Problem(self.load.arch, self.format, self.activations, weight.n, weight.k, weight.layout, dtype)
+        dispatch.buckets(problem, self.load.options)  # reports a fallback now, at load
+        return weight
+
+    def as_loaded(self, layer: Any) -> dict[str, Any]:
+        return {"payload": layer.weight.data, "scales": layer.weight_scale.data.view(torch.uint8)}
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Replaces this rank's shard with its prepared form."""
+        weight = self.prepare(layer, **self.as_loaded(layer))
+        weights.store(layer.weight, weight.data)
+        weights.store(layer.weight_scale, weight.scales)
+
+    def apply_weights(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
+        """``x`` is already quantized where it comes from vLLM's manual fusion table.
+
+        Only a trace needs the two operators. An eager call runs one body, with no trip through the dispatcher.
+        """
+        layout, traced = layer.mx_layout, torch.compiler.is_compiling()
+        held = layer.weight, layer.weight_scale, bias
+        if not isinstance(x, Tensor):
+            quantized, dtype = (x.data, x.scale), x.orig_dtype
+        elif traced:
+            quantized, dtype = ops.quantize(x, self.activations, "rceil", layout), x.dtype
+        else:
+            return ops.linear.body(x, *held, self.activations, "rceil", layout, layout, self.settings)
+        gemm = ops.gemm if traced else ops.gemm.body
+        return gemm(*quantized, *held, layout, layout, dtype, "auto", self.settings)
+
+
+class MxFusionMxfp8LinearKernel(Kernel, Mxfp8LinearKernel):
+    format = "mxfp8"
+
+
+class MxFusionMxfp4LinearKernel(Kernel, MxFp4LinearKernel):
+    format = "mxfp4"
+
+
+class MxFusionNvfp4LinearKernel(Kernel, NvFp4LinearKernel):
+    format = "nvfp4"
+
+    def as_loaded(self, layer: Any) -> dict[str, Any]:
+        if hasattr(layer, "weight_packed"):
+            layer.register_parameter("weight", layer.weight_packed)
+        is_dummy = self.load.has_dummy_weights and not hasattr(layer, "mx_layout")
+        blocks, overall = nvfp4_scales.read(layer, "", is_dummy)
+        return {"payload": layer.weight.data, "scales": blocks, "global_scale": overall, "widths": layer.logical_widths}
+
+
+_KERNELS = {
+    each.format: each for each in (MxFusionMxfp8LinearKernel, MxFusionMxfp4LinearKernel, MxFusionNvfp4LinearKernel)
+}
+
+
+class Mixin:
+    """Puts our kernel in one of vLLM's linear methods or schemes, in place of the one that it selects."""
+
+    mx_format: str
+    mx_load: state.Load
+    supports_pre_processed_weights = False
+
+    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)  # type: ignore[misc]
+        holder = compat.kernel_attribute(self)
+        setattr(self, holder, _KERNELS[self.mx_format](getattr(self, holder).config, self.mx_load))
+        compat.mark_input(layer, None)  # Otherwise vLLM's producers would write the layout that its kernel reads.
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        loaded.check(layer)
+        # vLLM's methods keep only one NVFP4 global scale of the several in a fused projection.
+        processor: Any = compat.kernel_of(layer) if self.mx_format == "nvfp4" else super()
+        processor.process_weights_after_loading(layer)
+
+
+def format_of(kernel: Any) -> str | None:
+    return next((format for format, base in _BASES.items() if isinstance(kernel, base)), None)
+
+
+def mx_layers(model: nn.Module) -> dict[str, tuple[Any, Any]]:
+    """Each dense MX or NVFP4 layer, with its kernel, which may be vLLM's."""
+    found = ((name, layer, compat.kernel_of(layer)) for name, layer in model.named_modules())
+    return {name: (layer, kernel) for name, layer, kernel in found if format_of(kernel)}
+
+
+def quantizes(kernel: Any) -> bool:
+    """Whether a kernel's input becomes MXFP8 or MXFP4."""
+    return isinstance(kernel, Kernel) or (
+        format_of(kernel) != "nvfp4" and type(kernel).__name__.startswith(_QUANTIZING)
+    )

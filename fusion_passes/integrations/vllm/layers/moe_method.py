@@ -1,0 +1,159 @@
+"""Gives vLLM's MX and NVFP4 mixture-of-experts layers our experts in place of its own.
+
+vLLM's quantization method still creates and loads the weights, and its router still chooses the experts. Routing
+lies inside an opaque operator, so none of this needs the graph pass.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from vllm.distributed import get_ep_group
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+
+from fusion_passes import schemes
+from fusion_passes.integrations.vllm import compat, state
+from fusion_passes.integrations.vllm.layers import loaded, nvfp4_scales, weights
+from fusion_passes.integrations.vllm.layers.moe_kernel import INTERLEAVED, PARAMETERS, MxFusionExperts, gate_of
+from mx_kernels.backends.hopper.experts import mixed_width
+from mx_kernels.ops.experts import Experts, mx_layout, prepare_in_layout
+from mx_kernels.ops.moe import layer_of
+from mx_kernels.plan import dispatch
+from mx_kernels.spec.experts import Gating
+from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, round_up
+
+
+class Mixin(FusedMoEMethodBase):
+    """Overrides a vLLM MoE method's weight processing and forward pass."""
+
+    mx_format: str
+    mx_load: state.Load
+    mx_scheme: schemes.Scheme
+    mx_experts: Any = None
+    supports_eplb = True
+    is_monolithic = supports_pre_processed_weights = skip_forward_padding = has_unpadded_output = False
+    accepts_quantized_input = False
+
+    def take_over(self, scheme: schemes.Scheme) -> None:
+        self.experts_cls, self.mx_scheme = MxFusionExperts, scheme
+
+    def activations(self) -> str:
+        return dispatch.default_activations(self.mx_load.arch, self.mx_format, self.mx_load.options)
+
+    def describe(self) -> str:
+        exact = ", and on triton for experts that fold badly" if self.mx_experts.layer.mx_layout == MIXED else ""
+        return f"run fused_experts on {self.mx_buckets.for_experts()}{exact}"
+
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: Any, moe_parallel_config: Any
+    ) -> tuple[int, int]:
+        """Leaves out the padding that vLLM's kernel needs, and keeps that of the exchange between ranks."""
+        sizes = hidden_size, round_up(intermediate_size_per_partition, BLOCK)
+        return FusedMoEMethodBase.maybe_roundup_sizes(self, *sizes, act_dtype, moe_parallel_config)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        """As vLLM sees it, the experts take tokens that are not quantized."""
+        return compat.find(compat.QUANT_CONFIG).make(weight_dtype=self.mx_format)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        loaded.check(layer)
+        if compat.is_online(self):  # It quantizes, and then calls _setup_kernel.
+            return super().process_weights_after_loading(layer)
+        for name in ("w13_weight", "w2_weight"):
+            if hasattr(layer, f"{name}_packed"):
+                layer.register_parameter(name, getattr(layer, f"{name}_packed"))
+        self._prepare(layer)
+
+    def _setup_kernel(
+        self, layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, w13_extra: Any, w2_extra: Any
+    ) -> None:
+        """The extras are the layer's own biases for MXFP4, and None for MXFP8."""
+        biases = getattr(layer, "w13_bias", None), getattr(layer, "w2_bias", None)
+        for name, tensor in zip(PARAMETERS, (w13, w13_scale, w2, w2_scale, *biases), strict=True):
+            compat.find(compat.REPLACE_PARAMETER)(layer, name, tensor)
+        self._prepare(layer)
+
+    def _prepared(self, layer: Any) -> Experts:
+        """The first weights choose the layout. Later ones must keep it, for the graphs that were captured."""
+        load, activation = self.mx_load, layer.activation.value
+        held = {ours: getattr(layer, theirs, None) for theirs, ours in PARAMETERS.items()}
+        given: dict[str, Any] = {name: each.data for name, each in held.items() if each is not None}
+        given |= {
+            "format": self.mx_format,
+            "interleaved": activation == INTERLEAVED,
+            "gated": schemes.GATES[activation][1],
+        }
+        is_dummy = self.mx_experts is None and load.has_dummy_weights
+        for ours, theirs in (("gate_up", "w13_"), ("down", "w2_")) if self.mx_format == "nvfp4" else ():
+            given[f"{ours}_scales"], given[f"{ours}_global_scales"] = nvfp4_scales.read(layer, theirs, is_dummy)
+        if is_dummy:
+            with weights.ignoring_errors(load.options) as options:
+                return prepare_in_layout(mx_layout(load.arch, load.options), **given, **options)
+        return prepare_in_layout(getattr(layer, "mx_layout", None), **given, **dataclasses.asdict(load.options))
+
+    def _prepare(self, layer: Any) -> None:
+        """Replaces this rank's experts with their prepared form."""
+        torch.cuda.empty_cache()  # as for a linear layer
+        load = self.mx_load
+        experts = dataclasses.replace(self._prepared(layer), options=load.options.to_json())
+        for theirs, ours in PARAMETERS.items():
+            if (tensor := getattr(experts, ours)) is not None:
+                weights.store(getattr(layer, theirs), tensor)
+        layer.mx_layout = experts.layout
+        if self.mx_experts is not None:
+            return
+        like = experts.gate_up.new_empty((0, layer.moe_config.experts_per_token), dtype=layer.params_dtype)
+        problem = layer_of(like, experts, like.int(), like.float(), layer.expert_map, gating=Gating(**gate_of(layer)))
+        self.mx_buckets = dispatch.buckets(problem, load.options)
+        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        self.mx_experts = MxFusionExperts(layer, self.moe_quant_config, experts)
+        exchange = compat.make_exchange(layer, self.moe_quant_config)
+        self.moe_kernel = FusedMoEKernel(exchange, self.mx_experts)
+        self.mx_exchanges = type(exchange) is not compat.find(compat.NO_EXCHANGE)
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any,
+        shared_experts_input: Tensor | None,
+    ) -> Tensor:
+        """Where tokens stay on their rank, vLLM's modular kernel would only add host time."""
+        expert_map, on_input = layer.expert_map, layer.apply_router_weight_on_input
+        if self.mx_exchanges:
+            given = x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids, layer.activation
+            rest = layer.global_num_experts, expert_map, on_input, shared_experts, shared_experts_input
+            return self.moe_kernel.apply(*given, *rest)
+        self.mx_experts.run(out := x.new_empty(x.shape), x, topk_ids, topk_weights, expert_map, on_input)
+        return out
+
+
+def layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer, compat.find(compat.EXPERTS_LAYER))]
+
+
+def our_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in layers(model) if isinstance(layer.quant_method, Mixin)]
+
+
+def agree_on_layouts(model: nn.Module, device: torch.device) -> None:
+    """Gives a layer the mixed layout on every rank if it has that on one, so that experts can move between ranks.
+
+    This comes after loading, since ranks that quantize as they load reach their layers at different times.
+    """
+    if not (ours := our_layers(model)) or (group := get_ep_group()).world_size == 1:
+        return
+    mixed = torch.tensor([layer.mx_layout == MIXED for layer in ours], dtype=torch.int32, device="cpu")
+    torch.distributed.all_reduce(mixed, group=group.cpu_group)
+    for layer, is_mixed in zip(ours, mixed.tolist(), strict=True):
+        if is_mixed and layer.mx_layout == FOLDED:
+            experts, layer.mx_layout = layer.quant_method.mx_experts.experts(), MIXED
+            shapes = (experts.width, experts.hidden), (experts.hidden, experts.intermediate)
+            with compat.find(compat.ON_DEVICE)(layer, device):
+                for scales, (n, k) in zip((layer.w13_weight_scale, layer.w2_weight_scale), shapes, strict=True):
+                    weights.store(scales, F.pad(scales.data, (0, mixed_width(n, k) - n)))

@@ -1,0 +1,65 @@
+"""Keeps prepared weights where the checkpoint's were, so that vLLM can offload and reload them, but not export them."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from vllm import envs
+
+from fusion_passes.integrations.vllm import compat, state
+from mx_kernels.plan.options import Options
+
+
+def prepared_layers(model: nn.Module) -> dict[str, Any]:
+    """The linear layers and layers of experts that run on our kernels."""
+    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "mx_layout")}
+
+
+def store(parameter: nn.Parameter, prepared: Tensor) -> None:
+    """Keeps the ``Parameter``, and so its names. Its old storage is freed, unless a direct reload will fill it again.
+
+    Then the address is kept too, since captured graphs read it. It changes only if the first weights do not fit.
+    """
+    prepared = prepared.contiguous()
+    storage, start = parameter.untyped_storage(), parameter.storage_offset() * parameter.element_size()
+    if compat.is_reloaded_in_place(parameter) and start + prepared.nbytes <= storage.nbytes():
+        view = prepared.new_empty(0).set_(storage, start // prepared.element_size(), prepared.shape, prepared.stride())
+        prepared = view.copy_(prepared)
+    elif prepared.untyped_storage().data_ptr() != storage.data_ptr():
+        vars(parameter).pop(compat.OFFLOADED, None)
+    parameter.data = prepared
+
+
+def direct_reload_enabled(original: Callable[[], bool]) -> bool:
+    """Where we prepare weights, only if the user has asked for direct reloads or for a transfer of weights.
+
+    Other engines reload layer by layer, which needs no room for the checkpoint's bytes.
+    """
+    load = state.current_load()
+    if load and envs.VLLM_RELOAD_MODE == "auto" and load.config.weight_transfer_config is None:
+        return not (load.state.prepares_weights or load.options.quantize) and original()
+    return original()
+
+
+def refuse_export(what: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    models = (each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module))
+    if any(map(prepared_layers, models)):
+        raise RuntimeError(
+            f"mx-fusion has rearranged this model's weights, so {what} of it could not be loaded again. "
+            "Serve the original checkpoint, or save from an engine without +act_mul_and_quant in custom_ops."
+        )
+    return original(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def ignoring_errors(options: Options) -> Iterator[dict[str, Any]]:
+    """Gives the options with which to prepare dummy weights. How well those fold says nothing of the real ones."""
+    logger = logging.getLogger("mx_kernels")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield dataclasses.asdict(options) | {"strict": False}
+    finally:
+        logger.disabled = was_disabled
