@@ -12,7 +12,7 @@ from torch import Tensor
 
 import mx_kernels as mx
 from benchmarks.mlp_report import markdown
-from fusion_passes.cli import models
+from fusion_passes.catalog import configs
 
 BACKENDS = ("cutedsl", "cutlass", "triton")
 Pairs = list[tuple[Tensor, Tensor]]
@@ -41,7 +41,7 @@ def synthetic() -> Iterator[tuple[str, Pairs]]:
 
 def real(name: str) -> Pairs:
     """Every decoder projection of a model, with its input on 512 tokens of Python's reference manual."""
-    library, pairs = models.transformers(), []
+    library, pairs = configs.transformers(), []
     model = library.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).cuda()
     for layer in model.get_decoder().modules():
         if isinstance(layer, torch.nn.Linear):

@@ -24,7 +24,8 @@ from tqdm import tqdm
 from benchmarks import blocks, mlp_report, peers
 from benchmarks.blocks import Case
 from benchmarks.moe_build import CONTEXT, DRAWN_ROWS, share_the_cores
-from fusion_passes.cli import arguments, models, projections
+from fusion_passes.catalog import configs, projections
+from fusion_passes.cli import arguments
 from mx_kernels.spec import formats
 from mx_kernels.tools import timing
 
@@ -185,7 +186,7 @@ def time_in_turn(work: Sequence[Case], args: argparse.Namespace, target: Any = _
 
 
 def mlp_sizes(model: str, tp: int) -> tuple[int, int]:
-    shapes = projections.of_config(models.load_config(model), tp)
+    shapes = projections.of_config(configs.load_config(model), tp)
     if "down" not in shapes:
         raise ValueError(f"{model} has experts and no intermediate_size, so there is no dense MLP to time")
     return shapes["down"]

@@ -13,7 +13,8 @@ from torch import nn
 
 import fusion_passes
 import mx_kernels as mx
-from fusion_passes.cli import arguments, generation, models
+from fusion_passes.catalog import configs
+from fusion_passes.cli import arguments, generation
 from fusion_passes.cli.recording import Recorder, print_profile, relative_error
 from mx_kernels.build import machine
 from mx_kernels.holder import Holder
@@ -89,7 +90,7 @@ def _load(args: argparse.Namespace, device: torch.device) -> Any:
         return mx.load_model(args.model, activations=args.activations).to(device)
     if any(folder.glob("model*.safetensors")):
         files.Tensors(folder)  # It names a damaged file, which transformers does not.
-    loader = models.transformers().AutoModelForCausalLM
+    loader = configs.transformers().AutoModelForCausalLM
     model = loader.from_pretrained(os.path.expanduser(args.model), dtype=torch.bfloat16).to(device)
     has_experts = any(map(selection.is_experts, model.modules()))
     for name, reason in mx.quantize_model(model, args.weights, args.activations, experts=has_experts).items():
@@ -99,7 +100,7 @@ def _load(args: argparse.Namespace, device: torch.device) -> Any:
 
 def _hugging_face(args: argparse.Namespace, device: torch.device) -> None:
     model = _load(args, device)
-    tokenizer = models.transformers().AutoTokenizer.from_pretrained(os.path.expanduser(args.model))
+    tokenizer = configs.transformers().AutoTokenizer.from_pretrained(os.path.expanduser(args.model))
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]

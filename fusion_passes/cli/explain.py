@@ -12,9 +12,11 @@ from torch._subclasses import FakeTensorMode
 
 import mx_kernels as mx
 from fusion_passes import inspection
-from fusion_passes.cli import arguments, experts, families, models, placement
-from fusion_passes.cli.placement import AT_LOAD, Model, Placed, any_layer, counted, print_section
-from fusion_passes.cli.projections import Linear
+from fusion_passes.catalog import configs, expert_layers, families
+from fusion_passes.catalog.placement import AT_LOAD, Model, Placed
+from fusion_passes.catalog.projections import Linear
+from fusion_passes.cli import arguments, workload
+from fusion_passes.cli.workload import any_layer, counted, print_section
 from fusion_passes.fusion_pass import FusionPass
 from fusion_passes.report import Gemm, Report, Site
 from mx_kernels.backends import Fused, Problem
@@ -45,7 +47,7 @@ class _PassForArch(FusionPass):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face name, a folder or a config file")
     parser.add_argument("--arch", type=arguments.arch, help="such as sm_100 or gfx950; default: this GPU, or sm_90")
-    placement.add_ranks(parser, with_experts=True)
+    workload.add_ranks(parser, with_experts=True)
     weights, choices = list(formats.WEIGHT_FORMATS), list(formats.FORMATS)
     parser.add_argument("--weights", type=arguments.name, choices=weights, help="default: the checkpoint's, or mxfp8")
     parser.add_argument("--activations", type=arguments.name, choices=choices, help="default: the best for the GPU")
@@ -77,7 +79,7 @@ def _describe(layer: Placed, model: Model, fusion: _PassForArch) -> str:
     arch, options, weights = fusion.named, fusion.options, layer.scheme.weights
     activations = dispatch.default_activations(arch, weights, options)
     if layer.linear is None:
-        shard = experts.layers(
+        shard = expert_layers.layers(
             model.config, model.ranks, model.expert_parallel, weights, arch, torch.bfloat16, options
         )[-1]
         chosen = dispatch.choose(shard, options)
@@ -100,11 +102,11 @@ def _list(layers: Iterable[Placed], model: Model, fusion: _PassForArch) -> list[
         # Layers of one kind have one description, which reads the tuning tables.
         kinds = [(any_layer(each.name), each.scheme, each.linear and each.linear.shape) for each in ours]
         texts = {kind: _describe(each, model, fusion) for kind, each in dict(zip(kinds, ours, strict=True)).items()}
-    except models.UnknownLayoutError as unknown:
+    except configs.UnknownLayoutError as unknown:
         print(f"\nIts layers in vLLM are not listed, since {unknown.cause}")
         return []
     print_section("On our kernels in vLLM", counted(texts[kind] for kind in kinds))
-    print_section("Left to vLLM", placement.left_to_vllm(listed))
+    print_section("Left to vLLM", workload.left_to_vllm(listed))
     return listed
 
 
@@ -131,7 +133,7 @@ def _trace(module: Any, fusion: _PassForArch, left: dict[str, str]) -> Report:
 def _as_quantized_here(model: Model, weights: str, depth: int | None, fusion: _PassForArch) -> bool:
     """A model that is yet to be quantized. Returns whether anything of ours would run it."""
     activations = dispatch.default_activations(fusion.named, weights, fusion.options)
-    module = models.weightless(model.file, depth) if models.has_decoder(model.file) else None
+    module = configs.weightless(model.file, depth) if configs.has_decoder(model.file) else None
     name = _architecture(model) if module is None else type(module).__name__
     print(f"{name} with {weights} weights and {activations} activations on {fusion.named}", flush=True)
     if module is None:
@@ -158,7 +160,7 @@ def _depth(layers: Sequence[Placed]) -> int:
 
 def _trace_checkpoint(model: Model, dense: Sequence[Placed], depth: int | None, fusion: _PassForArch) -> Report:
     """The layers have been listed by now, and that answer stands if transformers' code cannot run without values."""
-    module = models.weightless(model.file, depth)
+    module = configs.weightless(model.file, depth)
     head = module.get_output_embeddings()
     converted = {
         part.name for each in dense if each.linear and each.scheme is AT_LOAD for part in each.linear.unmerged()
@@ -186,7 +188,7 @@ def _as_stored(model: Model, depth: int | None, fusion: _PassForArch) -> bool:
     dense = [each for each in layers if each.linear and each.linear.kind != "head"]
     head = "" if any(each.linear and each.linear.kind == "head" for each in layers) else ", the output head"
     print(f"\nEmbeddings, routers{head} and any vision tower are not listed")
-    if model.tp == 1 and models.is_family(model.config, "deepseek_v41"):
+    if model.tp == 1 and configs.is_family(model.config, "deepseek_v41"):
         print("On several GPUs vLLM keeps this model's dense layers to itself; give --tp")
     reached = [
         each for each in dense if each.scheme.is_supported and not (each.scheme.weights == "nvfp4" and each.refusal)
@@ -194,7 +196,7 @@ def _as_stored(model: Model, depth: int | None, fusion: _PassForArch) -> bool:
     obstacles = {
         "no dense layer takes MX activations": not (reached if dense else model.formats),
         "vLLM does not compile this model": not families.is_compiled(model.config) and depth is None,
-        _NO_CLASS: not models.has_decoder(model.file),
+        _NO_CLASS: not configs.has_decoder(model.file),
     }
     if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
         print(f"No fusion sites are listed, since {obstacle}")
@@ -207,7 +209,7 @@ def run(args: argparse.Namespace) -> int:
     arch = args.arch or (machine.device_arch(torch.device("cuda")) if torch.cuda.is_available() else "sm_90")
     fusion = _PassForArch(arch, activations=args.activations)
     model = Model(args.model, args.tp, args.dp, args.expert_parallel)
-    chosen = model.chosen_formats(args.weights and [args.weights], ["mxfp8"])
+    chosen = workload.chosen_formats(model, args.weights and [args.weights], ["mxfp8"])
     if model.quantization.method and set(chosen) <= set(model.formats):
         works = _as_stored(model, args.layers, fusion)
     else:

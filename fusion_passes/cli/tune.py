@@ -8,7 +8,7 @@ import filelock
 import torch
 from tqdm import tqdm
 
-from fusion_passes.cli import arguments, placement
+from fusion_passes.cli import arguments, workload
 from mx_kernels.build import machine
 from mx_kernels.plan import options, tuning
 from mx_kernels.spec import formats
@@ -16,7 +16,7 @@ from mx_kernels.tools import tuner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    placement.add_arguments(parser, with_experts=False)
+    workload.add_arguments(parser, with_experts=False)
     parser.add_argument("--m", type=arguments.positive, nargs="+", default=tuner.DEFAULT_MS, help="token counts")
     parser.add_argument(
         "--output", type=Path, default=Path("mx-tuning.json"), help="a table to write or extend (default: %(default)s)"
@@ -59,7 +59,7 @@ def record(path: Path, table: tuning.Table, shape: tuning.Shape, results: tuning
 
 
 def run(args: argparse.Namespace) -> None:
-    found = placement.from_arguments(args, "sm_90", settings := options.resolve())
+    found = workload.from_arguments(args, "sm_90", settings := options.resolve())
     if not (work := {(weights, *layer.shape): layer.label for weights, layer in found.dense if layer.shape}):
         advice = "; its experts are tuned by benchmarks/benchmark_cutlass_moe_fp8.py --tune" * bool(found.experts)
         raise ValueError(f"by its quantization_config, the model has no dense MX layer of ours to tune{advice}")

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from fusion_passes.cli import arguments, experts, families, models, placement
-from fusion_passes.cli.projections import Linear
+from fusion_passes.catalog import configs, expert_layers, families
+from fusion_passes.catalog.projections import Linear
+from fusion_passes.cli import arguments, workload
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options
 from mx_kernels.spec import formats
@@ -18,7 +19,7 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    placement.add_arguments(parser, with_experts=True)
+    workload.add_arguments(parser, with_experts=True)
     parser.add_argument("--arch", type=arguments.arch, help="such as sm_90, sm_100 or gfx950; default: this GPU")
     parser.add_argument(
         "--activations", type=arguments.name, choices=list(formats.FORMATS), help="default: the best for the GPU"
@@ -51,7 +52,7 @@ def _dtype(config: Any) -> str:
 
 def run(args: argparse.Namespace) -> None:
     arch, settings = _arch(args.arch), options.resolve(activations=args.activations)
-    work = placement.from_arguments(args, arch, settings)
+    work = workload.from_arguments(args, arch, settings)
     config = work.model and work.model.config
     if not work.formats:
         print("The quantization_config has no MXFP8, MXFP4 or NVFP4 layer, so there is nothing to build")
@@ -66,13 +67,13 @@ def run(args: argparse.Namespace) -> None:
     # The dispatchers that exchange tokens between data-parallel ranks may ask the router for int64 ids.
     for weights, ids in itertools.product(work.experts, (torch.int32, torch.int64)[: 1 + (args.dp > 1)]):
         ranks = args.tp * args.dp, args.expert_parallel
-        for layer in experts.layers(config, *ranks, weights, arch, kernels.dtype, settings, ids):
+        for layer in expert_layers.layers(config, *ranks, weights, arch, kernels.dtype, settings, ids):
             for form in kernels.forms(layer):
                 kernels.add_experts(form)
     if work.model and work.model.merged and (work.dense or work.experts):
         kernels.add_rotary()
-        if work.experts and models.is_family(config, "gpt_oss"):
-            kernels.add_router(experts.hidden(config))
+        if work.experts and configs.is_family(config, "gpt_oss"):
+            kernels.add_router(expert_layers.hidden(config))
         if args.tp == args.dp == 1:
             kernels.add_prefetch()
     total, jobs = len(kernels.needed), args.jobs or len(os.sched_getaffinity(0))

@@ -12,7 +12,8 @@ import pytest
 import torch
 import transformers
 
-from fusion_passes.cli import families, main, models, projections
+from fusion_passes.catalog import configs, families, projections
+from fusion_passes.cli import main
 from mx_kernels.build import machine
 from mx_kernels.plan import tuning
 from mx_kernels.tools import tuner, warmup
@@ -70,7 +71,7 @@ def gpu(monkeypatch):
 
 @pytest.mark.parametrize(("arch", "joined"), [("sm_90", True), ("sm_100", False)])
 def test_explain_names_the_steps_that_vllms_gemms_take_on(run, monkeypatch, arch, joined):
-    monkeypatch.setattr("fusion_passes.cli.models.has_decoder", lambda file: False)
+    monkeypatch.setattr("fusion_passes.catalog.configs.has_decoder", lambda file: False)
     text = run(
         "explain", LLAMA | {"intermediate_size": 128, "quantization_config": compressed(group(4))}, "--arch", arch
     )
@@ -240,7 +241,7 @@ FURTHER = [
 def test_the_layers_are_those_of_transformers_model(family):
     """But for routers, and other layers of a few rows that vLLM does not quantize."""
     file = transformers.AutoConfig.for_model(family).to_dict()
-    config, module = models.decoder(file), models.weightless(file, layers=4)
+    config, module = configs.decoder(file), configs.weightless(file, layers=4)
     config.num_hidden_layers = 4
     built = {
         name: (each.out_features, each.in_features)

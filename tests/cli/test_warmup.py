@@ -15,7 +15,8 @@ from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mx_kernels as mx
-from fusion_passes.cli import experts, main, projections
+from fusion_passes.catalog import expert_layers, projections
+from fusion_passes.cli import main
 from mx_kernels.backends import Fused, cpu
 from mx_kernels.backends.hopper import cutedsl, cutlass
 from mx_kernels.backends.hopper.cutlass import library
@@ -197,7 +198,7 @@ def test_strict_mode_has_no_use_for_the_kernels_of_weights_that_do_not_fold(buil
 )
 def test_each_familys_experts_on_two_ranks(family, layer, downs):
     config = transformers.AutoConfig.for_model(family)
-    (found,) = experts.layers(config, 2, False, "mxfp8", "sm_90", torch.bfloat16, options.resolve())
+    (found,) = expert_layers.layers(config, 2, False, "mxfp8", "sm_90", torch.bfloat16, options.resolve())
     assert (found.experts, found.top_k, found.intermediate, found.weight_on_input) == layer
     assert {name: k for name, (_, k) in projections.of_config(config, 2).items() if "down" in name} == downs
 
@@ -218,10 +219,10 @@ def test_a_model_whose_config_does_not_give_its_shapes(built, tmp_path, capsys, 
 
 def test_experts_that_the_ranks_do_not_divide():
     config, rest = transformers.AutoConfig.for_model("qwen2_moe"), ("mxfp8", "sm_90", torch.bfloat16, options.resolve())
-    found = experts.layers(config, 8, True, *rest)
+    found = expert_layers.layers(config, 8, True, *rest)
     assert [(each.experts, each.mapped, each.intermediate) for each in found] == [(7, 60, 1408), (8, 60, 1408)]
     with pytest.raises(ValueError, match="tp=8 does not split an expert's 1408 columns"):
-        experts.layers(config, 8, False, *rest)
+        expert_layers.layers(config, 8, False, *rest)
 
 
 KEYS = """

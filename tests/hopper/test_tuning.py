@@ -12,7 +12,7 @@ import transformers
 
 import mx_kernels as mx
 from fusion_passes import cli
-from fusion_passes.cli import projections
+from fusion_passes.catalog import projections
 from mx_kernels.backends import Problem
 from mx_kernels.backends.hopper.cutedsl import tiles as cutedsl_tiles
 from mx_kernels.backends.hopper.cutlass import grouped

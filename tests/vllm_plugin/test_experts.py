@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fusion_passes.cli import experts
+from fusion_passes.catalog import expert_layers
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.formats import FOLDED, MIXED
 from tests.checkpoints import compressed_tensors_config, quantize_projections
@@ -39,7 +39,7 @@ def assert_ours(result):
 
 def assert_warmup_builds_it(result, case, config, ranks=1):
     whole = case.engine.get("enable_expert_parallel", False)
-    warmed = experts.layers(SimpleNamespace(**config), ranks, whole, case.format, ARCH, torch.bfloat16, Options())
+    warmed = expert_layers.layers(SimpleNamespace(**config), ranks, whole, case.format, ARCH, torch.bfloat16, Options())
     assert result.expert_layers == set(warmed)
 
 

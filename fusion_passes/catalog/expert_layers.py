@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from fusion_passes import schemes
-from fusion_passes.cli import families
-from fusion_passes.cli.models import is_family, size
+from fusion_passes.catalog import families
+from fusion_passes.catalog.configs import is_family, size
 from mx_kernels.backends.experts import Layer
 from mx_kernels.ops import experts
 from mx_kernels.plan.options import Options

@@ -1,4 +1,4 @@
-"""Hugging Face models, from a name, a folder or a config file."""
+"""Reads a Hugging Face model's config, from a name, a folder or a file."""
 
 import copy
 from pathlib import Path

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from fusion_passes import schemes
-from fusion_passes.cli.models import is_family, size
+from fusion_passes.catalog.configs import is_family, size
 from mx_kernels.spec import formats
 
 _ACTIVATIONS = {

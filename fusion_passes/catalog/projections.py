@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusion_passes.cli import experts, families
-from fusion_passes.cli.models import is_family, size
+from fusion_passes.catalog import expert_layers, families
+from fusion_passes.catalog.configs import is_family, size
 from mx_kernels.spec.formats import round_up
 
 _LABELS = {"qkv_proj": "qkv", "o_proj": "o", "gate_up_proj": "gate_up", "down_proj": "down"}
@@ -122,9 +122,9 @@ def _beside_experts(config: Any, hidden: int, tp: int) -> Iterator[Linear]:
         config, "llama4"
     )
     whole = "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size"
-    if width := size(config, *whole) or count * experts.width(config):
+    if width := size(config, *whole) or count * expert_layers.width(config):
         yield from _under(families.names(config).shared, _mlp(config, hidden, width, tp))
-    if (latent := experts.hidden(config)) != hidden:
+    if (latent := expert_layers.hidden(config)) != hidden:
         is_nemotron = is_family(config, "nemotron_h")
         yield Linear("fc1_latent_proj" if is_nemotron else "routed_expert_down_proj", (latent, hidden))
         yield Linear("fc2_latent_proj" if is_nemotron else "routed_expert_up_proj", (hidden, latent))

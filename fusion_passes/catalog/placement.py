@@ -1,0 +1,84 @@
+"""Each layer of a model with its scheme, and why it stays with vLLM if it does."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusion_passes import schemes
+from fusion_passes.catalog import configs, expert_layers, families, projections
+from fusion_passes.catalog.projections import Linear
+from fusion_passes.schemes import Refusal, Scheme
+from mx_kernels.plan.options import Options
+
+AT_LOAD = Scheme("mxfp8", "undeclared")
+"""That of a layer which ``MX_FUSION_QUANTIZE`` converts."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A linear layer, or a layer of experts if ``linear`` is None."""
+
+    name: str
+    scheme: Scheme
+    refusal: Refusal | None
+    linear: Linear | None = None
+
+
+class Model:
+    """A config, and the GPUs over which vLLM spreads the model."""
+
+    def __init__(self, name: str, tp: int = 1, dp: int = 1, expert_parallel: bool = False, merged: bool = True) -> None:
+        self.file = configs.read_config(name)
+        self.config, self.quantization = configs.decoder(self.file), schemes.read(self.file)
+        self.tp, self.ranks, self.expert_parallel, self.merged = tp, tp * dp, expert_parallel, merged
+
+    @property
+    def formats(self) -> list[str]:
+        """The formats of ours that the checkpoint holds."""
+        return list(dict.fromkeys(each.weights for each in self.quantization.schemes if each.is_supported))
+
+    def _assumed(self, weights: str | None) -> Scheme | None:
+        return None if weights is None or weights in self.formats else Scheme(weights)
+
+    def dense(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
+        """With ``weights`` that the checkpoint does not hold, every layer is taken to be quantized to them at load."""
+        for each in projections.linears(self.config, self.tp, self.merged):
+            parts = [name for name, _ in each.parts]
+            scheme = self._assumed(weights) or self.quantization.dense(each.name, parts=parts)
+            if self._is_asked_for(each.kind, scheme, options):
+                yield self._at_load(each)
+                continue
+            refusal = schemes.dense_refusal(scheme, arch, options, sizes=each.shape[1:] if each.shape else ())
+            if refusal is None and each.bypass and arch == "sm_90":
+                refusal = Refusal(each.bypass, is_fallback=False)
+            yield Placed(each.name, scheme, refusal, each)
+
+    def _is_asked_for(self, kind: str | None, scheme: Scheme, options: Options) -> bool:
+        """The setting applies in vLLM only."""
+        return self.merged and kind in options.quantize and scheme.weights == schemes.UNQUANTIZED.weights
+
+    def _at_load(self, layer: Linear) -> Placed:
+        is_tied = self.file.get("tie_word_embeddings", getattr(self.config, "tie_word_embeddings", False))
+        refusal = schemes.quantize_refusal(layer.shape[1] if layer.shape else 0, layer.kind == "head" and bool(is_tied))
+        return Placed(layer.name, schemes.UNQUANTIZED if refusal else AT_LOAD, refusal, layer)
+
+    def head(self, options: Options) -> Iterator[Placed]:
+        """It is listed only where ``MX_FUSION_QUANTIZE`` names it."""
+        if self._is_asked_for("head", self.quantization.dense("lm_head"), options):
+            yield self._at_load(projections.output_head(self.config, self.tp))
+
+    def experts(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
+        if not families.expert_count(self.config):
+            return
+        names, activation = families.names(self.config), families.activation(self.config)
+        sizes = expert_layers.hidden(self.config), expert_layers.shard(self.config, self.ranks, self.expert_parallel)
+        for index in (index for index, kind, _ in families.blocks(self.config) if kind == "moe"):
+            name = f"model.layers.{index}.{names.experts}"
+            scheme = self._assumed(weights) or self.quantization.experts(name, parts=names.matrices)
+            yield Placed(
+                name, scheme, schemes.experts_refusal(scheme, arch, options, activation=activation, sizes=sizes)
+            )
+
+    def layers(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
+        yield from self.dense(arch, options, weights)
+        yield from self.experts(arch, options, weights)
+        yield from self.head(options)
