@@ -24,6 +24,8 @@ class Case:
     custom_ops: tuple = OPS_ON
     intermediate: int = 512
     unfoldable: bool = False
+    uneven: bool = False
+    """Whether some inputs are huge, and meet columns that are as weak, or dead."""
     seed: int = 0
     generate_code: bool = False
     """Whether Inductor writes C++ for what is left of PyTorch's operators. Calling them instead is much quicker."""
@@ -100,7 +102,15 @@ def float_weights(case):
             layer |= {"self_attn.q_norm": norm(HEAD), "self_attn.k_norm": norm(HEAD)}
         tensors |= {f"model.layers.{index}.{name}.weight": tensor for name, tensor in layer.items()}
     if case.unfoldable:
-        tensors["model.layers.1.mlp.down_proj.weight"][:, :32] *= 2.0**-20
+        tensors["model.layers.1.mlp.down_proj.weight"][0, 32:] *= 2.0**-20
+    for start in (f"model.layers.{index}" for index in range(LAYERS) if case.uneven):
+        tensors[f"{start}.mlp.up_proj.weight"][32:64] *= 2.0**18
+        tensors[f"{start}.mlp.down_proj.weight"][:, 32:64] *= 2.0**-18
+        tensors[f"{start}.mlp.up_proj.weight"][96:128] *= 2.0**20
+        tensors[f"{start}.mlp.down_proj.weight"][:, 96:128] = 0
+        tensors[f"{start}.input_layernorm.weight"][:32] *= 2.0**18
+        for part in "qkv":
+            tensors[f"{start}.self_attn.{part}_proj.weight"][:, :32] *= 2.0**-18
     return {name: tensor.bfloat16() for name, tensor in tensors.items()}
 
 

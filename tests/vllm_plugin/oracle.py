@@ -44,9 +44,9 @@ def nvfp4(weight, name):
 
 
 def spoil_last(experts):
-    """Shrinks the last expert's first 32 columns until one scale for each row would lose them."""
-    experts.scales[-1, :, 0] -= 30
-    experts.values[-1, :, :32] *= 2.0**-30
+    """Shrinks all but one block of a row of the last expert, until one scale for the row would lose them."""
+    experts.scales[-1, 0, 1:] -= 30
+    experts.values[-1, 0, 32:] *= 2.0**-30
 
 
 def mxfp8(x):

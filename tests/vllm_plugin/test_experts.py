@@ -43,6 +43,11 @@ def assert_warmup_builds_it(result, case, config, ranks=1):
     assert result.expert_layers == set(warmed)
 
 
+def shift_bytes(case):
+    """Each folded matrix has a byte for each of its columns, and 16 more."""
+    return LAYERS * moe_cases.EXPERTS * (cases.HIDDEN + case.intermediate + 2 * 16)
+
+
 def assert_formula(result, case):
     """Each call of each layer, against the formula in float64."""
     assert {call.layer for call in result.routed} == set(range(LAYERS))
@@ -80,7 +85,9 @@ def test_compiled_gpt_oss_matches_transformers_with_the_toggle_alone(gpu):
 def test_gpt_oss_keeps_neither_the_checkpoints_scales_nor_vllms_padding(gpu):
     result = run(gpu, case := replace(GPT_OSS, intermediate=384, rows=()))
     elements, rows = 3 * case.intermediate * cases.HIDDEN, 2 * case.intermediate + cases.HIDDEN
-    assert result.weight_bytes <= LAYERS * moe_cases.EXPERTS * (elements // 2 + elements // 32 + 4 * rows)
+    assert result.weight_bytes <= LAYERS * moe_cases.EXPERTS * (
+        elements // 2 + elements // 32 + 4 * rows
+    ) + shift_bytes(case)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +129,7 @@ def test_each_source_runs_on_one_copy_of_its_experts(gpu, source, format, method
     assert result.methods == {method}
     assert_qwen_right(result, case)
     rows = LAYERS * moe_cases.EXPERTS * 3 * case.intermediate
-    assert result.weight_bytes <= rows * (cases.HIDDEN * (int(format[-1]) / 8 + 1 / 32))
+    assert result.weight_bytes <= rows * (cases.HIDDEN * (int(format[-1]) / 8 + 1 / 32)) + shift_bytes(case)
 
 
 @pytest.mark.parametrize(

@@ -202,6 +202,14 @@ def test_a_weight_that_cannot_fold_never_meets_a_graph_cached_for_one_that_can(g
         gpu.run(replace(case, environment={"MX_FUSION_STRICT": "1"}))
 
 
+@pytest.mark.parametrize("engine", [{}, EAGER], ids=["compiled", "the manual table"])
+def test_huge_inputs_on_weak_and_dead_columns_stay_on_the_fast_kernels(gpu, engine):
+    result = gpu.run(case := Case(uneven=True, engine=engine, rows=(1, 33)))
+    assert result.summary.startswith("fused 2 activation") and not result.lines("WARNING")
+    assert_buckets(result, {1: "cutedsl", 33: "cutlass"})
+    assert_right(result, case)
+
+
 def test_lora_keeps_the_unquantized_activation(gpu):
     result = gpu.run(LORA)
     (warning,) = result.lines("WARNING")

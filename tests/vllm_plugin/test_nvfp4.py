@@ -11,7 +11,15 @@ from tests.vllm_plugin import cases, moe_cases, oracle
 from tests.vllm_plugin.cases import LAYERS, Case
 from tests.vllm_plugin.moe_cases import EXPERTS, MoeCase
 from tests.vllm_plugin.results import BOUNDS, GEMMS, error, transformers_output
-from tests.vllm_plugin.test_experts import EXACT, STRICT, assert_formula, assert_qwen_right, run, with_flags
+from tests.vllm_plugin.test_experts import (
+    EXACT,
+    STRICT,
+    assert_formula,
+    assert_qwen_right,
+    run,
+    shift_bytes,
+    with_flags,
+)
 from tests.vllm_plugin.test_weights import DIRECT, EAGER, assert_reloads, fresh
 
 ARCH = "sm_90"
@@ -84,7 +92,7 @@ def test_experts_match_the_formula_on_one_copy(gpu, source):
     assert_formula(result, case)
     assert_qwen_right(result, case)
     rows = LAYERS * EXPERTS * 3 * case.intermediate
-    assert result.weight_bytes <= rows * (cases.HIDDEN * 9 / 16 + 4.1)
+    assert result.weight_bytes <= rows * (cases.HIDDEN * 9 / 16 + 4.1) + shift_bytes(case)
 
 
 @pytest.mark.parametrize(

@@ -61,15 +61,15 @@ def test_a_compiled_model_serves_the_new_weights(gpu):
     assert not moved and torch.equal(result.outputs[0], gpu.run(replace(new, rows=(33,))).outputs[33])
 
 
-def test_new_weights_that_fold_badly_are_reported_with_their_error(gpu):
+def test_new_weights_that_cannot_be_folded_are_refused(gpu):
     case = MoeCase(engine=EAGER)
-    steps = [(replace(case, unfoldable=True), False)]
-    result, moved = gpu.call("reloads:run", case, steps, gpu.folder)
-    warnings = [text for level, text in result.log if level == "WARNING" and "group of 32 input columns by" in text]
-    assert not moved and len(warnings) == 2 and all("%" in text for text in warnings)
-    assert error(result.outputs[0], fresh(gpu, steps[0][0])[0]) < 1e-2
-    with pytest.raises(RuntimeError, match="strict mode: folding"):
-        gpu.call("reloads:run", replace(case, environment={"MX_FUSION_STRICT": "1"}), steps, gpu.folder)
+    with pytest.raises(RuntimeError, match=r"folding .* but the layer must stay folded"):
+        gpu.call("reloads:run", case, [(replace(case, unfoldable=True), False)], gpu.folder)
+
+
+def test_new_weights_with_weak_and_dead_columns_are_served_as_after_a_start(gpu):
+    case = Case(engine=EAGER)
+    assert_reloads(gpu, case, [(replace(case, uneven=True), False), (case, False)])
 
 
 @pytest.mark.parametrize("directly", [False, True], ids=["layerwise", "direct"])

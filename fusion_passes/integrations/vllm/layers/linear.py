@@ -12,6 +12,7 @@ from fusion_passes.integrations.vllm.layers import loaded, nvfp4_scales, weights
 from mx_kernels import ops
 from mx_kernels.backends import Problem
 from mx_kernels.build import machine
+from mx_kernels.ops.dense import targets_for
 from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
 from mx_kernels.spec.formats import weight_format
@@ -50,8 +51,7 @@ class Kernel:
         k = scales.shape[1] * weight_format(self.format).block
         problem = load.arch, self.format, self.activations, len(payload), k
         layout = dispatch.weight_layout(*problem, load.options, machine.missing)
-        with weights.ignoring_errors(load.options) as options:
-            return prepare_in_layout(layout, **given, **options)
+        return prepare_in_layout(layout, **given, dummy=True, **dataclasses.asdict(load.options))
 
     def prepare(self, layer: Any, payload: Tensor, scales: Tensor, **more: Any) -> Weight:
         # While vLLM loads, large cached blocks are not split, so a weight would keep all of one that was left over.
@@ -82,7 +82,8 @@ class Kernel:
         if not isinstance(x, Tensor):
             quantized, dtype = (x.data, x.scale), x.orig_dtype
         elif traced:
-            quantized, dtype = ops.quantize(x, self.activations, "rceil", layout), x.dtype
+            targets = targets_for(layer.weight_scale, layout)
+            quantized, dtype = ops.quantize(x, self.activations, "rceil", layout, targets), x.dtype
         else:
             return ops.linear.body(x, *held, self.activations, "rceil", layout, layout, self.settings)
         gemm = ops.gemm if traced else ops.gemm.body

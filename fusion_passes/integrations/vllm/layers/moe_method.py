@@ -23,7 +23,7 @@ from mx_kernels.ops.experts import Experts, mx_layout, prepare_in_layout
 from mx_kernels.ops.moe import layer_of
 from mx_kernels.plan import dispatch
 from mx_kernels.spec.experts import Gating
-from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, round_up
+from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, round_up, weight_format
 
 
 class Mixin(FusedMoEMethodBase):
@@ -89,10 +89,8 @@ class Mixin(FusedMoEMethodBase):
         is_dummy = self.mx_experts is None and load.has_dummy_weights
         for ours, theirs in (("gate_up", "w13_"), ("down", "w2_")) if self.mx_format == "nvfp4" else ():
             given[f"{ours}_scales"], given[f"{ours}_global_scales"] = nvfp4_scales.read(layer, theirs, is_dummy)
-        if is_dummy:
-            with weights.ignoring_errors(load.options) as options:
-                return prepare_in_layout(mx_layout(load.arch, load.options), **given, **options)
-        return prepare_in_layout(getattr(layer, "mx_layout", None), **given, **dataclasses.asdict(load.options))
+        layout = mx_layout(load.arch, load.options) if is_dummy else getattr(layer, "mx_layout", None)
+        return prepare_in_layout(layout, **given, dummy=is_dummy, **dataclasses.asdict(load.options))
 
     def _prepare(self, layer: Any) -> None:
         """Replaces this rank's experts with their prepared form."""
@@ -156,4 +154,5 @@ def agree_on_layouts(model: nn.Module, device: torch.device) -> None:
             shapes = (experts.width, experts.hidden), (experts.hidden, experts.intermediate)
             with compat.find(compat.ON_DEVICE)(layer, device):
                 for scales, (n, k) in zip((layer.w13_weight_scale, layer.w2_weight_scale), shapes, strict=True):
-                    weights.store(scales, F.pad(scales.data, (0, mixed_width(n, k) - n)))
+                    room = mixed_width(n, k, weight_format(layer.mx_format)) - scales.shape[1]
+                    weights.store(scales, F.pad(scales.data, (0, room)))

@@ -1,16 +1,13 @@
 """Keeps prepared weights where the checkpoint's were, so that vLLM can offload and reload them, but not export them."""
 
-import contextlib
-import dataclasses
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from vllm import envs
 
 from fusion_passes.integrations.vllm import compat, state
-from mx_kernels.plan.options import Options
+from mx_kernels.backends import settle
 
 
 def prepared_layers(model: nn.Module) -> dict[str, Any]:
@@ -31,6 +28,7 @@ def store(parameter: nn.Parameter, prepared: Tensor) -> None:
     elif prepared.untyped_storage().data_ptr() != storage.data_ptr():
         vars(parameter).pop(compat.OFFLOADED, None)
     parameter.data = prepared
+    settle(prepared.device)
 
 
 def direct_reload_enabled(original: Callable[[], bool]) -> bool:
@@ -52,14 +50,3 @@ def refuse_export(what: str, original: Callable[..., Any], *args: Any, **kwargs:
             "Serve the original checkpoint, or save from an engine without +act_mul_and_quant in custom_ops."
         )
     return original(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def ignoring_errors(options: Options) -> Iterator[dict[str, Any]]:
-    """Gives the options with which to prepare dummy weights. How well those fold says nothing of the real ones."""
-    logger = logging.getLogger("mx_kernels")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield dataclasses.asdict(options) | {"strict": False}
-    finally:
-        logger.disabled = was_disabled

@@ -13,13 +13,14 @@ from vllm.model_executor.layers.quantization.utils import quant_utils
 from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import linear
 from mx_kernels import ops
+from mx_kernels.ops.dense import targets_for
 
 _GATES: dict[type, Callable[[Any], tuple[Any, ...]]] = {
-    layers.SiluAndMul: lambda act: (),
+    layers.SiluAndMul: lambda act: ("silu", None, 1.0, 0.0),
     layers.SiluAndMulWithClamp: lambda act: ("silu", act.swiglu_limit, act.alpha, act.beta),
-    layers.GeluAndMul: lambda act: ("gelu_tanh" if act.approximate == "tanh" else "gelu",),
+    layers.GeluAndMul: lambda act: ("gelu_tanh" if act.approximate == "tanh" else "gelu", None, 1.0, 0.0),
 }
-"""vLLM's activation layers, with the last arguments of ``act_mul_and_quant``."""
+"""vLLM's activation layers, with their arguments of ``act_mul_and_quant``."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class _Producer:
     """Computes the activation ``act`` in the form that one layer's kernel reads."""
 
     act: nn.Module
+    layer: Any
     arguments: tuple[Any, ...]
     flatten: bool
     key: Any
@@ -34,7 +36,9 @@ class _Producer:
     def __call__(self, x: Tensor) -> Any:
         gate, up = x.chunk(2, -1)
         flat = [each.reshape(-1, each.shape[-1]) for each in (gate, up)] if self.flatten else (gate, up)
-        return QuantizedActivation(*ops.act_mul_and_quant(*flat, *self.arguments), x.dtype, gate.shape, self.key)
+        targets = targets_for(self.layer.weight_scale, self.arguments[2])  # Offloading swaps the layer's tensors.
+        quantized = ops.act_mul_and_quant(*flat, *self.arguments, targets)
+        return QuantizedActivation(*quantized, x.dtype, gate.shape, self.key)
 
 
 def _is_marked(act: nn.Module, x: Tensor, layer: Any) -> bool:
@@ -68,7 +72,7 @@ def _mark(mlp: nn.Module, layer: Any, kernel: Any) -> bool:
         takes_it = getattr(kernel, "supports_quantized_input", bool)(layer)
         if layout is None or key != quant_utils.kMxfp8Dynamic or not takes_it:
             return False
-    layer.mx_producer = _Producer(act, (format, "rceil", layout, *_GATES[type(act)](act)), not is_ours, key)
+    layer.mx_producer = _Producer(act, layer, (format, "rceil", layout, *_GATES[type(act)](act)), not is_ours, key)
     compat.mark_input(layer, key)
     if is_ours and compat.feeds_down_directly(mlp):
         act.forward = layer.mx_producer
