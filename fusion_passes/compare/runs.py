@@ -1,5 +1,6 @@
 """Starts one server after another in the order stock, ours, ours, stock, and measures each."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -91,6 +92,11 @@ class Comparison:
     def _check(self, server: Server, ours: bool, plugin: list[str]) -> None:
         if ours and not plugin:
             raise server.failure("never loaded the plugin; if you set VLLM_PLUGINS, list mx_fusion in it")
+        idle = [line for line in plugin if "nothing is fused" in line]
+        if ours and idle and not any(re.search(r"dense \w+ layers run on", line) for line in plugin):
+            raise RuntimeError(
+                f"there is nothing to compare, since the plugin is {idle[0]}\n{server.log} has its report"
+            )
         if plugin and not ours:
             raise server.failure(f"should be stock, but the plugin ran in it: {plugin[0]}")
         if (needed := self.bench.input_length + self.bench.output_length) > server.max_model_len:

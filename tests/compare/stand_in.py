@@ -28,6 +28,8 @@ BEHAVIOURS = {
     "fault": "",
     "signal": "",  # WHEN:NAME, sent to the parent
 }
+UNFUSED = " is switched on, but nothing is fused: a reason"
+REPORTS = {"idle": [": report for Toy", UNFUSED], "eager": [": 8 dense MXFP8 layers run on our GEMMs", UNFUSED]}
 
 
 @functools.cache
@@ -131,5 +133,6 @@ if __name__ == "__main__":
     note(**settings, words=sys.argv[2:], pids=[os.getpid(), worker.pid], config=config)
     reach("start")
     if settings["ours"] != (own["fault"] == "toggle"):
-        print("(EngineCore pid=1) INFO [summary.py:1] mx-fusion: fused 2 activation and 4 norm sites, skipped 0")
+        for line in REPORTS.get(own["fault"], [": fused 2 activation and 4 norm sites, skipped 0"]):
+            print(f"(EngineCore pid=1) INFO [summary.py:1] mx-fusion{line}")
     Server((launch["HOST"], settings["port"]), Handler).serve_forever()

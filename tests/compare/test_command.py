@@ -84,7 +84,8 @@ def config(tmp_path):
 
 
 def test_random_weights_need_only_a_config(compare, config):
-    assert compare(*FEW, "--random-weights", "--layers", 2, model=config) == 0
+    assert compare(*FEW, "--random-weights", "--layers", 2, flags=["--ours-fault", "eager"], model=config) == 0
+    assert "Ours: switched on, but nothing is fused: a reason" in compare.out
     starts = compare.events("pids")
     assert [each["ours"] for each in starts] == [False, True, True, False]
     assert starts[0]["config"] == {"num_hidden_layers": 2, "layer_types": ["a", "b"], "vocab_size": 64}
@@ -111,6 +112,7 @@ def test_random_weights_that_give_nan_are_not_timed(compare, config):
         pytest.param("stock", "start:hang", "was not up within the timeout of 2 s", marks=pytest.mark.full),
         ("stock", "impostor", "was not up within the timeout"),
         ("ours", "toggle", "never loaded the plugin"),
+        ("ours", "idle", "nothing to compare, since the plugin is switched on, but nothing is fused: a reason"),
         ("stock", "toggle", "should be stock, but the plugin ran in it"),
         ("stock", "load:crash", "failed 4 of 4 requests"),
         ("ours", "load:refuse", "failed 4 of 4 requests: HTTP Error 500"),
