@@ -118,7 +118,11 @@ def _shifts_finder(targets: Sequence[Tensor], k: int) -> Callable[[Settings], tu
             found.append(address + offset if usable else aligned_weight(each)[offset // 4 :])
         return *found, *unused
 
-    return find
+    def find_one(settings: Settings) -> tuple[Any, ...]:
+        address = settings[-1][0].data_ptr()
+        return find(settings) if address & 15 else (1, address + offsets[0], *unused)
+
+    return find_one if len(targets) == 1 and contiguous else find
 
 
 def _producer(
