@@ -7,12 +7,10 @@ import torch
 from tqdm import tqdm
 
 from fusion_passes.cli import arguments
-from mx_kernels.models.names import EXPERT_NAMES
 from mx_kernels.models.stream import quantize_checkpoint
 from mx_kernels.spec import formats
 
 _LARGEST = 5
-_EXPERT_NAMES = {"gate_proj": EXPERT_NAMES, "w1": ("w1", "w3", "w2")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,13 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also leave the layers whose name ends in a match for a shell pattern, such as 'layers.0.*'",
     )
     choice("--only", ["experts"], None, "leave everything but the routed experts")
-    choice(
-        "--expert-names",
-        list(_EXPERT_NAMES),
-        "gate_proj",
-        "for experts that the model stores stacked: gate_proj, up_proj and down_proj (the default), or w1, w3 and "
-        "w2, which vLLM 0.26 needs for Granite",
-    )
     choice("--device", ["cpu", "cuda"], None, "default: the GPU if there is one")
     parser.add_argument("--revision", help="a branch, tag or commit of a Hugging Face name")
 
@@ -55,7 +46,6 @@ def run(args: argparse.Namespace) -> None:
         args.rounding or "even",
         ignore=args.ignore,
         only_experts=args.only == "experts",
-        expert_names=_EXPERT_NAMES[args.expert_names],
         device=args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
         revision=args.revision,
     )
@@ -68,6 +58,11 @@ def run(args: argparse.Namespace) -> None:
         layers[reason].append(name)
     for reason, (first, *rest) in layers.items():
         print(f"Left {first}{f' and {len(rest)} more' if rest else ''} alone: {reason}")
+    if outcome.other_tensors:
+        first, *rest = outcome.other_tensors
+        print(f"Copied {first}{f' and {len(rest)} more' if rest else ''} as they are: the model has no place for them")
+    if outcome.other_files:
+        print(f"Not copied, since no loader reads them with this model: {', '.join(outcome.other_files)}")
     print("Largest errors in the weights (relative L2):")
     for name, error in sorted(outcome.errors.items(), key=lambda each: -each[1])[:_LARGEST]:
         print(f"  {error:.2%}  {name}")

@@ -17,7 +17,7 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, Weight
 
 import mx_kernels as mx
 from fusion_passes.cli import main
-from mx_kernels.models import files, stream
+from mx_kernels.models import files, output, stream
 from tests.checkpoints import quantize_projections
 from tests.runtime.data import assert_same_bytes, row_error
 from tests.runtime.models import TOKENS, build, build_multimodal, oracle, rounded
@@ -59,7 +59,7 @@ def quantize(tmp_path):
 
 @pytest.mark.parametrize(("model_type", "weights"), [("llama", "mxfp8"), ("llama", "mxfp4"), ("qwen2_moe", "mxfp4")])
 def test_the_command_writes_what_an_independent_writer_does(quantize, tmp_path, monkeypatch, model_type, weights):
-    monkeypatch.setattr(files, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(output, "SHARD_BYTES", 30_000)
     out = quantize(build(model_type), "--weights", weights, "--rounding", "rceil")
     assert_same_tensors(tensors_in(out), quantize_projections(tensors_in(tmp_path / "in"), weights, weights == "mxfp4"))
     index = json.loads((out / files.INDEX).read_text())
@@ -245,7 +245,7 @@ def test_nothing_is_overwritten(source, tmp_path):
         with pytest.raises(FileExistsError, match="not an empty folder"):
             mx.save_model(model, target)
     assert {path: path.read_bytes() for path in source.iterdir()} == before
-    with files.staged(tmp_path / "out") as stage:
+    with output.staged(tmp_path / "out") as stage:
         (stage / "first").touch()
         with pytest.raises(FileExistsError, match="another process is writing"):
             stream.quantize_checkpoint(source, tmp_path / "out")
@@ -255,8 +255,8 @@ def test_nothing_is_overwritten(source, tmp_path):
 @pytest.mark.full
 def test_a_killed_run_leaves_no_checkpoint_and_the_next_one_works(quantize, source, tmp_path):
     script = (
-        "import os, pathlib, sys; from mx_kernels.models import files\n"
-        "with files.staged(pathlib.Path(sys.argv[1])) as stage:\n"
+        "import os, pathlib, sys; from mx_kernels.models import output\n"
+        "with output.staged(pathlib.Path(sys.argv[1])) as stage:\n"
         "    (stage / 'model-00001-of-00002.safetensors').touch(); os.kill(os.getpid(), 9)"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

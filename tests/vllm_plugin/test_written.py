@@ -1,4 +1,4 @@
-"""Stock vLLM takes every MX byte of what mx-fusion quantize and save_model write."""
+"""Stock vLLM's loader gets the same model as load_model from what mx-fusion quantize and save_model write."""
 
 import json
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ import torch
 import mx_kernels as mx
 from fusion_passes.cli import main
 from mx_kernels.spec.formats import FOLDED
+from tests.runtime.families import FAMILIES, TOKENS, cases, error, outputs, write_all
 from tests.runtime.models import build
 from tests.vllm_plugin.cases import Case
 
@@ -37,20 +38,23 @@ def assert_all_loaded(gpu, folder):
     assert torch.equal(counts(gpu.call("loading:mx_bytes", folder).values()), counts(written))
 
 
-@pytest.mark.parametrize(
-    ("model_type", "more", "flags"),
-    [
-        ("llama", {}, "--weights mxfp8 --ignore layers.0.mlp.*"),
-        ("qwen2_moe", QWEN | {"shared_expert_intermediate_size": 256}, "--weights mxfp4 --ignore 0.mlp.experts"),
-        ("mixtral", {}, "--weights mxfp8"),
-        ("granitemoe", {}, "--weights mxfp4 --only experts"),
-        ("gpt_oss", {}, "--weights mxfp4 --only experts"),
-    ],
+@cases(
+    ("qwen2, tied MX head", "mxfp8"),
+    ("qwen3, embeddings", "nvfp4"),
+    ("qwen3_next, draft", "mxfp4"),
+    ("granitemoe", "mxfp4"),
+    ("gpt_oss", "mxfp4"),
 )
-def test_the_command(gpu, tmp_path, model_type, more, flags):
-    build(model_type, **SIZES, **more).save_pretrained(tmp_path / "in")
-    assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "out"), *flags.split()]) == 0
-    assert_all_loaded(gpu, tmp_path / "out")
+def test_vllm_gets_the_model_that_was_written(gpu, tmp_path, name, weights):
+    """Each of its parameters has the values that it gets from a plain checkpoint of the dequantized model."""
+    _, written, twin = write_all(family := FAMILIES[name], weights, tmp_path)
+    counts, wrong = gpu.call("loading:differences", written, tmp_path / "twin")
+    assert min(counts) > 0 and not wrong
+    if family.draft:
+        assert gpu.call("loading:differences", written, tmp_path / "twin", True) == ([0, 0], [])
+    for folder in written if family.runs else ():
+        logits = torch.from_numpy(gpu.call("loading:logits", folder, TOKENS[0].tolist()))
+        assert error(logits, outputs(twin)[0]) < 0.02
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,7 @@ class Written(Case):
 def test_the_commands_nvfp4_is_ours_with_every_scale_in_its_place(gpu, tmp_path, model_type):
     """A global scale that vLLM's loader passed over would stop the start."""
     build(model_type, **SIZES).save_pretrained(tmp_path / "in")
-    flags = ["--weights", "nvfp4"]
-    assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "out"), *flags]) == 0
+    assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "out"), "--weights", "nvfp4"]) == 0
     assert_all_loaded(gpu, tmp_path / "out")
     settings = {"MX_FUSION_STRICT": "1", "MX_FUSION_ACTIVATIONS": "mxfp8"}
     case = Written(folder=tmp_path / "out", rows=(), engine={"enforce_eager": True}, environment=settings)

@@ -65,8 +65,8 @@ def quantize_model(
 ) -> dict[str, str]:
     """Replaces linear layers with ``MXLinear`` in place, and returns the reason for each layer that it left alone.
 
-    The output head is always left, and so are layers whose name ends in a match for a shell pattern in ``ignore``.
-    With ``experts``, a transformers model's experts go to ``fused_experts``, and their routers are left.
+    Heads, routers and a transformers model's vision and audio towers are always left, and so are layers whose name
+    ends in a match for a shell pattern in ``ignore``. With ``experts``, its experts go to ``fused_experts``.
     """
     if isinstance(model, nn.Linear):
         raise TypeError("model is a single Linear, which cannot be replaced in place; use MXLinear.from_linear")
@@ -79,8 +79,7 @@ def quantize_model(
     if complaint := selection.unmatched(ignore, [name for names in layers for name in names]):
         logger.warning("quantize_model: %s", complaint)
     of_experts = stacks.refusal if experts else lambda module: selection.unfit_experts(module) or _NOT_ASKED
-    routers = not experts and not any(isinstance(each, stacks.MXExperts) for each in model.modules())
-    left = selection.reasons(model, layers, ignore, routers, of_experts)
+    left = selection.reasons(model, layers, ignore, of_experts)
     _warn_of_experts(model, left, experts, resolved.strict)
     chosen = [names for names in layers if names[0] not in left]
     overall = _global_scales(model, [names[0] for names in chosen]) if weights == "nvfp4" else {}

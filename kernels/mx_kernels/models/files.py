@@ -1,35 +1,46 @@
-"""The files of a Hugging Face checkpoint: reading them with clear errors, and writing a folder whole or not at all."""
+"""The files of a Hugging Face checkpoint: finding those that transformers reads, and reading them with clear errors."""
 
-import codecs
-import contextlib
+import functools
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 from torch import Tensor
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-MODELOPT = "hf_quant_config.json"
-SHARD_BYTES = 1 << 30
-_COMPANIONS = ("*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*")
-_STAGE = ".incomplete"
+GENERATION, MODELOPT = "generation_config.json", "hf_quant_config.json"
+NAMED_WEIGHTS = "transformers_weights"
+"""The field of a config that names the weights' file or index, in place of the usual ones."""
+
+
+def is_local(name: str | os.PathLike[str]) -> bool:
+    """Whether ``name`` is a folder. If it is not, it must look like a Hub repository's."""
+    if (path := Path(name).expanduser()).is_dir():
+        return True
+    if isinstance(name, os.PathLike) or path.exists() or name.startswith((".", "/", "~")):
+        raise FileNotFoundError(f"checkpoint={os.fspath(name)!r} is not a folder")
+    return False
+
+
+def fetch(name: str | os.PathLike[str], revision: str | None, wanted: Callable[[Path], Iterable[str]]) -> Path:
+    """A local folder as it is, or a download from the Hub. ``wanted`` gives patterns, and more as files arrive."""
+    from huggingface_hub import snapshot_download
+
+    if is_local(name):
+        return Path(name).expanduser()
+    patterns = {CONFIG, MODELOPT}
+    while True:
+        folder = Path(snapshot_download(os.fspath(name), revision=revision, allow_patterns=sorted(patterns)))
+        if not (more := set(wanted(folder)) - patterns):
+            return folder
+        patterns |= more
 
 
 def folder_of(name: str | os.PathLike[str], revision: str | None, weights: bool = True) -> Path:
-    """A local folder as it is, or the download of a Hub repository."""
-    from huggingface_hub import snapshot_download
-
-    if (path := Path(name).expanduser()).is_dir():
-        return path
-    if isinstance(name, os.PathLike) or path.exists() or name.startswith((".", "/", "~")):
-        raise FileNotFoundError(f"checkpoint={os.fspath(name)!r} is not a folder")
-    wanted = [*_COMPANIONS, "*.safetensors"] if weights else [CONFIG, MODELOPT]
-    duplicates = ["*/*.safetensors", "consolidated*"]
-    return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=duplicates))
+    """The folder with a checkpoint's config, and with its weights and generation settings if they are asked for."""
+    return fetch(name, revision, lambda folder: [GENERATION, *weight_names(folder)] if weights else [])
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -72,107 +83,76 @@ def _open(path: Path, backend: str) -> Any:
         raise ValueError(f"{path} is damaged: {cause}") from None
 
 
+def _check_inside(names: list[str], source: Path) -> None:
+    from transformers.utils.hub import _check_shard_filenames_stay_in_model_dir
+
+    _check_shard_filenames_stay_in_model_dir(names, str(source))
+
+
+def _entry_points(folder: Path) -> list[str]:
+    """The files that transformers looks for, in its order."""
+    if (named := read_json(folder / CONFIG).get(NAMED_WEIGHTS)) is None:
+        return [WEIGHTS, INDEX]
+    if not isinstance(named, str) or not named.endswith((".safetensors", ".safetensors.index.json")):
+        raise ValueError(f"{folder / CONFIG} has {NAMED_WEIGHTS}={named!r}; expected a safetensors file or its index")
+    _check_inside([named], folder / CONFIG)
+    return [named]
+
+
+def _places(index: Path) -> dict[str, str]:
+    """The file that an index gives for each tensor. Empty for a path that is no index."""
+    if index.suffix != ".json" or not index.exists():
+        return {}
+    places = read_json(index).get("weight_map")
+    if not (isinstance(places, dict) and places and all(isinstance(each, str) for each in places.values())):
+        raise ValueError(f"{index} needs a weight_map that gives each tensor's file")
+    _check_inside(sorted(set(places.values())), index)
+    return places
+
+
+def weight_names(folder: Path) -> set[str]:
+    return {name for entry in _entry_points(folder) for name in (entry, *_places(folder / entry).values())}
+
+
+def _entry_point(folder: Path) -> Path:
+    """transformers prefers a single file to an index, and vLLM the index. So both count only where they agree."""
+    first, *others = (folder / name for name in _entry_points(folder))
+    if not others or not others[0].exists():
+        return first
+    shards = set(_places(others[0]).values())
+    if first.exists() and not all((folder / name).exists() for name in shards):
+        return first  # save_pretrained removes an earlier save's shards, and leaves their index.
+    if first.exists() and WEIGHTS not in shards:
+        raise ValueError(
+            f"{folder} holds two sets of weights: transformers would read {WEIGHTS}, and vLLM the files that {INDEX} "
+            "names. Remove the set that is out of date"
+        )
+    return others[0]
+
+
 class Tensors:
     """A checkpoint's tensors. Each file is checked against the index first, and values are read one at a time."""
 
     def __init__(self, folder: Path, backend: str = "pread") -> None:
-        index = folder / INDEX
-        places = read_json(index).get("weight_map") if index.exists() else None
-        if index.exists() and not (
-            isinstance(places, dict) and places and all(isinstance(each, str) for each in places.values())
-        ):
-            raise ValueError(f"{index} needs a weight_map that gives each tensor's file")
-        self._backend = backend
-        self._paths = [folder / name for name in sorted(set(places.values()) if places else [WEIGHTS])]
+        places = _places(entry := _entry_point(folder))
+        shards = [folder / name for name in sorted(set(places.values()))] or [entry]
+        self.paths = {entry, *shards}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, Path] = {}
-        for path in self._paths:
-            with _open(path, backend) as file:
-                shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
-            if twice := shapes.keys() & self.shapes.keys():
-                raise ValueError(f"{min(twice)} is in {path} and in another file that {INDEX} names")
+        # Opening a file parses the names of all its tensors, so it must not happen once for each.
+        self._opened = functools.lru_cache(maxsize=256)(functools.partial(_open, backend=backend))
+        for path in shards:
+            file = self._opened(path)
+            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
+            if twice := [key for key in shapes if key in self.shapes]:
+                raise ValueError(f"{min(twice)} is in {path} and in another file that {entry.name} names")
             self.shapes |= shapes
             self._places |= dict.fromkeys(shapes, path)
-        if places and (absent := places.keys() - self.shapes.keys()):
-            raise ValueError(f"{index} puts {min(absent)} in {places[min(absent)]}, which does not hold it")
+        if absent := places.keys() - self.shapes.keys():
+            raise ValueError(f"{entry} puts {min(absent)} in {places[min(absent)]}, which does not hold it")
 
     def read(self, key: str) -> Tensor:
-        with _open(self._places[key], self._backend) as file:
-            return file.get_tensor(key)
+        return self._opened(self._places[key]).get_tensor(key)
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        for path in self._paths:
-            with _open(path, self._backend) as file:
-                for key in file.offset_keys():
-                    yield key, file.get_tensor(key)
-
-
-def check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(each.name != _STAGE for each in folder.iterdir())):
-        raise FileExistsError(f"{folder} exists and is not an empty folder; nothing is ever overwritten")
-
-
-@contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A hidden folder to write in. Its files move into ``folder`` only on success, with the config last."""
-    check_unused(folder)
-    created, stage = not folder.exists(), folder / _STAGE
-    try:
-        lock = filelock.FileLock(stage / "lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise FileExistsError(f"another process is writing {folder}") from None
-    with lock:
-        try:
-            check_unused(folder)
-            shutil.rmtree(stage / "files", ignore_errors=True)  # What a killed run left.
-            (stage / "files").mkdir()
-            yield stage / "files"
-            for path in sorted((stage / "files").iterdir(), key=lambda path: path.name == CONFIG):
-                path.rename(folder / path.name)
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
-            if created and not any(folder.iterdir()):
-                folder.rmdir()
-
-
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
-    """Writes shards as they fill, so that only one is in memory, and returns the tensors' size in bytes."""
-    from safetensors.torch import save_file
-
-    written: list[list[str]] = []
-    shard: dict[str, Tensor] = {}
-
-    def flush() -> None:
-        save_file(shard, path := folder / f"{len(written)}.part", {"format": "pt"})
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors would let only the owner read it.
-        written.append(list(shard))
-        shard.clear()
-
-    total = held = 0
-    for key, tensor in tensors:
-        if shard and held + tensor.nbytes > SHARD_BYTES:
-            flush()
-            held = 0
-        tensor = tensor.cpu().contiguous()
-        shard[key] = tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
-        total, held = total + tensor.nbytes, held + tensor.nbytes
-    flush()
-    places: dict[str, str] = {}
-    for number, keys in enumerate(written):
-        name = f"model-{number + 1:05}-of-{len(written):05}.safetensors" if len(written) > 1 else WEIGHTS
-        (folder / f"{number}.part").rename(folder / name)
-        places |= dict.fromkeys(keys, name)
-    if len(written) > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
-    return total
-
-
-def copy_companions(source: Path, target: Path) -> None:
-    """Copies the tokenizer, chat templates, processor and generation settings, and the licence."""
-    for path in source.iterdir():
-        about_weights = path.name in (CONFIG, "params.json") or path.name.endswith(".index.json")
-        if path.is_file() and not about_weights and any(map(path.match, _COMPANIONS)):
-            content = path.read_bytes()
-            (target / path.name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
-    if (templates := source / "additional_chat_templates").is_dir():
-        shutil.copytree(templates, target / templates.name)
+        return ((key, self.read(key)) for key in self.shapes)

@@ -3,6 +3,8 @@
 import copy
 import re
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +16,8 @@ from torch import Tensor, nn
 from mx_kernels.models import files, selection
 
 EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
+HALVES = {"gate_up_proj": ("gate_proj", "up_proj"), "w13": ("w1", "w3")}
+"""The two matrices of an expert that are stored as one, with the gate's rows first."""
 JOINED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -26,8 +30,8 @@ _ALSO_JOINED = {
     "fused_wqa_wkv": ("wq_a", "wkv"),
     "w13": ("w1", "w3"),
 }
-_ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(\w+)\.weight")
-_PARTS = dict(zip((*EXPERT_NAMES, "w1", "w3", "w2"), EXPERT_NAMES * 2, strict=True))
+ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(\w+)\.weight")
+PARTS = dict(zip((*EXPERT_NAMES, "w1", "w3", "w2"), EXPERT_NAMES * 2, strict=True))
 
 
 def joined_in(layer: str) -> str:
@@ -53,24 +57,37 @@ def skeleton(model_class: Any, config: Any) -> Any:
         return model_class._from_config(config, dtype=torch.bfloat16, experts_implementation="eager")
 
 
-def read_skeleton(folder: Path) -> Any:
-    """The skeleton of the language model in a folder, with its vision or audio towers if it has any."""
-    library, path = transformers(), folder / files.CONFIG
-    content = files.read_json(path)
-    if not isinstance(kind := content.get("model_type"), str) or kind not in library.CONFIG_MAPPING:
-        raise ValueError(f"{path} has model_type={kind!r}, which transformers {library.__version__} does not have")
+def _model_class(config: Any) -> Any:
+    """The class that ``architectures`` names, as in vLLM, or else the one that transformers' auto classes give."""
+    library = transformers()
+    for name in config.architectures or ():
+        if isinstance(config, getattr(named := getattr(library, name, None), "config_class", None) or ()):
+            return named
     mappings = library.MODEL_FOR_CAUSAL_LM_MAPPING, library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if not any(library.CONFIG_MAPPING[kind] in mapping for mapping in mappings):
-        raise ValueError(f"{folder} has model_type={kind!r}, which is not a causal language model")
+    if not (classes := [mapping[type(config)] for mapping in mappings if type(config) in mapping]):
+        raise ValueError(f"architectures={config.architectures} names none of its classes")
+    return next((each for each in classes if each.config_class is type(config)), classes[0])
+
+
+def skeleton_of(content: dict[str, Any], origin: object) -> Any:
+    """The skeleton of the model that the content of a ``config.json`` describes. ``origin`` is for messages."""
+    library = transformers()
+    if not isinstance(kind := content.get("model_type"), str) or kind not in library.CONFIG_MAPPING:
+        raise ValueError(f"{origin} has model_type={kind!r}, which transformers {library.__version__} does not have")
     try:
         with tempfile.TemporaryDirectory() as clean:  # transformers does not read a file with a byte order mark.
             files.write_json(Path(clean, files.CONFIG), content)
             config = library.AutoConfig.from_pretrained(clean, trust_remote_code=False)
-        config.name_or_path = folder
-        classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
-        return skeleton(next((each for each in classes if each.config_class is type(config)), classes[0]), config)
+        return skeleton(_model_class(config), config)
     except Exception as problem:  # A mistake in a config surfaces as any kind of error.
-        raise ValueError(f"{path} does not describe a {kind} model: {type(problem).__name__}: {problem}") from problem
+        cause = f"{type(problem).__name__}: {problem}"
+        raise ValueError(f"{origin} does not describe a {kind} model: {cause}") from problem
+
+
+def read_skeleton(folder: Path) -> Any:
+    model = skeleton_of(files.read_json(folder / files.CONFIG), folder / files.CONFIG)
+    model.config.name_or_path = folder
+    return model
 
 
 @dataclass(frozen=True)
@@ -90,14 +107,22 @@ class Matrix:
 
 
 class Names:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, loaded_with: Iterable[Any] = ()) -> None:
+        """``loaded_with`` has the transforms that a model met as it loaded, so that its towers get their prefix back."""
         from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightConverter
+        from transformers.core_model_loading import PrefixChange, WeightConverter
 
         self.model, self.tensors = model, model.state_dict()
         transforms = get_model_conversion_mapping(model)
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+        # What revert_weight_conversion would find by itself, with a walk over the whole model for each call.
+        used = [(each.scope_prefix, each.source_patterns) for each in loaded_with if each.scope_prefix]
+        model._weight_conversions = [
+            each
+            for each in get_model_conversion_mapping(model, add_legacy=False)
+            if not isinstance(each, PrefixChange) or (each.scope_prefix, each.source_patterns) in used
+        ]
 
     def _follow(self, key: str) -> tuple[str, str | None]:
         from transformers.core_model_loading import rename_source_key
@@ -111,9 +136,18 @@ class Names:
         name, _ = self._follow(key)
         return name if name in self.tensors else None
 
-    def is_cut(self, name: str) -> bool:
-        """Whether one of the model's tensors may be a piece of a checkpoint's, and so have no key of its own."""
-        return any(target in name for each in self._converters for target in each.target_patterns[1:])
+    def pieces(self, key: str) -> int:
+        """How many tensors transformers makes of a layer's weight that it stacks, cuts or permutes. Otherwise 0."""
+        name, pattern = self._follow(key)
+        found = (each for each in self._converters if pattern in each.source_patterns and name in self.tensors)
+        return next((len(each.target_patterns) for each in found if str(pattern).endswith(".weight")), 0)
+
+    def ties(self) -> list[list[str]]:
+        """The names of each parameter that has several."""
+        groups = defaultdict(list)
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            groups[id(parameter)].append(name)
+        return [each for each in groups.values() if len(each) > 1]
 
     def is_dropped(self, key: str) -> bool:
         """Whether transformers knowingly skips a key, as it does those of draft layers."""
@@ -133,10 +167,10 @@ class Names:
     def matrix(self, key: str, shape: tuple[int, ...]) -> Matrix | None:
         """None for any other tensor, and for a matrix that transformers rearranges in a way of its family's own."""
         name, pattern = self._follow(key)
-        one = _ONE_EXPERT.fullmatch(key)
+        one = ONE_EXPERT.fullmatch(key)
         if name not in self.tensors:
-            stack = self.parameter(f"{one[1]}.down_proj") if one and one[3] in _PARTS else None
-            return self._one_expert(stack, _PARTS[one[3]], int(one[2]), native=False) if one and stack else None
+            stack = self.parameter(f"{one[1]}.down_proj") if one and one[3] in PARTS else None
+            return self._one_expert(stack, PARTS[one[3]], int(one[2]), native=False) if one and stack else None
         layer, _, part = name.rpartition(".")
         module = self.model.get_submodule(layer)
         converter = next((each for each in self._converters if pattern in each.source_patterns), None)
@@ -155,6 +189,9 @@ class Names:
             flipped = not operations[0].check_dims or shape != self.tensors[name].shape
             return Matrix(layer, part, wanted, transposed=flipped != module.is_transposed)
         return None if steps else Matrix(layer, part, wanted, transposed=module.is_transposed)
+
+    def matrices(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Matrix]:
+        return {key: found for key, shape in shapes.items() if (found := self.matrix(key, shape))}
 
     def _one_expert(self, stack: str, part: str, expert: int, native: bool) -> Matrix | None:
         module = self.model.get_submodule(layer := stack.rpartition(".")[0])

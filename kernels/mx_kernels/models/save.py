@@ -1,49 +1,87 @@
 """Writes a transformers model that has MX layers as a checkpoint."""
 
+import functools
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from mx_kernels.linear import MXLinear
-from mx_kernels.models import experts, files, selection, stored
+from mx_kernels.models import experts, families, files, output, selection, stored, writer
+from mx_kernels.models.checkpoint import UNREAD
 from mx_kernels.models.names import Matrix, Names, skeleton, transformers
+from mx_kernels.models.writer import Entry
+
+
+def _known_class(model: Any) -> Any:
+    """The model's class or its nearest base that transformers has, since no reader could find another."""
+    library = transformers()
+    for each in type(model).__mro__:
+        is_model = issubclass(each, library.PreTrainedModel) and not each.__name__.endswith("PreTrainedModel")
+        if is_model and getattr(library, each.__name__, None) is each:
+            return each
+    raise TypeError(f"model is a {type(model).__name__}, which is none of transformers' own models; use its state_dict")
 
 
 def _matrices(names: Names, name: str) -> dict[str, Matrix]:
     """The keys that the family's checkpoints have for one of the model's matrices or stacks."""
-    found = {key: names.matrix(key, tuple(each.shape)) for key, each in names.keys(name).items()}
-    if not all(found.values()):
-        raise ValueError(f"{name} cannot be saved as MX: {type(names.model).__name__}'s checkpoints rearrange it")
-    return {key: matrix for key, matrix in found.items() if matrix}
+    shapes = {key: tuple(each.shape) for key, each in names.keys(name).items()}
+    if len(found := names.matrices(shapes)) < len(shapes):
+        raise ValueError(
+            f"{name} cannot be saved as MX, since {type(names.model).__name__}'s checkpoints rearrange it; leave it "
+            "with quantize_model's ignore"
+        )
+    return found
+
+
+def _parts(names: Names, layer: str, holder: Any) -> list[str]:
+    """The skeleton's parameters that an MX layer stands for."""
+    if isinstance(holder, MXLinear):
+        parts, shape = ["weight"], (holder.out_features, holder.in_features)
+        fits = getattr(names.tensors.get(f"{layer}.weight"), "shape", None) == shape
+    elif fits := f"{layer}.down_proj" in names.tensors:
+        if reason := stored.unfit_experts(names.model, module := names.model.get_submodule(layer)):
+            raise ValueError(f"{layer} cannot be saved: {reason}")
+        parts = list(shapes := selection.projections(module))
+        fits = shapes["down_proj"] == (len(holder.down), holder.hidden, holder.intermediate)
+    if not fits:
+        raise ValueError(f"the model has {layer}, and its config implies no layer of that name and shape")
+    return parts
 
 
 def _plain(model: nn.Module, names: Names, replaced: set[str]) -> dict[str, Tensor]:
-    """The tensors that are not MX, by the model's names. Of tied ones only the first is kept."""
+    """The tensors that are not MX, by the model's names. Of those that the config ties, only the first is kept."""
     own = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
-    tensors, seen = {}, set()
     for name, expected in names.tensors.items():
-        if name in replaced:
-            continue
-        if name not in own or own[name].shape != expected.shape:
+        if name not in replaced and (name not in own or own[name].shape != expected.shape):
             raise ValueError(f"the model has no {name} of shape {list(expected.shape)}, which its config implies")
-        if id(own[name]) not in seen:
-            tensors[name] = own[name].detach()
-        seen.add(id(own[name]))
     if extra := next((name for name, _ in model.named_parameters() if name not in names.tensors), None):
         raise ValueError(f"the model has {extra}, which a {type(model).__name__} with its config would not load")
-    return tensors
+    ties = names.ties()
+    all_hold = all(own.get(name) is own.get(group[0]) for group in ties for name in group)
+    skipped = replaced | {name for group in ties for name in group[1:] if all_hold}
+    return {name: families.as_loaded(model, name, own[name].detach()) for name in names.tensors if name not in skipped}
 
 
-def _pieces(model: Any, key: str, matrix: Matrix, name: str, pair: tuple[Tensor, ...]) -> Iterator[tuple[str, Tensor]]:
+def _piece(matrix: Matrix, part: str, held: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     if matrix.expert is not None:
-        pair = tuple(each[matrix.expert] for each in pair)
-        if name == "gate_up_proj" and matrix.part != name:
-            pair = tuple(each.chunk(2)[matrix.part == "up_proj"] for each in pair)
-    return stored.tensors(model, key, matrix, pair)
+        held = tuple(each[matrix.expert] for each in held)
+        if part == "gate_up_proj" and matrix.part != part:
+            held = tuple(each.chunk(2)[matrix.part == "up_proj"] for each in held)
+    return held
+
+
+def _config(model: Any, names: Names) -> dict[str, Any]:
+    config = names.model.config
+    config.architectures = [type(names.model).__name__]
+    for each in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if each is not None:
+            each.dtype = model.dtype
+    content = json.loads(config.to_json_string())
+    content.pop("auto_map", None)  # It names code that the model did not come from, and that the folder will not have.
+    return content
 
 
 def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
@@ -53,7 +91,7 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, transformers().PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}; expected a transformers model. Others have state_dict")
-    files.check_unused(target := Path(folder).expanduser())
+    output.check_unused(target := Path(folder).expanduser())
     modules = dict(model.named_modules(remove_duplicate=False))
     holders = {name: each for name, each in modules.items() if isinstance(each, MXLinear)}
     holders |= {name[:-3]: each for name, each in modules.items() if isinstance(each, experts.MXExperts)}
@@ -62,37 +100,36 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
     if absent := next((name for name, x in (*model.named_parameters(), *model.named_buffers()) if x.is_meta), None):
         raise ValueError(f"{absent} is on the meta device; a model that is offloaded or not loaded cannot be saved")
 
-    names = Names(skeleton(type(model), model.config))
-    matrices, replaced = {}, set()
-    for layer in holders:
-        module = names.model.get_submodule(layer)
-        if selection.is_experts(module) and (reason := stored.unfit_experts(names.model, module)):
-            raise ValueError(f"{layer} cannot be saved: {reason}")
-        parts = selection.projections(module) if selection.is_experts(module) else ["weight"]
-        matrices[layer] = {part: _matrices(names, f"{layer}.{part}") for part in parts}
-        replaced |= {f"{layer}.{each}" for part in parts for each in (part, f"{part}_bias")}
-    plain = names.reverted(_plain(model, names, replaced))
-    left = {key: names.parameter(key) for key, each in plain.items() if each.dim() > 1}
-    scheme = stored.quantization_config(names.model, {name: each.weights for name, each in holders.items()}, left)
+    names = Names(skeleton(_known_class(model), model.config), getattr(model, "_weight_conversions", None) or ())
+    entries, places, replaced = {}, {}, set()
+    for layer, holder in holders.items():
+        for part in _parts(names, layer, holder):
+            replaced |= {name := f"{layer}.{part}", f"{name}_bias"}
+            for key, matrix in _matrices(names, name).items():
+                shape = (matrix.shape[0], *matrix.shape[:0:-1]) if matrix.transposed else matrix.shape
+                entries[key], places[key] = Entry(shape, holder.weights), (layer, part, matrix)
+            for key, bias in names.keys(f"{name}_bias").items() if f"{name}_bias" in names.tensors else ():
+                entries[key], places[key] = Entry(tuple(bias.shape)), (layer, f"{part}_bias", None)
+    given = names.reverted(_plain(model, names, replaced)) | getattr(model, UNREAD, {})
+    for key, each in given.items():
+        is_plain = isinstance(each, Tensor)
+        entries[key] = (
+            Entry(tuple(each.shape)) if is_plain else Entry(stored.shape_of(each), stored.format_of(each).name)
+        )
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        yield from plain.items()
-        for layer, holder in holders.items():
-            module = modules[layer]
-            held: Any = {"weight": tuple(holder._saved().values())} if holder is module else experts.detached(module)
-            for part, value in held.items():
-                if isinstance(value, Tensor):
-                    yield from names.reverted({f"{layer}.{part}": value}).items()
-                for key, matrix in matrices[layer].get(part, {}).items():
-                    yield from _pieces(names.model, key, matrix, part, value)
+    @functools.lru_cache(maxsize=1)
+    def held_by(layer: str) -> dict[str, Any]:
+        module = modules[layer]
+        return {"weight": tuple(module._saved().values())} if module is holders[layer] else experts.detached(module)
 
-    with files.staged(target) as stage:
-        files.write_tensors(stage, tensors())
+    def read(key: str) -> Any:
+        if key in given:
+            return given[key]
+        layer, part, matrix = places[key]
+        return _piece(matrix, part, held_by(layer)[part]) if matrix else held_by(layer)[part]
+
+    def add_files(stage: Path) -> None:
         if model.can_generate():
-            model.generation_config.to_json_file(stage / "generation_config.json")
-        config = names.model.config
-        config.architectures = [type(model).__name__]
-        for each in (config, *(getattr(config, name) for name in config.sub_configs)):
-            if each is not None:
-                each.dtype = model.dtype
-        files.write_json(stage / files.CONFIG, json.loads(config.to_json_string()) | {"quantization_config": scheme})
+            model.generation_config.to_json_file(stage / files.GENERATION)
+
+    writer.write(target, names, writer.Contents("the model", _config(model, names), entries, read), add_files)

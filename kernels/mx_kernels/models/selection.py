@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from mx_kernels.linear import MXLinear
+from mx_kernels.models import families
 from mx_kernels.spec import formats
 
 Layers = list[list[str]]
@@ -97,27 +98,63 @@ def _unfit_linear(layer: nn.Module) -> str | None:
     return _unfit_weight(layer.weight, layer.in_features, "in_features")
 
 
-def reasons(
-    model: Any, layers: Layers, ignore: list[str], routers: bool, of_experts: Callable[[Any], str | None]
-) -> dict[str, str]:
-    """The reason for each layer that must be left alone. ``routers`` says whether those may be quantized."""
+def towers(model: Any) -> list[str]:
+    """The modules of a multimodal transformers model that lie beside its language model."""
+    if not hasattr(model, "get_decoder") or model.config.get_text_config() is model.config:
+        return []
+    decoder = model.get_decoder()
+    parts = next((name.split(".") for name, module in model.named_modules() if module is decoder and name), [])
+    paths = [
+        (*parts[:depth], name)
+        for depth, part in enumerate(parts)
+        for name, child in model.get_submodule(".".join(parts[:depth])).named_children()
+        if name != part and child is not model.get_output_embeddings()
+    ]
+    return [".".join(path) for path in paths]
+
+
+def heads(model: Any) -> set[str]:
+    """The names of a language model's output head."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    modules = model.named_modules(remove_duplicate=False)
+    return {name for name, module in modules if module is head or name.rpartition(".")[2] == "lm_head"}
+
+
+def sixteen_bit(model: Any, layers: Iterable[str]) -> dict[str, str]:
+    """The reason for each of ``layers`` that the model's own code, or vLLM's, takes only unquantized."""
+    beside, outputs, found = tuple(f"{each}." for each in towers(model)), heads(model), {}
+    for name in set(layers) - outputs:
+        if f"{name}.".startswith(beside):
+            found[name] = "it is outside the language model"
+        elif is_router(model, name):
+            found[name] = "it is a router"
+        elif hasattr(model, "base_model_prefix") and not any(map(str.isdigit, name.split("."))):
+            found[name] = "it is a head or a projection outside the model's blocks"
+        elif families.is_rewritten(model, name):
+            found[name] = "the model rescales its weight in place"
+        elif families.is_plain_in_vllm(model, name):
+            found[name] = "vLLM reads it only unquantized"
+    return found
+
+
+def reasons(model: Any, layers: Layers, ignore: list[str], of_experts: Callable[[Any], str | None]) -> dict[str, str]:
+    """The reason for each layer that must be left alone."""
+    outputs, plain = heads(model), sixteen_bit(model, [names[0] for names in layers])
     owners, found = defaultdict(list), {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         owners[id(parameter)].append(name)
     for names in layers:
         layer = model.get_submodule(names[0])
         reason: str | None
-        if layer is head or any(name.rpartition(".")[2] == "lm_head" for name in names):
+        if outputs.intersection(names):
             reason = "it is the output head"
         elif patterns := [each for each in ignore if matches(each, names)]:
             reason = f"it matches ignore={patterns[0]!r}"
-        elif not routers and is_router(model, names[0]):
-            reason = "it is a router"
-        elif is_experts(layer):
-            reason = of_experts(layer)
-        elif (reason := _unfit_linear(layer)) is None:
-            tied = [owner for owner in owners[id(layer.weight)] if owner.rpartition(".")[0] not in names]
+        elif names[0] in plain:
+            reason = plain[names[0]]
+        elif (reason := of_experts(layer) if is_experts(layer) else _unfit_linear(layer)) is None:
+            weight = layer.down_proj if is_experts(layer) else layer.weight
+            tied = [owner for owner in owners[id(weight)] if owner.rpartition(".")[0] not in names]
             reason = f"its weight is tied to {tied[0]}" if tied else None
         if reason:
             found.update(dict.fromkeys(names, reason))

@@ -1,25 +1,22 @@
 """Quantizes a checkpoint into a new one, a tensor at a time, without ever holding the model."""
 
 import functools
-import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from mx_kernels.models import files, selection, stored
-from mx_kernels.models.names import EXPERT_NAMES, JOINED, Matrix, Names, joined_in, read_skeleton
+from mx_kernels.models import companions, declaration, drafts, files, fit, selection, stored, writer
+from mx_kernels.models.names import Matrix, Names, read_skeleton
+from mx_kernels.models.output import check_unused
 from mx_kernels.ops.functional import Stored, dequantize_stored, quantize_weight
 from mx_kernels.spec import checks, formats, nvfp4
-
-logger = logging.getLogger("mx_kernels")
 
 _PIECE = 1 << 22
 
@@ -30,6 +27,10 @@ class Outcome:
     """The reason for each layer that was not quantized."""
     errors: dict[str, float] = field(default_factory=dict)
     """The relative L2 error of each layer that was. A stack of experts is one layer."""
+    other_files: list[str] = field(default_factory=list)
+    """The source's files and folders that are not the model's, and were not copied."""
+    other_tensors: list[str] = field(default_factory=list)
+    """The keys that neither the model nor a draft layer has a place for. They were copied as they are."""
     bytes_before: int = 0
     bytes_after: int = 0
 
@@ -44,16 +45,14 @@ def _left(names: Names, matrices: dict[str, Matrix], ignore: list[str], only_exp
     layers = [list(dict.fromkeys(each)) for each in aliases.values()]
     if complaint := selection.unmatched(ignore, [name for each in layers for name in each]):
         raise ValueError(complaint)
-    found = selection.reasons(model, layers, ignore, False, functools.partial(stored.unfit_experts, model))
+    found = selection.reasons(model, layers, ignore, functools.partial(stored.unfit_experts, model))
     parts: dict[str, int] = defaultdict(int)
     for matrix in matrices.values():
         parts[matrix.layer] += math.prod(matrix.shape)
-    left, towers = {}, stored.towers(model)
+    left = {}
     for name, *_ in layers:
         layer = model.get_submodule(name)
-        if any(f"{name}.".startswith(f"{tower}.") for tower in towers):
-            left[name] = "it is outside the language model"
-        elif name in found:
+        if name in found:
             left[name] = found[name]
         elif only_experts and not selection.is_experts(layer):
             left[name] = "only experts were asked for"
@@ -61,71 +60,24 @@ def _left(names: Names, matrices: dict[str, Matrix], ignore: list[str], only_exp
             shapes = selection.projections(layer).values() if selection.is_experts(layer) else [layer.weight.shape]
             if parts[name] != sum(map(math.prod, shapes)):
                 left[name] = "transformers rearranges its weight as it loads"
-    return left
-
-
-def _check_complete(folder: Path, names: Names, shapes: dict[str, tuple[int, ...]], found: dict[str, Matrix]) -> None:
-    """Refuses weights that are at odds with the config, before any time is spent on them."""
-    held: dict[tuple[str, bool], int] = defaultdict(int)
-    for key, matrix in found.items():
-        *count, n, k = matrix.shape
-        if shapes[key] != (expected := (*count, k, n) if matrix.transposed else matrix.shape):
-            raise ValueError(f"{key} has shape {list(shapes[key])}, but {files.CONFIG} implies {list(expected)}")
-        if matrix.expert is not None:
-            held[matrix.layer, matrix.part == "down_proj"] += n * k
-    for (layer, is_down), size in held.items():
-        part, shape = list(selection.projections(names.model.get_submodule(layer)).items())[is_down]
-        if size != math.prod(shape):
-            raise ValueError(f"{folder} lacks some of the experts of {layer}.{part}")
-    present = {names.parameter(key) for key in shapes} | {
-        matrix.layer for matrix in found.values() if not matrix.native
+    quantized = [name for name, *_ in layers if name not in left]
+    return left | {
+        name: f"vLLM joins it with {other.rpartition('.')[2]}, which is left"
+        for name, other in declaration.half_joined(quantized, left).items()
     }
-    owners: dict[int, set[str]] = defaultdict(set)
-    for name, parameter in names.model.named_parameters(remove_duplicate=False):
-        owners[id(parameter)] |= {name, name.rpartition(".")[0]}
-    for name, parameter in names.model.named_parameters():
-        if not owners[id(parameter)] & present and not names.is_cut(name):
-            raise ValueError(f"{folder} lacks {name}")
-
-
-def _warn(names: Names, chosen: dict[str, Matrix], left: dict[str, str], expert_names: Sequence[str]) -> None:
-    """Says which loaders will not take the result."""
-    for matrix in chosen.values():
-        parent, _, name = matrix.layer.rpartition(".")
-        others = [f"{parent}.{each}" for group in JOINED.values() if name in group for each in group]
-        if other := next((each for each in others if each in left), None):
-            logger.warning(
-                "vLLM will refuse this checkpoint: it joins %s with %s, which is not MX", matrix.layer, other
-            )
-            break
-    key, stack = next(((key, each) for key, each in chosen.items() if len(each.shape) == 3), ("", None))
-    if stack and not stored.is_gpt_oss(names.model):
-        written = stored.split(key, stack, 0, expert_names)[0]
-        if tuple(expert_names) != EXPERT_NAMES:
-            logger.warning("vLLM 0.35 skips keys such as %s with no error; this checkpoint is for 0.26", written)
-        if names.parameter(written) is None:
-            logger.warning(
-                "transformers has no rule that loads %s experts from keys such as %s, and would leave them random",
-                names.model.config.model_type,
-                written,
-            )
 
 
 def _global_scales(source: files.Tensors, chosen: dict[str, Matrix]) -> Callable[[str, Tensor], Tensor]:
     """Gives NVFP4's global scale for a matrix, or those of a stack. Matrices that vLLM joins share one."""
-
-    def group_of(matrix: Matrix) -> tuple[object, ...]:
-        return joined_in(matrix.layer), matrix.expert, matrix.part == "down_proj"
-
     groups, found = defaultdict(list), {}
     for key, matrix in chosen.items():
-        groups[group_of(matrix)].append(key)
+        groups[writer.scale_group(matrix)].append(key)
 
     def scales_of(key: str, weight: Tensor) -> Tensor:
         if weight.dim() == 3:
             own = torch.stack([nvfp4.global_scale_for([(key, each)]) for each in weight])
             return own[:, None].expand(-1, 1 + (chosen[key].part == "gate_up_proj"))
-        if (group := group_of(chosen[key])) not in found:
+        if (group := writer.scale_group(chosen[key])) not in found:
             found[group] = nvfp4.global_scale_for((x, weight if x == key else source.read(x)) for x in groups[group])
         return found[group]
 
@@ -149,11 +101,7 @@ def _quantize(
             squares += torch.stack([error.norm(dim=1), piece.float().norm(dim=1)]).double().square().sum(1).cpu()
             for output, result in zip(outputs, quantized[:2], strict=True):
                 output.copy_(result)
-    if overall is not None:
-        return (payload, scales, overall), squares
-    if (scales == formats.NAN_SCALE).any():
-        raise ValueError(f"{key} holds NaN or Inf")
-    return (payload, scales), squares
+    return (payload, scales) if overall is None else (payload, scales, overall), squares
 
 
 def quantize_checkpoint(
@@ -164,56 +112,56 @@ def quantize_checkpoint(
     *,
     ignore: Sequence[str] = (),
     only_experts: bool = False,
-    expert_names: Sequence[str] = EXPERT_NAMES,
     device: str = "cpu",
     revision: str | None = None,
 ) -> Outcome:
-    """What ``mx-fusion quantize`` does. ``expert_names`` name the matrices of experts that were stored stacked."""
+    """What ``mx-fusion quantize`` does."""
     formats.weight_format(weights)
     formats.check_choice("rounding", rounding, formats.ROUNDINGS)
-    files.check_unused(target := Path(output).expanduser())
+    check_unused(target := Path(output).expanduser())
     folder = files.folder_of(checkpoint, revision, weights=False)
-    config: dict[str, Any] = files.read_json(folder / files.CONFIG)
-    names = Names(model := read_skeleton(folder))
+    names = Names(read_skeleton(folder))
     if files.quantization_config(folder):
         raise ValueError(f"{checkpoint} is quantized already; start from its bfloat16, float16 or float32 original")
-    source = files.Tensors(folder := files.folder_of(checkpoint, revision))
-    matrices = {key: found for key, shape in source.shapes.items() if (found := names.matrix(key, shape))}
-    _check_complete(folder, names, source.shapes, matrices)
+    folder = files.fetch(checkpoint, revision, lambda found: [*files.weight_names(found), *companions.patterns(found)])
+    config, source, beside = files.read_json(folder / files.CONFIG), files.Tensors(folder), companions.own(folder)
+    matrices = names.matrices(source.shapes)
     outcome = Outcome(_left(names, matrices, list(ignore), only_experts))
     chosen = {key: matrix for key, matrix in matrices.items() if matrix.layer not in outcome.left}
     if not chosen:
+        fit.check(checkpoint, names, source.shapes, matrices)
         causes = "; ".join(f"{name}: {why}" for why, name in {why: x for x, why in outcome.left.items()}.items())
         raise ValueError(f"{checkpoint} has no {'experts' if only_experts else 'layer'} to quantize ({causes})")
-    plain = {key: names.parameter(key) for key, shape in source.shapes.items() if len(shape) > 1 and key not in chosen}
-    layers = {matrix.layer: weights for matrix in chosen.values()}
-    config["quantization_config"] = stored.quantization_config(model, layers, plain)
-    if unknown := [key for key, name in plain.items() if not (name or key in matrices or names.is_dropped(key))]:
-        logger.warning("%s and %d more are not in the model; they are copied as they are", unknown[0], len(unknown) - 1)
-    _warn(names, chosen, outcome.left, expert_names)
-    if weights == "nvfp4" and any(each.part != "weight" for each in chosen.values()):
-        logger.warning("transformers 5.27 leaves out the global scales of NVFP4 experts; load these with load_model")
+    outcome.other_files = companions.others(checkpoint, folder, [folder / files.CONFIG, *source.paths, *beside])
+    unknown = (key for key in source.shapes if not (key in matrices or names.parameter(key) or names.is_dropped(key)))
+    outcome.other_tensors = [key for key in unknown if not drafts.is_draft(key, drafts.numbers(config))]
     scales_of = _global_scales(source, chosen)
     squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+    unread = set(source.shapes)
 
-    def converted() -> Iterator[tuple[str, Tensor]]:
-        total = sum(map(math.prod, source.shapes.values()))
-        with tqdm(total=total, desc="Quantizing", unit=" weights", unit_scale=True, mininterval=1) as progress:
-            for key, tensor in source:
-                outcome.bytes_before += tensor.nbytes
-                if matrix := chosen.get(key):
-                    weight = tensor.mT if matrix.transposed else tensor
-                    overall = scales_of(key, weight) if weights == "nvfp4" else None
-                    quantized, sums = _quantize(key, weight, weights, rounding, device, overall)
-                    squares[matrix.layer] += sums
-                    yield from stored.tensors(model, key, matrix, quantized, expert_names)
-                else:
-                    yield key, tensor
-                progress.update(tensor.numel())
+    def read(key: str) -> Tensor | Stored:
+        tensor = source.read(key)
+        if key in unread:
+            unread.remove(key)
+            outcome.bytes_before += tensor.nbytes
+            progress.update(tensor.numel())
+        if (matrix := chosen.get(key)) is None:
+            return tensor
+        weight = tensor.mT if matrix.transposed else tensor
+        overall = scales_of(key, weight) if weights == "nvfp4" else None
+        quantized, sums = _quantize(key, weight, weights, rounding, device, overall)
+        squares[matrix.layer] += sums
+        return quantized
 
-    with files.staged(target) as stage:
-        files.copy_companions(folder, stage)
-        outcome.bytes_after = files.write_tensors(stage, converted())
-        files.write_json(stage / files.CONFIG, config)
+    entries = {key: writer.Entry(shape, weights if key in chosen else None) for key, shape in source.shapes.items()}
+    total = sum(map(math.prod, source.shapes.values()))
+    with tqdm(total=total, desc="Quantizing", unit=" weights", unit_scale=True, mininterval=1, delay=1) as progress:
+        outcome.bytes_after = writer.write(
+            target,
+            names,
+            writer.Contents(checkpoint, config, entries, read),
+            functools.partial(companions.copy, beside, folder),
+            (folder.stat().st_mode & 0o777, (folder / files.CONFIG).stat().st_mode),
+        )
     outcome.errors = {layer: (error / size).nan_to_num().sqrt().item() for layer, (error, size) in squares.items()}
     return outcome
