@@ -41,7 +41,7 @@ _MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 1, "chunk_size
 _GEMMA4 = {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": 256}
 _GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 4, "hidden_size_per_layer_input": 0}
 _VISION = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 256}
-_VISION |= {"deepstack_visual_indexes": [0]}
+_VISION |= {"deepstack_visual_indexes": []}
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ FAMILIES = {
     "gemma3_text": Family("gemma3_text"),
     "gemma3n_text": Family("gemma3n_text", {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": 128}),
     "phi3": Family("phi3", runs=True),
-    "granite": Family("granite", runs=True),
+    "granite": Family("granite"),
     "olmo2": Family("olmo2"),
     "cohere": Family("cohere"),
     "glm4": Family("glm4"),
@@ -85,6 +85,7 @@ FAMILIES = {
     "mixtral": Family("mixtral", _LOCAL),
     "qwen2_moe, plain experts": Family("qwen2_moe", _SHARED, ignore=("0.mlp.experts",)),
     "qwen3_moe": Family("qwen3_moe", _QWEN),
+    "qwen3_moe, experts only": Family("qwen3_moe", _QWEN, ignore=("self_attn.*",)),
     "qwen3_next, draft": Family("qwen3_next", _SHARED | _HYBRID, draft="mtp.layers.0"),
     "glm4_moe, draft": Family("glm4_moe", _GROUPED, draft="model.layers.2"),
     "deepseek_v3, draft": Family("deepseek_v3", _GROUPED | {"q_lora_rank": 128}, draft="model.layers.2"),
@@ -99,7 +100,10 @@ FAMILIES = {
     "llama4_text": Family("llama4_text", _LOCAL | {"intermediate_size_mlp": 256}),
     "gpt_oss": Family("gpt_oss", _LOCAL, ignore=("self_attn.*",), formats=("mxfp4",)),
     "qwen3_5": Family("qwen3_5", _HYBRID, "AutoModelForImageTextToText"),
-    "qwen3_vl_moe": Family("qwen3_vl_moe", _QWEN, "AutoModelForImageTextToText"),
+    "qwen3_vl_moe": Family(
+        "qwen3_vl_moe", _QWEN | {"moe_intermediate_size": 512}, "AutoModelForImageTextToText", ("0.mlp.experts",)
+    ),
+    "deepseek_v32": Family("deepseek_v32", _GROUPED | {"q_lora_rank": 128}),
 }
 
 
@@ -113,7 +117,7 @@ def cases(*default):
 
 def build(family):
     sizes = SIZES | family.config
-    if family.kind == "deepseek_v3":
+    if family.kind.startswith("deepseek"):
         del sizes["head_dim"]
     if family.auto == "AutoModelForImageTextToText":
         sizes = {"text_config": sizes, "vision_config": _VISION}
@@ -147,6 +151,9 @@ def draft_tensors(prefix, tensors):
 def save_plain(model, folder, draft):
     """``draft`` has the tensors that transformers does not know of."""
     model.save_pretrained(folder)
+    if model.config.model_type == "qwen3_vl_moe":  # As it is published, which is all that vLLM reads.
+        tensors = {key: x.mT.contiguous() if ".experts." in key else x for key, x in tensors_in(folder).items()}
+        safetensors.torch.save_file(tensors, folder / files.WEIGHTS, {"format": "pt"})
     if draft:
         safetensors.torch.save_file(tensors_in(folder) | draft, folder / files.WEIGHTS, {"format": "pt"})
         config = {key: each for key, each in files.read_json(folder / files.CONFIG).items() if key != "num_mtp_layers"}

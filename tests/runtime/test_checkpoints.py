@@ -23,6 +23,7 @@ from tests.runtime.data import assert_same_bytes, row_error
 from tests.runtime.models import TOKENS, build, build_multimodal, oracle, rounded
 
 UP = "model.layers.0.mlp.up_proj.weight"
+HEAD, NORM = "lm_head.weight", "model.norm.weight"
 
 
 def tensors_in(folder):
@@ -171,7 +172,7 @@ def test_save_model_refuses_what_no_loader_would_read(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_report_and_the_files_beside_the_weights(quantize, source, capsys, caplog):
+def test_the_report_and_the_files_beside_the_weights(quantize, source, capsys):
     (source / "tokenizer.json").write_text("{}", "utf-8-sig")
     (source / "pytorch_model.bin").write_text("stale")
     out = quantize(source, "--weights", "MXFP4", "--ignore", "layers.1.*", "--ignore", "q_proj")
@@ -186,16 +187,8 @@ def test_the_report_and_the_files_beside_the_weights(quantize, source, capsys, c
     weights = {key: each.double() for key, each in tensors_in(source).items() if f"{key}_scale" in tensors_in(out)}
     error, key = max(((rounded(x.float(), "mxfp4", "even") - x).norm() / x.norm(), key) for key, x in weights.items())
     said = capsys.readouterr().out
-    assert "6 layers are mxfp4" in said and f"L2):\n  {error:.2%}  {key.removesuffix('.weight')}\n" in said
-    assert "vLLM will refuse this checkpoint" in caplog.text
-
-
-def test_granites_experts_can_have_the_older_names(quantize, caplog):
-    out = quantize(model := build("granitemoe"), "--expert-names", "w1")
-    assert "model.layers.0.block_sparse_moe.experts.0.w3.weight_scale" in tensors_in(out)
-    assert "this checkpoint is for 0.26" in caplog.text
-    mx.quantize_model(model, rounding="even", experts=True)
-    assert_same_tensors(mx.load_model(out).state_dict(), model.state_dict())
+    assert "4 layers are mxfp4" in said and f"L2):\n  {error:.2%}  {key.removesuffix('.weight')}\n" in said
+    assert "k_proj and 1 more alone: vLLM joins it with q_proj" in said and "this model: pytorch_model.bin" in said
 
 
 @pytest.mark.parametrize(
@@ -205,6 +198,12 @@ def test_granites_experts_can_have_the_older_names(quantize, caplog):
         (None, ["--only", "experts"], "has no experts to quantize"),
         (lambda tensors, config: tensors[UP][3].fill_(torch.inf), [], f"{UP} holds NaN or Inf"),
         (lambda tensors, config: tensors.update({UP: tensors[UP].to(torch.int8)}), [], f"{UP} has dtype torch.int8"),
+        (lambda tensors, config: tensors[HEAD][3].fill_(torch.nan), [], f"{HEAD} holds NaN or Inf"),
+        (lambda tensors, config: tensors[NORM].fill_(-torch.inf), [], f"{NORM} holds NaN or Inf"),
+        (lambda tensors, config: tensors.update({HEAD: tensors[HEAD].to(torch.int8)}), [], f"{HEAD} has dtype"),
+        (lambda tensors, config: tensors.update({NORM: torch.ones(8)}), [], rf"{NORM} has shape \[8\], but config"),
+        (lambda tensors, config: config.update(vocab_size=90), [], r"has shape \[96, 64\], but config.json implies"),
+        (lambda tensors, config: config.update(mlp_bias=True), [], "lacks model.layers.0.mlp.down_proj.bias"),
         (lambda tensors, config: tensors.pop(UP), [], f"lacks {UP}"),
         (lambda tensors, config: config.update(intermediate_size=64), [], "but config.json implies"),
         (lambda tensors, config: config.update(hidden_act="sillu"), [], "config.json does not describe.*sillu"),

@@ -5,11 +5,22 @@ import torch
 import transformers
 
 import mx_kernels as mx
+from fusion_passes import schemes
+from mx_kernels.models import files
 from tests.runtime.families import FAMILIES, cases, error, outputs, tensors_in, write_all
 from tests.runtime.test_checkpoints import assert_same_tensors
 
 STACKED = ("granitemoe", "gemma4_text, experts only", "qwen3_vl_moe")
-ONE_BY_ONE = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "glm4_moe", "deepseek_v3", "nemotron_h")
+ONE_BY_ONE = (
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "qwen3_next",
+    "glm4_moe",
+    "deepseek_v3",
+    "deepseek_v32",
+    "nemotron_h",
+)
 
 
 def fault_of_transformers(name, weights):
@@ -32,6 +43,17 @@ def parameters(model):
     return found
 
 
+def assert_declared(folder, loaded, weights):
+    """The plugin's reading of the config agrees with the tensors."""
+    scheme = schemes.read(files.read_json(folder / files.CONFIG))
+    for name, module in loaded.named_modules():
+        if isinstance(module, torch.nn.Linear | mx.MXLinear):
+            found = scheme.dense(name, parts=[name.rpartition(".")[2]])
+            assert found.weights == getattr(module, "weights", "unquantized"), name
+        elif name.endswith(".experts"):
+            assert scheme.experts(name).weights == (weights if hasattr(module, "mx") else "unquantized"), name
+
+
 @cases(
     ("qwen2, tied MX head", "mxfp4"),
     ("qwen3, classifier", "mxfp8"),
@@ -47,9 +69,11 @@ def test_each_reader_gets_the_model_that_was_written(tmp_path, caplog, name, wei
     said = [each.message for each in caplog.records if "Read this checkpoint with" in each.message]
     assert_same_tensors(tensors_in(written[0]), tensors_in(written[-1]))
     for folder in written:
-        assert type(loaded := mx.load_model(folder)) is type(twin)
+        loaded = mx.load_model(folder)
+        assert type(loaded) is type(twin)
         assert_same_tensors(loaded.state_dict(), quantized.state_dict())
         assert torch.equal(outputs(loaded), outputs(quantized))
+        assert_declared(folder, loaded, weights)
     if fault := fault_of_transformers(name, weights):
         assert sum(fault in each for each in said) == len(written)
         return

@@ -11,7 +11,7 @@ from mx_kernels.holder import refuse_save_pretrained
 from mx_kernels.linear import MXLinear
 from mx_kernels.models import experts as stacks
 from mx_kernels.models import selection
-from mx_kernels.models.names import joined_in
+from mx_kernels.models.names import scale_sharers
 from mx_kernels.plan import options as settings
 from mx_kernels.spec import formats, nvfp4
 
@@ -48,7 +48,7 @@ def _global_scales(model: Any, layers: list[str]) -> dict[str, Tensor]:
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name in layers:
         if not selection.is_experts(module := model.get_submodule(name)):
-            groups[joined_in(name)][name] = module.weight
+            groups[scale_sharers(name)][name] = module.weight
     shared = {whole: nvfp4.global_scale_for(weights.items()) for whole, weights in groups.items()}
     return {name: shared[whole] for whole, weights in groups.items() for name in weights}
 

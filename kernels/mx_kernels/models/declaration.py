@@ -24,11 +24,17 @@ def half_joined(quantized: Iterable[str], plain: Iterable[str]) -> dict[str, str
     return {name: wholes[joined_in(name)] for name in quantized if joined_in(name) in wholes}
 
 
+def _ending_in(name: str) -> str:
+    return rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$"
+
+
 class _Ignore:
     """Entries of an ignore list, none of which matches a quantized layer under any name that a loader has for it."""
 
     def __init__(self, quantized: set[str]) -> None:
-        self._quantized, paths = quantized, [name.split(".") for name in quantized]
+        self._quantized = quantized
+        paths = [name.split(".") for name in {*quantized, *map(joined_in, quantized)}]
+        paths += [[*parts[:-1], each] for parts in paths for each in JOINED.get(parts[-1], ())]  # vLLM asks for these.
         self._starts = {".".join(parts[: end + 1]) for parts in paths for end in range(len(parts))}
         self._runs = {name.split(".", cut)[-1] for name in self._starts for cut in range(name.count(".") + 1)}
         self.entries: dict[str, None] = {}
@@ -37,6 +43,12 @@ class _Ignore:
         if name in self._quantized:
             raise ValueError(f"{name} is quantized under one loader's names and not under another's")
         self.entries[name] = None
+        parts = name.split(".")
+        wholes = (".".join(parts[:end]) for end in range(1, len(parts)))
+        if whole := next((each for each in wholes if each not in self._starts), None):
+            self.everything_in(whole)  # vLLM may join or rename what is in it.
+        elif name != "lm_head" and not any(map(str.isdigit, parts)) and parts[-1] not in self._runs:
+            self.entries[_ending_in(name)] = None  # Outside the blocks, vLLM's layers often have another parent.
 
     def everything_in(self, name: str) -> None:
         """Loaders put different things before a block, so the pattern has the shortest end of ``name`` that is safe."""
@@ -47,13 +59,6 @@ class _Ignore:
         ends = (".".join(parts[at:]) for at in range(block, -1, -1))
         end = next((each for each in ends if each not in self._runs), None)
         self.entries[rf"re:(.*\.)?{re.escape(end)}\..*" if end else rf"re:{re.escape(name)}\..*"] = None
-
-    def around(self, name: str) -> None:
-        """The largest module around a layer that holds nothing quantized, if there is one."""
-        parts = name.split(".")
-        wholes = (".".join(parts[:end]) for end in range(1, len(parts)))
-        if whole := next((each for each in wholes if each not in self._starts), None):
-            self.everything_in(whole)
 
     def has_quantized(self, part: str) -> bool:
         return part in self._runs
@@ -76,14 +81,44 @@ def _spellings(model: Any, name: str) -> Iterator[str]:
         yield f"{prefix}.{name}"
 
 
+def _plain(names: Names, layers: Iterable[str], keys: Iterable[str]) -> dict[str, bool]:
+    """Each name that a loader may have for an unquantized layer, and whether that is a stack of experts.
+
+    vLLM goes by the checkpoint's ``keys``, and also takes routers and draft layers for linear layers.
+    """
+    model, plain = names.model, {}
+    quantized = set(map(model.get_submodule, layers))
+    for layer, module in model.named_modules(remove_duplicate=False):
+        is_stack = selection.is_experts(module) or families.has_unrolled_experts(module)
+        if module not in quantized and (is_stack or isinstance(module, nn.Linear)):
+            plain[layer] = is_stack
+    for key in keys:
+        name = names.parameter(key)
+        if not (name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)):
+            plain[layer_in(key)] = bool(_STACK.match(key))
+    for layer in [each for each in plain if each.endswith(".q_proj")]:  # vLLM asks for all three, though v may be k.
+        plain |= dict.fromkeys((f"{layer.rpartition('.')[0]}.{each}" for each in JOINED["qkv_proj"]), False)
+    return {each: is_stack for layer, is_stack in plain.items() for each in _spellings(model, layer)}
+
+
+def _targets(model: Any, format: str, dense: set[str], heads: set[str]) -> list[str]:
+    """``dense`` has every name of each quantized linear layer. vLLM's class for a head is not that of the others.
+
+    Where vLLM has a name for a layer that no checkpoint has, it misses it in the ignore list. It would then cast a plain
+    weight to MXFP8's dtype, and run with no scales. So if some are left, the others are listed, and a miss is an error.
+    """
+    plain = (
+        {name for name, each in model.named_modules() if isinstance(each, nn.Linear)} - dense - selection.heads(model)
+    )
+    is_listed = format == "mxfp8" and plain - selection.sixteen_bit(model, plain).keys()
+    listed = sorted(dense | set(map(joined_in, dense))) if is_listed or not dense else ["Linear"]
+    return listed + sorted(set(map(_ending_in, heads)))
+
+
 def quantization_config(
     names: Names, config: dict[str, Any], formats: dict[str, str | None], matrices: dict[str, Matrix]
 ) -> dict[str, Any]:
-    """``formats`` has the key of each tensor with two dimensions or more, and None for one that is plain.
-
-    What is left out is named as the checkpoint has it, for vLLM, and as transformers has it. That includes matrices
-    which only vLLM takes for linear layers, such as routers and draft layers.
-    """
+    """``formats`` has the key of each tensor with two dimensions or more, and None for one that is plain."""
     model, held = names.model, {key: format for key, format in formats.items() if format}
     layers = {matrices[key].layer: format for key, format in held.items() if key in matrices}
     stacks = {name for name, each in model.named_modules() if selection.is_experts(each)}
@@ -95,42 +130,28 @@ def quantization_config(
             )
         return stored.GPT_OSS
     _check_readable(model, set(layers))
-    used = defaultdict(set)
+    used: dict[bool, set[str]] = defaultdict(set)
+    spellings: dict[bool, set[str]] = defaultdict(set)
+    heads, outputs = set(), selection.heads(model)
     for key, format in held.items():
-        used[matrices[key].layer in stacks if key in matrices else bool(_STACK.match(key))].add(format)
+        layer = matrices[key].layer if key in matrices else layer_in(key)
+        used[is_stack := layer in stacks or bool(_STACK.match(key))].add(format)
+        spellings[is_stack] |= {*_spellings(model, layer), *_spellings(model, layer_in(key))}
+        heads |= {layer, layer_in(key)} if layer in outputs else set()
     if any(len(each) > 1 for each in used.values()):
         raise ValueError("a checkpoint has one format for its linear layers and one for its experts; these are mixed")
 
-    ignore = _Ignore({each for name in (*layers, *map(layer_in, held)) for each in _spellings(model, name)})
-    heads = selection.heads(model) & layers.keys()
-    heads |= {layer_in(key) for key in held if key in matrices and matrices[key].layer in heads}
+    ignore = _Ignore(spellings[False] | spellings[True])
     if not heads:
         ignore.layer("lm_head")
     for tower in selection.towers(model):
         ignore.everything_in(tower)
-    plain = {}
-    quantized = set(map(model.get_submodule, layers))
-    for name, module in model.named_modules(remove_duplicate=False):
-        is_stack = name in stacks or families.has_unrolled_experts(module)
-        if module not in quantized and (is_stack or isinstance(module, nn.Linear)):
-            plain[name] = is_stack
-    for key in sorted(formats.keys() - held.keys()):
-        if (name := names.parameter(key)) is None:
-            ignore.around(layer_in(key))
-        if not (name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)):
-            plain[layer_in(key)] = bool(_STACK.match(key))
-    for name in [name for name in plain if name.endswith(".q_proj")]:  # vLLM asks for all three, though one is shared.
-        siblings = (f"{name.rpartition('.')[0]}.{each}" for each in JOINED["qkv_proj"])
-        plain |= dict.fromkeys(siblings, False)
-    for name, is_stack in plain.items():
-        for each in _spellings(model, name):
-            (ignore.everything_in if is_stack else ignore.layer)(each)
+    for name, is_stack in _plain(names, layers, sorted(formats.keys() - held.keys())).items():
+        (ignore.everything_in if is_stack else ignore.layer)(name)
     declared = drafts.numbers(config)
     if not any(drafts.is_draft(key, declared) for key in held.keys() - matrices.keys()):
         for layer in (f"layers.{number}" for number in declared):  # vLLM's name for most, whatever the checkpoint's.
             if not ignore.has_quantized(layer):
                 ignore.everything_in(layer)
-    targets = sorted({rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$" for name in heads})
-    return stored.compressed_tensors(
-        min(used[False] or used[True]), ignore.entries, min(used[True], default=None), targets
-    )
+    format, experts = min(used[False] or used[True]), min(used[True], default=None)
+    return stored.compressed_tensors(format, ignore.entries, experts, _targets(model, format, spellings[False], heads))

@@ -1,12 +1,12 @@
-"""What is special about some of transformers' families, by the class of the module that holds a layer."""
+"""What is special about some of transformers' families."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
 _RESCALED = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
-_PLAIN_IN_VLLM = {"Gemma3nTextAltUp": "modality_router"}
-"""Layers whose ``weight`` vLLM's own code reads."""
+_PLAIN_IN_VLLM = {"modality_router", "indexer", "compressor"}
+"""Gemma 3n's layer whose ``weight`` vLLM reads, and the modules by which sparse attention picks its tokens."""
 
 
 def _holder(model: nn.Module, name: str) -> tuple[Any, str]:
@@ -28,9 +28,8 @@ def as_loaded(model: Any, name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def is_plain_in_vllm(model: nn.Module, name: str) -> bool:
-    holder, child = _holder(model, name)
-    return _PLAIN_IN_VLLM.get(type(holder).__name__) == child
+def is_plain_in_vllm(name: str) -> bool:
+    return not _PLAIN_IN_VLLM.isdisjoint(name.split("."))
 
 
 def has_unrolled_experts(module: nn.Module) -> bool:

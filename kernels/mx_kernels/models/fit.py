@@ -47,13 +47,18 @@ def check(origin: object, names: Names, shapes: Shapes, matrices: dict[str, Matr
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import convert_and_load_state_dict_in_model
     from transformers.modeling_utils import LoadStateDictConfig
+    from transformers.utils.logging import set_tqdm_hook
 
     check_once(matrices)
     filled = _filled(origin, names, shapes, matrices)
     model = skeleton(type(names.model), names.model.config)
     rest = {key: torch.empty(shape, device="meta") for key, shape in shapes.items() if key not in matrices}
     how = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=get_model_conversion_mapping(model))
-    report, *_ = convert_and_load_state_dict_in_model(model, rest, how)
+    hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        report, *_ = convert_and_load_state_dict_in_model(model, rest, how)
+    finally:
+        set_tqdm_hook(hook)
     for mismatch in sorted(report.mismatched_keys):
         raise _mismatch(*mismatch)
     for name in report.conversion_errors:

@@ -30,14 +30,28 @@ _ALSO_JOINED = {
     "fused_wqa_wkv": ("wq_a", "wkv"),
     "w13": ("w1", "w3"),
 }
+_ATTENTION_INPUTS = {
+    *(*JOINED["qkv_proj"], *JOINED["fused_qkv_a_proj"], "kv_proj", "query", "key", "value", "wq", "wk", "wv"),
+    *("g_proj", "b_proj", "f_a_proj", "g_a_proj", "r_proj", "index_qk_proj"),
+}
+"""vLLM joins some of these, and which depends on the family."""
 ONE_EXPERT = re.compile(r"(.*)\.(\d+)\.(\w+)\.weight")
 PARTS = dict(zip((*EXPERT_NAMES, "w1", "w3", "w2"), EXPERT_NAMES * 2, strict=True))
 
 
 def joined_in(layer: str) -> str:
-    """The name of vLLM's layer that holds this one. NVFP4 matrices there are expected to share their global scale."""
+    """The name of vLLM's layer that holds this one."""
     parent, dot, name = layer.rpartition(".")
+    if parent.endswith(".self") and name in ("query", "key", "value"):  # BERT and its kin
+        return f"{parent}.qkv_proj"
     return parent + dot + next((whole for whole, parts in (JOINED | _ALSO_JOINED).items() if name in parts), name)
+
+
+def scale_sharers(layer: str) -> str:
+    """The same for all layers that vLLM may join. It keeps only one of their NVFP4 global scales."""
+    parent, dot, name = layer.replace(".forget_gate.", ".").rpartition(".")
+    is_input = name in _ATTENTION_INPUTS or (name == "gate_proj" and parent.endswith("attn"))
+    return f"{parent}{dot}qkv_proj" if is_input else joined_in(layer)
 
 
 def transformers() -> ModuleType:
@@ -108,7 +122,7 @@ class Matrix:
 
 class Names:
     def __init__(self, model: Any, loaded_with: Iterable[Any] = ()) -> None:
-        """``loaded_with`` has the transforms that a model met as it loaded, so that its towers get their prefix back."""
+        """``loaded_with`` has the transforms that a model met as it loaded, so its towers get their prefix back."""
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import PrefixChange, WeightConverter
 

@@ -128,11 +128,11 @@ def sixteen_bit(model: Any, layers: Iterable[str]) -> dict[str, str]:
             found[name] = "it is outside the language model"
         elif is_router(model, name):
             found[name] = "it is a router"
-        elif hasattr(model, "base_model_prefix") and not any(map(str.isdigit, name.split("."))):
+        elif hasattr(model, "base_model_prefix") and not any(map(str.isdigit, name.split(".")[:-1])):
             found[name] = "it is a head or a projection outside the model's blocks"
         elif families.is_rewritten(model, name):
             found[name] = "the model rescales its weight in place"
-        elif families.is_plain_in_vllm(model, name):
+        elif hasattr(model, "base_model_prefix") and families.is_plain_in_vllm(name):
             found[name] = "vLLM reads it only unquantized"
     return found
 

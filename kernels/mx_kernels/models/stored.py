@@ -3,7 +3,7 @@
 The format is compressed-tensors. gpt-oss has one of its own, which is the only one that its loaders read.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from mx_kernels.spec import formats
 _FORMATS = {"mxfp8": "mxfp8-quantized", "mxfp4": "mxfp4-pack-quantized", "nvfp4": "nvfp4-pack-quantized"}
 _PRESETS = {"mxfp8": "MXFP8", "mxfp4": "MXFP4", "nvfp4": "NVFP4A16"}
 """NVFP4 activations would need a global scale from calibration, so its weights are written alone."""
+_EXPERTS = r"re:.*\.experts\..*"
 GPT_OSS: dict[str, Any] = {
     "quant_method": "mxfp4",
     "modules_to_not_convert": [
@@ -48,18 +49,17 @@ def unfit_experts(model: Any, experts: Any) -> str | None:
 
 
 def compressed_tensors(
-    format: str, ignore: Iterable[str] = ("lm_head",), experts: str | None = None, heads: Iterable[str] = ()
+    format: str, ignore: Iterable[str] = ("lm_head",), experts: str | None = None, targets: Sequence[str] = ("Linear",)
 ) -> dict[str, Any]:
-    """The ``quantization_config`` of a model whose layers are all in ``format``, but ``ignore`` and the ``experts``.
-
-    vLLM takes an output head for no linear layer, so one that is quantized must be among the targets: ``heads``.
-    """
+    """The ``quantization_config`` of a model with ``targets`` in ``format``, but for ``ignore`` and the ``experts``."""
     try:
         from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
     except ImportError as problem:
         raise ImportError("writing needs compressed-tensors: pip install 'mx-fusion-passes[quantize]'") from problem
-    targets, groups = {experts or format: [r"re:.*\.experts\..*"], format: ["Linear", *heads]}, {}
-    for number, (each, target) in enumerate(targets.items()):
+    by_format, groups = {experts: [_EXPERTS]} if experts else {}, {}
+    if targets:  # For vLLM, the class of linear layers takes in the experts.
+        by_format[format] = [*targets, *(by_format.get(format, ()) if "Linear" not in targets else ())]
+    for number, (each, target) in enumerate(by_format.items()):
         groups[f"group_{number}"] = scheme = preset_name_to_scheme(_PRESETS[each], target)
         scheme.format = _FORMATS[each]
         if each == "mxfp4":  # The preset's own have 4 bits, which costs far more accuracy than the weights do.

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mx_kernels.models import declaration, drafts, families, files, fit, output, stacks, stored
-from mx_kernels.models.names import Matrix, Names, joined_in, skeleton_of
+from mx_kernels.models import declaration, drafts, families, files, fit, output, selection, stacks, stored
+from mx_kernels.models.names import Matrix, Names, scale_sharers, skeleton_of
 from mx_kernels.ops.functional import Stored
 from mx_kernels.spec import formats
 
@@ -37,7 +37,7 @@ class Contents(NamedTuple):
 
 def scale_group(matrix: Matrix) -> tuple[object, ...]:
     """The same for matrices that vLLM joins, and for which it keeps one of NVFP4's global scales."""
-    return joined_in(matrix.layer), matrix.expert, matrix.part == "down_proj"
+    return scale_sharers(matrix.layer), matrix.expert, matrix.part == "down_proj"
 
 
 def _has_broken_tie(names: Names, contents: Contents) -> bool:
@@ -58,6 +58,7 @@ def _config(names: Names, contents: Contents) -> dict[str, Any]:
     """The source's config, less what the tensors do not bear out."""
     config = copy.deepcopy(contents.config)
     config.pop(files.NAMED_WEIGHTS, None)
+    config["architectures"] = config.get("architectures") or [type(names.model).__name__]
     if _has_broken_tie(names, contents):
         for level in drafts.levels(config):
             level["tie_word_embeddings"] = False
@@ -101,6 +102,15 @@ def _check_bytes(key: str, value: Stored) -> None:
         raise ValueError(f"{key} holds NaN or Inf")
 
 
+def _is_published_transposed(names: Names, key: str, matrix: Matrix) -> bool:
+    """Whether the family's checkpoints have a stack the other way. transformers goes by shape, and vLLM does not."""
+    if len(matrix.shape) < 3 or matrix.transposed:
+        return False
+    count, n, k = matrix.shape
+    is_told_apart = all(n != k for _, n, k in selection.projections(names.model.get_submodule(matrix.layer)).values())
+    return is_told_apart and getattr(names.matrix(key, (count, k, n)), "transposed", False)
+
+
 def _tensors(names: Names, contents: Contents, matrices: dict[str, Matrix]) -> Iterator[tuple[str, Tensor]]:
     model, shared = names.model, defaultdict(dict)
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -117,9 +127,12 @@ def _tensors(names: Names, contents: Contents, matrices: dict[str, Matrix]) -> I
         if name and families.has_unrolled_experts(model.get_submodule(name.rpartition(".")[0])):
             yield from stacks.unrolled(key, value)
         else:
-            yield key, value
+            yield key, value.mT if key in matrices and _is_published_transposed(names, key, matrices[key]) else value
     if unequal := next((list(each.values()) for each in shared.values() if len(each) > 1), None):
-        logger.warning("stock vLLM keeps one global scale for %s, and so misreads them", " and ".join(unequal))
+        logger.warning(
+            "stock vLLM keeps one global scale for matrices that it joins, and those of %s differ",
+            " and ".join(unequal),
+        )
 
 
 def write(

@@ -23,7 +23,8 @@ from mx_kernels.spec import nvfp4
 def _latent_attention(layer, *args, **kwargs):
     """It has no weights of its own, and its kernels have no stand-in."""
     torch.nn.Module.__init__(layer)
-    layer.impl = mock.Mock()
+    vars(layer).update(impl=mock.Mock(), layer_name=kwargs.get("prefix"), kv_cache_dtype="auto")
+    layer.use_shardq = layer.use_pcp = False
 
 
 @contextlib.contextmanager
