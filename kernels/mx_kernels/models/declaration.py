@@ -104,8 +104,8 @@ def _plain(names: Names, layers: Iterable[str], keys: Iterable[str]) -> dict[str
 def _targets(model: Any, format: str, dense: set[str], heads: set[str]) -> list[str]:
     """``dense`` has every name of each quantized linear layer. vLLM's class for a head is not that of the others.
 
-    Where vLLM has a name for a layer that no checkpoint has, it misses it in the ignore list. It would then cast a plain
-    weight to MXFP8's dtype, and run with no scales. So if some are left, the others are listed, and a miss is an error.
+    vLLM misses a layer in the ignore list if its name there is none that a checkpoint has. It then casts a plain weight
+    to MXFP8's dtype, and runs with no scales. So if some are left, the others are listed, and a miss is an error.
     """
     plain = (
         {name for name, each in model.named_modules() if isinstance(each, nn.Linear)} - dense - selection.heads(model)

@@ -101,7 +101,8 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
         raise ValueError(f"{absent} is on the meta device; a model that is offloaded or not loaded cannot be saved")
 
     names = Names(skeleton(_known_class(model), model.config), getattr(model, "_weight_conversions", None) or ())
-    entries, places, replaced = {}, {}, set()
+    entries, replaced = {}, set()
+    places: dict[str, tuple[str, str, Matrix | None]] = {}
     for layer, holder in holders.items():
         for part in _parts(names, layer, holder):
             replaced |= {name := f"{layer}.{part}", f"{name}_bias"}
@@ -110,7 +111,7 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
                 entries[key], places[key] = Entry(shape, holder.weights), (layer, part, matrix)
             for key, bias in names.keys(f"{name}_bias").items() if f"{name}_bias" in names.tensors else ():
                 entries[key], places[key] = Entry(tuple(bias.shape)), (layer, f"{part}_bias", None)
-    given = names.reverted(_plain(model, names, replaced)) | getattr(model, UNREAD, {})
+    given: dict[str, Any] = names.reverted(_plain(model, names, replaced)) | getattr(model, UNREAD, {})
     for key, each in given.items():
         is_plain = isinstance(each, Tensor)
         entries[key] = (

@@ -103,7 +103,8 @@ def towers(model: Any) -> list[str]:
     if not hasattr(model, "get_decoder") or model.config.get_text_config() is model.config:
         return []
     decoder = model.get_decoder()
-    parts = next((name.split(".") for name, module in model.named_modules() if module is decoder and name), [])
+    place = next((name for name, module in model.named_modules() if module is decoder), "")
+    parts = place.split(".") if place else []
     paths = [
         (*parts[:depth], name)
         for depth, part in enumerate(parts)

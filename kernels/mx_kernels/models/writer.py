@@ -112,7 +112,8 @@ def _is_published_transposed(names: Names, key: str, matrix: Matrix) -> bool:
 
 
 def _tensors(names: Names, contents: Contents, matrices: dict[str, Matrix]) -> Iterator[tuple[str, Tensor]]:
-    model, shared = names.model, defaultdict(dict)
+    model = names.model
+    shared: dict[object, dict[object, str]] = defaultdict(dict)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for key, entry in contents.entries.items():
         value, name = contents.read(key), names.parameter(key)

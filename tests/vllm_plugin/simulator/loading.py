@@ -21,9 +21,10 @@ from mx_kernels.spec import nvfp4
 
 
 def _latent_attention(layer, *args, **kwargs):
-    """It has no weights of its own, and its kernels have no stand-in."""
+    """Holds what the layer is given, with no kernel: none has a stand-in."""
     torch.nn.Module.__init__(layer)
     vars(layer).update(impl=mock.Mock(), layer_name=kwargs.get("prefix"), kv_cache_dtype="auto")
+    layer.kv_b_proj = kwargs["kv_b_proj"]
     layer.use_shardq = layer.use_pcp = False
 
 
