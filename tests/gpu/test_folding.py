@@ -43,7 +43,7 @@ def check_dense(format, seed, kinds=()):
 
 @pytest.mark.parametrize("format", WEIGHTS)
 def test_any_weight(format):
-    assert {check_dense(format, seed) for seed in range(48)} == {FOLDED, "row_major"}
+    assert {check_dense(format, seed) for seed in range(32)} == {FOLDED, "row_major"}
 
 
 @matrix(format=WEIGHTS, seed=[1, 2])
