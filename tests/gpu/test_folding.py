@@ -51,14 +51,15 @@ def test_a_small_weight_with_dead_and_weak_columns(format, seed):
     assert check_dense(format, seed, WEAK_COLUMNS) == FOLDED
 
 
-@pytest.mark.parametrize("k", [28672, 1 << 18])
+@pytest.mark.parametrize("k", [28672, 1 << 17])
 def test_segments_far_under_a_tokens_largest_still_count(k):
+    """The second K is the most that CUTLASS takes."""
     values = random(128, k)
     values[:, :32] /= 4
     (weight, values), gemm, x = weight_of(values, "mxfp4"), gemm_of("cutlass", "mxfp4", 128, k), random(256, k)
     x[:, 0] = torch.logspace(3, 7, 256)
     for tile in gemm.candidates(256):
-        assert worst_row(run_tile(gemm, tile, x, weight, None, 128), x, values) < 5e-3, tile
+        assert worst_row(run_tile(gemm, tile, x, weight, None, 128), x, values) < (5e-3 if k == 28672 else BOUND), tile
 
 
 @matrix(format=WEIGHTS, backend=["cutlass", "triton"])

@@ -22,6 +22,8 @@ def prepared(n=128, k=128, format="mxfp8", **options):
         ("SM90a", "mxfp4", 33, 4096, 14336, {"low_m_max": 32}, "cutlass"),
         ("sm_90", "mxfp8", 1, 136, 1376, {}, "cutedsl"),
         ("sm_90", "mxfp8", 4096, 136, 1376, {}, "cutlass"),
+        ("sm_90", "mxfp8", 4096, 128, 1 << 17, {}, "cutlass"),
+        ("sm_90", "mxfp8", 4096, 128, (1 << 17) + 32, {}, "cutedsl"),
         ("sm_90", "mxfp8", 1, 4096, 4096, {"low_m_max": 0}, "cutlass"),
         ("sm_90", "mxfp8", 4096, 4096, 4096, {"gemm_backend": "cute-dsl"}, "cutedsl"),
         ("sm_90", "mxfp4", 1, 4096, 4096, {"gemm_backend": "triton"}, "triton"),

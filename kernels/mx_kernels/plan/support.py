@@ -28,6 +28,11 @@ def _half_output(problem: Problem) -> str | None:
     return f"it writes bf16 or fp16, not {problem.out_dtype}" if problem.out_dtype.itemsize != 2 else None
 
 
+def _cutlass(problem: Problem) -> str | None:
+    """Its total is fp16, whose rounding errors grow with the square root of K."""
+    return _half_output(problem) or (f"its sums are too coarse past K={1 << 17}" if problem.k > 1 << 17 else None)
+
+
 def _flashinfer(name: str, formats: tuple[str, ...], n_step: int) -> Candidate:
     def refuses(problem: Problem) -> str | None:
         if problem.activations != problem.weights:
@@ -60,7 +65,7 @@ _CANDIDATES = {
     "cpu": (Candidate("reference", "cpu"),),
     "sm_90": (
         Candidate("cutedsl", "hopper.cutedsl", _half_output, FOLDED),
-        Candidate("cutlass", "hopper.cutlass", _half_output, FOLDED),
+        Candidate("cutlass", "hopper.cutlass", _cutlass, FOLDED),
         _TRITON,
     ),
     "gfx950": (Candidate("aiter", "aiter", _aiter, "row_major", ("mxfp4",)), _TRITON),

@@ -99,7 +99,9 @@ def _list_tiles(table: tl.tensor, sizes: tl.tensor, tokens: tl.tensor) -> None:
 def _quantize_row(
     values: tl.tensor,
     shifts: tl.tuple,
+    tile: tl.tensor,
     given_scale: tl.tensor,
+    K: tl.constexpr,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
     PER_TENSOR: tl.constexpr,
@@ -110,7 +112,7 @@ def _quantize_row(
         scale = tl.load(given_scale) if PER_TENSOR else tl.maximum(tl.max(tl.abs(values)) * (1 / 448), 2.0**-126)
         return pack_e4m3(values * tl.div_rn(1.0, scale), SM), scale
     else:
-        return _quantize(values, shifts, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, FORMAT, LAYOUT, SM)
+        return _quantize(values, shifts, tile, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, K, FORMAT, LAYOUT, SM)
 
 
 @triton.jit
@@ -191,7 +193,7 @@ def mx_moe_group(
             places, given, notes, apart, lone = (), (), (), False, None
             if SHIFTS:
                 if SLOTS == 1:
-                    lone = _shifts_for(shifts + lowest * shifts_stride, True, columns, K, LAYOUT)
+                    lone = _shifts_for(shifts + lowest * shifts_stride, True, tile, BLOCKS, K, LAYOUT, FEW)
                 for slot in tl.static_range(SLOTS):
                     later = _is_shifted(down_shifts + experts[slot] * down_stride, experts[slot] < EXPERTS, DOWN_K)
                     notes += (tl.where(later, experts[slot], -1),)
@@ -214,11 +216,11 @@ def mx_moe_group(
                         expert = tl.where(turn == slot, experts[slot], expert)
                         place = tl.where(turn == slot, places[slot], place)
                     if expert < EXPERTS:
-                        own = _load_shifts(shifts + expert * shifts_stride, True, columns, K)
+                        own = _load_shifts(shifts + expert * shifts_stride, True, tile, BLOCKS, K)
                         own_words, unit = _fold(halves, own, SM)
                         _store_row(payload, scales, own_words, unit, place, tile, K, FORMAT, LAYOUT)
             else:
-                words, scale = _quantize_row(values, lone, given_scales, FORMAT, LAYOUT, PER_TENSOR, SM)
+                words, scale = _quantize_row(values, lone, tile, given_scales, K, FORMAT, LAYOUT, PER_TENSOR, SM)
                 for slot in tl.static_range(SLOTS):
                     if experts[slot] < EXPERTS:
                         _store_row(payload, scales, words, scale, places[slot], tile, K, FORMAT, LAYOUT)
@@ -282,7 +284,7 @@ def mx_moe_activate(
                 up = _load(start + K, 1, columns, K, "dense").to(tl.float32)
             if LAYOUT == FOLDED and FORMAT != "fp8":
                 expert = tl.load(shifted + row)
-                own = expert >= 0, _load_shifts(shifts + expert * shifts_stride, expert >= 0, columns, K)
+                own = expert >= 0, _load_shifts(shifts + expert * shifts_stride, expert >= 0, tile, BLOCKS, K)
             if GATED:
                 if ACTIVATION == "situ":
                     if UP_SIZE is not None:
@@ -294,7 +296,7 @@ def mx_moe_activate(
                 values = tl.where(values < 0, 0.0, values * values)
             if ACTIVATION is not None:
                 values = _round_to(values, gate_up.dtype.element_ty, SM)
-            words, scale = _quantize_row(values, own, given_scales + 1, FORMAT, LAYOUT, PER_TENSOR, SM)
+            words, scale = _quantize_row(values, own, tile, given_scales + 1, K, FORMAT, LAYOUT, PER_TENSOR, SM)
             _store_row(payload, scales, words, scale, row, tile, K, FORMAT, LAYOUT)
 
 

@@ -44,16 +44,22 @@ and.b32 $1, pair, 0xffff0000;
 
 
 @triton.jit
-def _wait(SM: tl.constexpr) -> None:
-    """Lets the next kernel start, and waits for the previous one."""
+def _let_next_start(SM: tl.constexpr) -> None:
     if SM >= 90:
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def _wait(SM: tl.constexpr) -> None:
+    """For the previous kernel."""
+    if SM >= 90:
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
 def _start(TILES: tl.constexpr, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Waits, and returns this program's row and tile."""
+    """Lets the next kernel start, waits for the previous one, and returns this program's row and tile."""
+    _let_next_start(SM)
     _wait(SM)
     program = tl.program_id(0).to(tl.uint32)
     return (program // TILES).to(tl.int32), (program % TILES).to(tl.int32)
@@ -121,18 +127,30 @@ def _is_shifted(shifts: tl.tensor, present: tl.tensor, K: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _load_shifts(shifts: tl.tensor, present: tl.tensor, columns: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def _load_shifts(
+    shifts: tl.tensor, present: tl.tensor, tile: tl.tensor, BLOCKS: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
     """A thread takes those of its own eight values."""
+    columns = _columns(tile, BLOCKS, 32)
     return tl.load(tl.max_contiguous(shifts + columns, (1, 8)), present & (columns < K))
 
 
 @triton.jit
 def _shifts_for(
-    shifts: tl.tensor, present: tl.tensor, columns: tl.tensor, K: tl.constexpr, LAYOUT: tl.constexpr
+    shifts: tl.tensor,
+    present: tl.tensor,
+    tile: tl.tensor,
+    BLOCKS: tl.constexpr,
+    K: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    FEW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Whether to shift a tile, and by what. That is part of a weight, so it may be read before the wait."""
+    """Whether to shift a tile, and the weight's shifts. They may be read before the wait.
+
+    With few rows the tile's are loaded at once, for latency. Many rows cannot spare the registers, and get a pointer.
+    """
     if LAYOUT == FOLDED:
-        return _is_shifted(shifts, present, K), _load_shifts(shifts, present, columns, K)
+        return _is_shifted(shifts, present, K), _load_shifts(shifts, present, tile, BLOCKS, K) if FEW else shifts
     else:
         return 0, 0
 
@@ -189,7 +207,14 @@ def _fold_unshifted(
 
 @triton.jit
 def _quantize(
-    x: tl.tensor, shifts: tl.tuple, carry: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, SM: tl.constexpr
+    x: tl.tensor,
+    shifts: tl.tuple,
+    tile: tl.tensor,
+    carry: tl.tensor,
+    K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    SM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """``reference.quantize`` of a float32 tile: its packed elements, and a scale byte for each block or for all."""
     if LAYOUT != FOLDED:
@@ -199,7 +224,8 @@ def _quantize(
     elif shifts is None:
         words, byte = _fold_unshifted(x, carry, FORMAT, SM)
     elif shifts[0]:
-        words, byte = _fold(_halves(x, carry, FORMAT, SM), shifts[1], SM)
+        loaded = _load_shifts(shifts[1], True, tile, x.shape[0], K) if len(shifts[1].shape) == 0 else shifts[1]
+        words, byte = _fold(_halves(x, carry, FORMAT, SM), loaded, SM)
     else:
         words, byte = _fold_unshifted(x, carry, FORMAT, SM)
     return words, byte
@@ -245,7 +271,7 @@ def _quantize_and_store(
     COLUMNS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    words, byte = _quantize(x, shifts, carry, FORMAT, LAYOUT, SM)
+    words, byte = _quantize(x, shifts, tile, carry, K, FORMAT, LAYOUT, SM)
     _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
 
 
@@ -319,12 +345,14 @@ def mx_quantize(
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
+    FEW: tl.constexpr,
     ACCESS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
+    _let_next_start(SM)
     each = shifts_0, shifts_1, shifts_2, shifts_3
     row, place, tile, own = _place(rows, targets, each, triton.cdiv(K, BLOCKS * 32), LAYOUT)
-    shifts = _shifts_for(own, targets > 0, _columns(tile, BLOCKS, 32), K, LAYOUT)
+    shifts = _shifts_for(own, targets > 0, tile, BLOCKS, K, LAYOUT, FEW)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
@@ -363,6 +391,7 @@ def mx_act_mul_and_quant(
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
+    FEW: tl.constexpr,
     ACCESS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -370,9 +399,10 @@ def mx_act_mul_and_quant(
     BETA: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
+    _let_next_start(SM)
     each = shifts_0, shifts_1, shifts_2, shifts_3
     row, place, tile, own = _place(rows, targets, each, triton.cdiv(K, BLOCKS * 32), LAYOUT)
-    shifts = _shifts_for(own, targets > 0, _columns(tile, BLOCKS, 32), K, LAYOUT)
+    shifts = _shifts_for(own, targets > 0, tile, BLOCKS, K, LAYOUT, FEW)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
@@ -431,6 +461,7 @@ def mx_rms_norm_and_quant(
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
+    FEW: tl.constexpr,
     ACCESS: tl.constexpr,
     ADD: tl.constexpr,
     SM: tl.constexpr,
@@ -438,10 +469,11 @@ def mx_rms_norm_and_quant(
     """One program a row. It holds the row's first tiles in registers, and reads any others twice."""
     TILES: tl.constexpr = triton.cdiv(K, BLOCKS * 32)
     HELD: tl.constexpr = min(TILES, _HELD_TILES)
+    _let_next_start(SM)
     row, place, _, own = _place(rows, targets, (shifts_0, shifts_1, shifts_2, shifts_3), 1, LAYOUT)
     shifts = ()
     for held in tl.static_range(HELD):
-        shifts += (_shifts_for(own, targets > 0, _columns(held, BLOCKS, 32), K, LAYOUT),)
+        shifts += (_shifts_for(own, targets > 0, held, BLOCKS, K, LAYOUT, FEW),)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         for tile in range(TILES):
@@ -470,7 +502,10 @@ def mx_rms_norm_and_quant(
         for tile in range(HELD, TILES):
             columns = _columns(tile, BLOCKS, 32)
             again = _load_sum(x_row, x_step, residual_row, residual_step, columns, K, ACCESS, ADD)
-            gain, late = _load(weight, 1, columns, K, "dense"), _shifts_for(own, targets > 0, columns, K, LAYOUT)
+            gain, late = (
+                _load(weight, 1, columns, K, "dense"),
+                _shifts_for(own, targets > 0, tile, BLOCKS, K, LAYOUT, False),
+            )
             values = _normalize(again, inverse, gain, total_row, columns, stored, ADD, SM)
             _quantize_and_store(values, late, payload, scales, place, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
 

@@ -67,7 +67,7 @@ def variants(
     both = []
     for few_rows in (False, True):
         tile, warps = geometry(producer, layout, k, few_rows)
-        constants = (k, tile // BLOCK, format, layout, columns, access, *more_constants)
+        constants = (k, tile // BLOCK, format, layout, columns, few_rows and layout == FOLDED, access, *more_constants)
         both.append(Variant(_KERNELS[producer], signature, constants, warps, dependent_launch=True))
     return both
 

@@ -95,9 +95,11 @@ class LowMGemm(Streamer):
         else:
             self.meet_cluster(block)
             if cutlass.const_expr(self.quantizes):
-                shifts = self.find_shifts(block, given.x_scales)
+                tokens, batch = Tokens(given.x, given.m, given.group_bits, given.carry), self.new_batch()
+                self.begin_shifts(block, tokens, given.x_scales, batch)
                 cute.arch.griddepcontrol_wait()
-                self.quantize_tokens(block, Tokens(given.x, given.m, given.group_bits, given.carry), shifts, None)
+                self.read_values(block, tokens, batch, warp_index())
+                self.quantize_tokens(block, tokens, given.x_scales, batch, None, False)
             else:
                 cute.arch.griddepcontrol_wait()
             self.consume(block, mma, given, gate)

@@ -16,10 +16,10 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from . import gates
-from .access import evaluate, global_vector, load_float
+from .access import evaluate, global_vector, load_float, ptx, shared_vector
 from .gates import Gate
 from .quantizer import RCEIL_CARRY
-from .streaming import TILE_N, WARPS, Block, Shifts, Streamer, Tokens, warp_index
+from .streaming import HEADER_BYTES, TILE_N, WARPS, Block, Streamer, Tokens, warp_index
 
 
 class Routing(NamedTuple):
@@ -87,15 +87,41 @@ def _for_expert(block: Block, expert: Int32) -> Block:
     return replace(block, end=Int32(cutlass.select_(expert < 0, block.begin, block.end)))
 
 
-@cute.jit
-def _row_terms(matrix: Matrix, expert: Int32, row: Int32) -> tuple[Float32, Float32]:
-    """A row's scale and bias."""
-    factor, offset, at = Float32(0), Float32(0), cutlass.min(row, matrix.n - 1)
-    if expert >= 0:
-        factor = global_vector(Float32, matrix.scales + Int64(expert) * matrix.scale_stride * 4)[at]
-        if matrix.bias != 0:
-            offset = global_vector(Float32, matrix.bias + Int64(expert) * matrix.n * 4)[at]
-    return factor, offset
+def _terms_at(block: Block, thread: Int32) -> Int32:
+    """In the half of the header that the barriers leave free."""
+    return block.x - HEADER_BYTES // 2 + 4 * thread
+
+
+def _fetch_terms(block: Block, matrix: Matrix, expert: Int32, row: Int32, apart: Int32 | int) -> None:
+    """Starts to copy the scale and the bias of ``row``, and of the row so far ``apart``, one for each thread of a quad.
+
+    In registers they would spill, and the products would wait for that.
+    """
+    thread, own = cute.arch.thread_idx()[0], Int64(cutlass.max(expert, 0))
+    at, wants_bias = cutlass.min(row + (thread >> 1 & 1) * apart, matrix.n - 1), (thread & 1) == 1
+    is_bias = wants_bias & (matrix.bias != 0)
+    start = Int64(
+        cutlass.select_(is_bias, matrix.bias + own * matrix.n * 4, matrix.scales + own * matrix.scale_stride * 4)
+    )
+    size = Int32(cutlass.select_((expert < 0) | (wants_bias & (matrix.bias == 0)), Int32(0), Int32(4)))
+    ptx("cp.async.ca.shared.global [$0], [$1], 4, $2;", "r,l,r", _terms_at(block, thread), start + Int64(at) * 4, size)
+
+
+def _terms(block: Block) -> list[tuple[Float32, Float32]]:
+    """Each row's scale and bias, which are zero with no local expert."""
+    ptx("cp.async.wait_all;", "~{memory}")
+    cute.arch.sync_warp()
+    four = shared_vector(Float32, _terms_at(block, cute.arch.thread_idx()[0] & -4), 4).load()
+    return [(four[0], four[1]), (four[2], four[3])]
+
+
+def _shifts_of(matrix: Matrix, expert: Int32) -> Int64:
+    """They follow the row scales, whose number is a multiple of four. With no local expert, any will do."""
+    return matrix.scales + (Int64(cutlass.max(expert, 0)) * matrix.scale_stride + matrix.n) * 4
+
+
+def _token(matrix: Matrix, row: Int32) -> Tokens:
+    return Tokens(matrix.x + Int64(row) * matrix.k * 2, 1, 0, Int32(RCEIL_CARRY))
 
 
 class LowMExperts(Streamer):
@@ -167,14 +193,6 @@ class LowMExperts(Streamer):
         self.produce(_for_expert(block, expert), matrix.weight, tile, tile + 1, Int32(1), matrix.prefetch, None)
         self.meet_cluster(block)
 
-    def shifts_of(self, block: Block, matrix: Matrix, expert: Int32) -> Shifts:
-        """They follow the row scales, whose number is a multiple of four. With no local expert, any will do."""
-        start = Int64(cutlass.max(expert, 0)) * matrix.scale_stride + matrix.n
-        return self.find_shifts(block, matrix.scales + start * 4)
-
-    def token(self, matrix: Matrix, row: Int32) -> Tokens:
-        return Tokens(matrix.x + Int64(row) * matrix.k * 2, 1, 0, Int32(RCEIL_CARRY))
-
     @cute.kernel
     def mx_cutedsl_gate_up(
         self, mma: cute.TiledMma, routing: Routing, matrix: Matrix, gate: Gate, sizes: tuple[Float32, Float32]
@@ -188,20 +206,25 @@ class LowMExperts(Streamer):
             self.produce_expert(block, matrix, _expert_of(routing, pair))
             _let_next_start(matrix, 1)
         else:
-            gain = Float32(1)
+            source, batch, gain = _token(matrix, pair // routing.top_k), self.new_batch(), Float32(1)
+            self.read_values(block, source, batch, warp)
             if routing.weight_on_input != 0:
                 gain = load_float(routing.weights, routing.weight_kind, pair)
             expert, row = _expert_of(routing, pair), cute.arch.block_idx()[1] * TILE_N + warp * 16 + (lane >> 2)
-            shifts = self.shifts_of(block, matrix, expert)
-            self.quantize_tokens(block, self.token(matrix, pair // routing.top_k), shifts, gain)
+            # Loads in flight share a scoreboard, so a later wait for the values would be one for the shifts too.
+            # Adding a zero that the compiler cannot see through puts that wait first.
+            shifts = _shifts_of(matrix, expert) + Int64(batch.values[0] & (routing.top_k >> 31))
+            self.begin_shifts(block, source, shifts, batch)
             # The thread's two rows are a column's gate and its up, or with no gate two columns.
             column, apart = row, Int32(8)
             if gate.kind != gates.RELU2:
                 column, apart = (row >> 4) * 8 + (lane >> 2), matrix.n >> 1
-            terms = [_row_terms(matrix, expert, column + half * apart) for half in range(2)]
+            _fetch_terms(block, matrix, expert, column, apart)
+            self.quantize_tokens(block, source, shifts, batch, gain, True)
             total = cute.make_rmem_tensor(4, Float32)
             self.multiply_own(_for_expert(block, expert), mma, total, 0, Int32(0), Int32(0))
             _let_next_start(matrix, 2)
+            terms = _terms(block)
             self.meet_cluster(block)
             if block.parts > 1:
                 self.add_parts(block, total)
@@ -239,18 +262,21 @@ class LowMExperts(Streamer):
             self.produce_expert(block, matrix, expert)
         else:
             row = cute.arch.block_idx()[1] * TILE_N + warp * 16 + (lane >> 2)
-            own, terms = _for_expert(block, expert), [_row_terms(matrix, expert, row + 8 * half) for half in range(2)]
-            shifts = self.shifts_of(block, matrix, expert)
+            own, source, batch = _for_expert(block, expert), _token(matrix, pair), self.new_batch()
+            _fetch_terms(block, matrix, expert, row, 8)
+            self.begin_shifts(own, source, _shifts_of(matrix, expert), batch)
             self.meet_cluster(block)
             cute.arch.griddepcontrol_wait()
             _let_next_start(matrix, 1)
-            self.quantize_tokens(own, self.token(matrix, pair), shifts, None)
+            self.read_values(own, source, batch, warp)
+            self.quantize_tokens(own, source, _shifts_of(matrix, expert), batch, None, False)
             gain = Float32(1)
             if (routing.weight_on_input == 0) & (expert >= 0):
                 gain = load_float(routing.weights, routing.weight_kind, pair)
             total = cute.make_rmem_tensor(4, Float32)
             self.multiply_own(own, mma, total, 0, Int32(0), Int32(0))
             _let_next_start(matrix, 2)
+            terms = _terms(block)
             for half in cutlass.range_constexpr(2):
                 offset = Float32(cutlass.select_(piece == 0, terms[half][1], Float32(0)))
                 total[2 * half] = (total[2 * half] * terms[half][0] + offset) * gain

@@ -79,7 +79,7 @@ def _shift_and_fold(
 def quantize(values: Sequence[Float32], carry: Int32, shifts: Sequence[Int32] | None) -> tuple[list[Int32], Float32]:
     """Two words of e4m3, and their unit. That is NaN if the stage holds NaN or Inf, whatever the words are then.
 
-    ``shifts`` has those of the eight columns in two words, or is None for a weight that has none.
+    ``shifts`` has those of the eight columns in two words, or is None if the stage has none.
     """
     largest = _largest(values)
     for distance in (1, 2):

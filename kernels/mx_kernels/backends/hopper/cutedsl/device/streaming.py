@@ -21,7 +21,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from .access import global_tensor, global_vector, ptx, shared_vector
+from .access import global_tensor, ptx, shared_vector
 from .decoding import DECODERS
 from .quantizer import quantize
 
@@ -34,10 +34,11 @@ STAGE_K = DEPTH * TILE_K
 WARPS = 4
 """The consumers. One more warp is the producer."""
 HEADER_BYTES = 1024
-"""The barriers' share of shared memory. It keeps what follows aligned for the 128-byte swizzle."""
+"""The barriers take at most its first half. It keeps what follows aligned for the 128-byte swizzle."""
 EVICT_FIRST = 0x12F0000000000000
 _BATCH = 4
 """The rows that a warp reads before it quantizes the first."""
+_NO_SHIFTS = 0x7F7F7F7F
 
 Position = tuple[Int32, Int32]
 """A stage of the pipeline, and the phase of its barriers."""
@@ -71,11 +72,14 @@ class Tokens(NamedTuple):
     carry: Int32
 
 
-class Shifts(NamedTuple):
-    """Those of a weight's columns, and the word that says whether any of them does anything."""
+class Batch(NamedTuple):
+    """A lane's eight columns of each row that its warp is about to quantize, and the weight's shifts for them.
 
-    address: Int64
-    used: Int32
+    A load that follows the first copies of weights waits behind them, so a kernel reads its first batch early.
+    """
+
+    values: cute.Tensor
+    shifts: cute.Tensor
 
 
 def copy_bulk(target: Int32, source: Int64, size: int, barrier: cute.Pointer) -> None:
@@ -224,45 +228,68 @@ class Streamer:
                 early -= 1
                 stage, phase = self.advance(block, stage, phase)
 
-    @cute.jit
-    def find_shifts(self, block: Block, address: Int64) -> Shifts:
-        """Starts to fetch the block's part of a weight's shifts. A consumer may do this before it waits."""
-        column = block.begin * STAGE_K + 128 * cute.arch.thread_idx()[0]
-        if column < cutlass.min(block.end * STAGE_K, block.k):
-            ptx("prefetch.global.L2 [$0];", "l", address + Int64(column))
-        return Shifts(address, global_vector(Int32, address + Int64(block.k))[0])
+    def new_batch(self) -> Batch:
+        return Batch(cute.make_rmem_tensor((4, _BATCH), Int32), cute.make_rmem_tensor((2, _BATCH), Int32))
 
     @cute.jit
-    def quantize_tokens(self, block: Block, tokens: Tokens, shifts: Shifts, gain: Any) -> None:
-        """The consumers quantize the block's part of the tokens, times ``gain``."""
-        if shifts.used != 0:
-            self.quantize_rows(block, tokens, shifts.address, gain)
-        else:
-            self.quantize_rows(block, tokens, None, gain)
+    def read(self, block: Block, tokens: Tokens, source: Int64, stride: Any, held: cute.Tensor, first: Int32) -> None:
+        """Starts to read a batch's values or shifts, where ``stride`` counts the columns from token to token."""
+        bits, words = tokens.group_bits, cutlass.const_expr(held.shape[0])
+        for turn in cutlass.range_constexpr(_BATCH):
+            row = first + turn * WARPS
+            token, column = row & ((1 << bits) - 1), (block.begin + (row >> bits)) * STAGE_K + 8 * cute.arch.lane_idx()
+            if (row < (block.end - block.begin) << bits) & (token < tokens.m) & (column < block.k):
+                address = source + Int64(token * stride + column) * (words // 2)
+                cute.autovec_copy(global_tensor(Int32, address, cute.make_layout(words), 4 * words), held[None, turn])
+
+    def read_values(self, block: Block, tokens: Tokens, batch: Batch, first: Int32) -> None:
+        batch.values.fill(0)
+        self.read(block, tokens, tokens.x, block.k, batch.values, first)
+
+    def read_shifts(self, block: Block, tokens: Tokens, shifts: Int64, batch: Batch, first: Int32) -> None:
+        batch.shifts.fill(_NO_SHIFTS)
+        self.read(block, tokens, shifts, 0, batch.shifts, first)
+
+    @cute.jit
+    def begin_shifts(self, block: Block, tokens: Tokens, shifts: Int64, batch: Batch) -> None:
+        """Reads the first batch's, and fetches the others' into L2. A consumer may do this before it waits."""
+        self.read_shifts(block, tokens, shifts, batch, warp_index())
+        column = (block.begin + (WARPS * _BATCH >> tokens.group_bits)) * STAGE_K + 128 * cute.arch.thread_idx()[0]
+        if column < cutlass.min(block.end * STAGE_K, block.k):
+            ptx("prefetch.global.L2 [$0];", "l", shifts + Int64(column))
+
+    @cute.jit
+    def quantize_tokens(
+        self, block: Block, tokens: Tokens, shifts: Int64, batch: Batch, gain: Any, late: cutlass.Constexpr
+    ) -> None:
+        """The consumers quantize the block's part of the tokens, times ``gain``. They have read the first batch.
+
+        If its shifts come ``late``, the warps do not wait for them, and quantize again if there were any.
+        """
+        if cutlass.const_expr(late):  # Inside the loop, ptxas would wait for the shifts along with the values.
+            self.quantize_batch(block, tokens, batch.values, None, warp_index(), gain)
+        for first in range(warp_index(), (block.end - block.begin) << tokens.group_bits, WARPS * _BATCH, unroll=1):
+            if first >= WARPS:
+                self.read_values(block, tokens, batch, first)
+                self.read_shifts(block, tokens, shifts, batch, first)
+            differences = Int32(0)
+            for index in cutlass.range_constexpr(2 * _BATCH):
+                differences |= batch.shifts[index] ^ _NO_SHIFTS
+            if cute.arch.vote_any_sync(differences != 0):
+                self.quantize_batch(block, tokens, batch.values, batch.shifts, first, gain)
+            elif first >= WARPS * late:
+                self.quantize_batch(block, tokens, batch.values, None, first, gain)
         ptx("fence.proxy.async.shared::cta;", "~{memory}")
         cute.arch.barrier(barrier_id=1, number_of_threads=32 * WARPS)
 
     @cute.jit
-    def quantize_rows(self, block: Block, tokens: Tokens, shifts: Any, gain: Any) -> None:
-        lane, bits = cute.arch.lane_idx(), tokens.group_bits
-        rows = (block.end - block.begin) << bits
-        for first in range(warp_index(), rows, WARPS * _BATCH, unroll=1):
-            held, held_shifts = cute.make_rmem_tensor((4, _BATCH), Int32), cute.make_rmem_tensor((2, _BATCH), Int32)
-            held.fill(0)
-            held_shifts.fill(0)
-            for turn in cutlass.range_constexpr(_BATCH):
-                row = first + turn * WARPS
-                token, column = row & ((1 << bits) - 1), (block.begin + (row >> bits)) * STAGE_K + 8 * lane
-                if (row < rows) & (token < tokens.m) & (column < block.k):
-                    address = tokens.x + Int64(token * block.k + column) * 2
-                    cute.autovec_copy(global_tensor(Int32, address, cute.make_layout(4), 16), held[None, turn])
-                    if cutlass.const_expr(shifts is not None):
-                        source = global_tensor(Int32, shifts + Int64(column), cute.make_layout(2), 8)
-                        cute.autovec_copy(source, held_shifts[None, turn])
-            for turn in cutlass.range_constexpr(_BATCH):
-                if first + turn * WARPS < rows:
-                    own = None if cutlass.const_expr(shifts is None) else held_shifts[None, turn]
-                    self.quantize_row(block, held[None, turn], own, first + turn * WARPS, tokens.carry, gain)
+    def quantize_batch(
+        self, block: Block, tokens: Tokens, values: cute.Tensor, shifts: Any, first: Int32, gain: Any
+    ) -> None:
+        for turn in cutlass.range_constexpr(_BATCH):
+            if first + turn * WARPS < (block.end - block.begin) << tokens.group_bits:
+                own = None if cutlass.const_expr(shifts is None) else shifts[None, turn]
+                self.quantize_row(block, values[None, turn], own, first + turn * WARPS, tokens.carry, gain)
 
     def quantize_row(
         self, block: Block, held: cute.Tensor, shifts: Any, row: Int32, carry: Int32, gain: Float32 | None
