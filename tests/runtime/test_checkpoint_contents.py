@@ -1,5 +1,6 @@
 """A written config agrees with its tensors, and load_model makes of the tensors what other loaders do."""
 
+import contextlib
 import re
 
 import pytest
@@ -151,6 +152,18 @@ def test_a_model_at_odds_with_its_config_is_not_saved(tmp_path):
         with pytest.raises(ValueError, match=message):
             saved(model, tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("rows", "message"), [(None, None), (8, "has shape"), (0, "do not have the shapes")])
+def test_tensors_that_transformers_joins_are_checked_as_it_joins_them(tmp_path, rows, message):
+    hybrid = {"layer_types": ["linear_attention", "full_attention"]}
+    build("olmo_hybrid", **hybrid).save_pretrained(tmp_path / "plain")
+    tensors, key = tensors_in(tmp_path / "plain"), "model.layers.0.linear_attn.k_conv1d.weight"
+    tensors[key] = tensors[key][0] if rows == 0 else tensors[key][:rows]
+    source = write(tmp_path / "in", tensors, config_in(tmp_path / "plain"))
+    with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
+        quantize_checkpoint(source, tmp_path / "out")
+    assert (tmp_path / "out").exists() == (message is None)
 
 
 def test_a_tower_is_saved_under_the_names_that_it_was_loaded_from(tmp_path):

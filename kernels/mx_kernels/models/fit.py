@@ -42,29 +42,42 @@ def _filled(origin: object, names: Names, shapes: Shapes, matrices: dict[str, Ma
     return set(held)
 
 
-def check(origin: object, names: Names, shapes: Shapes, matrices: dict[str, Matrix]) -> None:
-    """What is no matrix goes through transformers' own loader, on the meta device."""
+def _rearranged(origin: object, names: Names, shapes: Shapes) -> set[str]:
+    """The model's tensors that transformers' own loader makes of these, on the meta device."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import convert_and_load_state_dict_in_model
     from transformers.modeling_utils import LoadStateDictConfig
     from transformers.utils.logging import set_tqdm_hook
 
-    check_once(matrices)
-    filled = _filled(origin, names, shapes, matrices)
     model = skeleton(type(names.model), names.model.config)
-    rest = {key: torch.empty(shape, device="meta") for key, shape in shapes.items() if key not in matrices}
+    tensors = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
     how = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=get_model_conversion_mapping(model))
     hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
-        report, *_ = convert_and_load_state_dict_in_model(model, rest, how)
+        report, *_ = convert_and_load_state_dict_in_model(model, tensors, how)
     finally:
         set_tqdm_hook(hook)
     for mismatch in sorted(report.mismatched_keys):
         raise _mismatch(*mismatch)
     for name in report.conversion_errors:
         raise ValueError(f"the tensors that {origin} has for {name} do not have the shapes that {files.CONFIG} implies")
-    missing = report.missing_keys - filled
+    return names.tensors.keys() - report.missing_keys
+
+
+def check(origin: object, names: Names, shapes: Shapes, matrices: dict[str, Matrix]) -> None:
+    check_once(matrices)
+    filled, converted = _filled(origin, names, shapes, matrices), {}
+    for key, shape in shapes.items():
+        if key in matrices or (name := names.parameter(key)) is None:
+            continue
+        if names.is_converted(key):
+            converted[key] = shape
+        elif shape != names.tensors[name].shape:
+            raise _mismatch(key, shape, names.tensors[name].shape)
+        else:
+            filled.add(name)
+    missing = names.tensors.keys() - filled - (_rearranged(origin, names, converted) if converted else set())
     missing -= {name for group in names.ties() if not missing.issuperset(group) for name in group}
-    optional = model._keys_to_ignore_on_load_missing or ()
+    optional = names.model._keys_to_ignore_on_load_missing or ()
     if missing := {name for name in missing if not any(re.search(each, name) for each in optional)}:
         raise ValueError(f"{origin} lacks {', '.join(sorted(missing)[:5])}")

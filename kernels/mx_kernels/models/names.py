@@ -150,6 +150,10 @@ class Names:
         name, _ = self._follow(key)
         return name if name in self.tensors else None
 
+    def is_converted(self, key: str) -> bool:
+        """Whether transformers does more to a tensor than rename it."""
+        return self._follow(key)[1] is not None
+
     def pieces(self, key: str) -> int:
         """How many tensors transformers makes of a layer's weight that it stacks, cuts or permutes. Otherwise 0."""
         name, pattern = self._follow(key)
