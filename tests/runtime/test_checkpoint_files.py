@@ -118,6 +118,17 @@ def test_only_the_models_own_files_are_downloaded(source, tmp_path, monkeypatch)
     assert outcome.other_files == ["README.md", "consolidated.safetensors", "original/"]
 
 
+def test_a_model_in_the_hubs_cache_is_quantized_offline(source, tmp_path, monkeypatch):  # noqa: F811
+    repository, commit = tmp_path / "cache/models--someone--model", "0a1b" * 10
+    (source / "README.md").touch()
+    shutil.copytree(source, repository / "snapshots" / commit)
+    fill(repository, {"refs/main": commit})
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert quantize_checkpoint("someone/model", tmp_path / "out").other_files == ["README.md"]
+    assert listing(tmp_path / "out") == WRITTEN
+
+
 @pytest.mark.parametrize("way", ["relative", "absolute", "by the config"])
 def test_weights_outside_the_folder_are_refused(tmp_path, way):
     mx.quantize_model(model := build("llama"))

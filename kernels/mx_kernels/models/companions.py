@@ -118,14 +118,15 @@ def own(folder: Path) -> list[Path]:
 def others(checkpoint: str | os.PathLike[str], folder: Path, taken: Iterable[Path]) -> list[str]:
     """The names of all other files in a folder or a Hub repository. A folder that gave nothing is named whole."""
     from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     used = {each for path in taken for each in (path.relative_to(folder), *path.relative_to(folder).parents)}
-    if files.is_local(checkpoint):
-        inner = (folder / each for each in used if (folder / each).is_dir())
-        found = [(path.relative_to(folder), path.is_dir()) for each in inner for path in each.iterdir()]
-    else:
-        paths = [Path(each.path) for each in get_cached_repo_tree(os.fspath(checkpoint), revision=folder.name)]
-        found = [(each, each != path) for path in paths for each in (path, *path.parents) if each.parent in used]
+    inner = (folder / each for each in used if (folder / each).is_dir())
+    found = [(path.relative_to(folder), path.is_dir()) for each in inner for path in each.iterdir()]
+    if not files.is_local(checkpoint):
+        with contextlib.suppress(CachedRepoTreeNotFoundError):  # Offline, the cached files are all that is known.
+            paths = [Path(each.path) for each in get_cached_repo_tree(os.fspath(checkpoint), revision=folder.name)]
+            found += [(each, each != path) for path in paths for each in (path, *path.parents) if each.parent in used]
     return sorted({f"{path}{'/' * is_folder}" for path, is_folder in found if path not in used})
 
 
