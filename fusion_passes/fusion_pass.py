@@ -15,7 +15,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 import mx_kernels
-from fusion_passes import codegen, epilogues, fusion, lowering, patterns, sites
+from fusion_passes import codegen, epilogues, fusion, lowering, no_ops, patterns, sites
 from fusion_passes.graph import Editor
 from fusion_passes.report import Report
 from mx_kernels import ops
@@ -71,6 +71,7 @@ class FusionPass(CustomGraphPass):
 
     def run(self, graph: Graph) -> Report:
         editor, report = Editor(graph), Report()
+        no_ops.remove(editor)
         fusion.share(editor, self.consumers())
         found = list(fusion.fuse(editor, self.producers(), self.consumers(), self.options.disable))
         target = lowering.Target(self.arch, self.options_for, self.m_range, self.buckets)

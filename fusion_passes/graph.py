@@ -56,8 +56,12 @@ def is_contiguous(node: Node) -> bool:
 
 def is_reshape(node: Node) -> bool:
     """Whether a node holds its first argument's elements in the same order."""
-    if node.target in (aten.slice.Tensor, aten.expand.default):
+    if node.target in (aten.slice.Tensor, aten.select.int, aten.expand.default):
         return same(value(node).numel(), value(source(node)).numel())
+    if node.target is aten.permute.default:
+        sizes, order = value(source(node)).shape, arguments(node)["dims"]
+        moved = [axis % len(sizes) for axis in order if not same(sizes[axis], 1)]
+        return moved == sorted(moved)
     return node.target in _RESHAPES
 
 

@@ -54,6 +54,32 @@ def check_silu_mul(split, view, leading, dynamic, up_first, dtype, format, round
     assert (len(captured.report.fused), captured.report.skipped) == (1, [])
 
 
+UNCHANGED = {
+    "one chunk": lambda h: h.chunk(1, -1)[0],
+    "one split": lambda h: h.split(K, -1)[0].contiguous(),
+    "one size": lambda h: h.split([K], -1)[0],
+    "one part of the rows": lambda h: h.tensor_split(1)[0],
+    "one tensor joined": lambda h: torch.cat([h]),
+    "the only batch": lambda h: h[None][0],
+    "the only batch, unbound": lambda h: h[None].unbind()[0],
+    "a batch of one, moved": lambda h: h[None].transpose(0, 1).reshape(h.shape),
+    "the same order": lambda h: h.permute(0, 1),
+    "no padding": lambda h: F.pad(h, (0, 0)),
+    "no dropout": lambda h: F.dropout(h, training=False),
+}
+
+
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_an_operator_that_changes_nothing_hides_no_site(name):
+    def model(x):
+        gate, up = x.chunk(2, -1)
+        return quantize(UNCHANGED[name](UNCHANGED[name](F.silu(gate)) * up))
+
+    captured, x = Captured(model), randn(5, 2 * K)
+    assert_same_bytes(captured(x), quantize(reference.act_mul(*x.chunk(2, -1))))
+    assert captured.operators() == ["act_mul_and_quant"]
+
+
 def gpt_oss(gate, up):
     gate, up = gate.clamp(min=None, max=1.5), up.clamp(min=-1.5, max=1.5)
     return (up + 1) * (gate * torch.sigmoid(gate * 1.702))

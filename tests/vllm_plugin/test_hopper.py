@@ -7,11 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mx_kernels.models.stream import quantize_checkpoint
 from tests.matrix import matrix
+from tests.runtime.models import build
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.cases import OPS_OFF, OPS_ON, TOGGLE, Case
 from tests.vllm_plugin.results import BOUNDS, EVERY_SITE, GEMMS, error, transformers_output
 from tests.vllm_plugin.simulator import Machine
+from tests.vllm_plugin.test_written import SIZES, Written
 
 ARCH = "sm_90"
 BACKENDS = {1: "cutedsl", 32: "cutedsl", 33: "cutlass", 256: "cutlass"}
@@ -50,6 +53,12 @@ def test_one_report_says_what_is_on_and_what_is_off_with_its_remedy(gpu):
         "off: the rotary fusion, since attention runs on CausalAttention; it needs --attention-backend FLASH_ATTN",
         "off: the prefetch, since there are no full CUDA graphs",
     ]
+
+
+def test_phi_3_fuses_though_its_down_projection_splits_its_input(gpu, tmp_path):
+    build("phi3", **SIZES, vocab_size=cases.VOCABULARY).save_pretrained(tmp_path / "in")
+    quantize_checkpoint(tmp_path / "in", tmp_path / "out")
+    gpu.run(Written(folder=tmp_path / "out", custom_ops=(TOGGLE,), rows=(33,))).assert_every_site_fused("mxfp8")
 
 
 def test_a_layer_is_eight_kernels_and_attention_with_no_copies(gpu):
