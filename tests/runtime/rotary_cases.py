@@ -1,8 +1,9 @@
 """What the rotary kernel must do, and its tests for any device."""
 
+import pytest
 import torch
 
-from mx_kernels.backends.triton.rotary import Rotary
+from mx_kernels.backends.triton.rotary import Fp8, Rotary
 from tests.matrix import matrix
 
 HEADS = [(32, 8, 128), (64, 8, 64), (7, 1, 128), (9, 3, 64), (10, 5, 256)]
@@ -14,21 +15,28 @@ def write(key, value, cache, slots):
     cache[slots[kept] // cache.shape[2], :, slots[kept] % cache.shape[2]] = torch.cat([key, value], -1)[kept]
 
 
-def reference(query, key, value, cos, sin, positions, cache, slots):
+def e4m3(x, scale):
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def reference(query, key, value, cos, sin, positions, cache, slots, fp8=None):
     if positions is not None:
         cos, sin = (each.repeat(1, 2) for each in cos[positions].chunk(2, -1))
     cos, sin = (each.reshape(len(query), 1, -1).double() for each in (cos, sin))
     for heads in (query, key):
         first, second = heads.double().chunk(2, -1)
         heads.copy_(heads * cos + torch.cat([-second, first], -1) * sin)
+    if fp8:
+        fp8.query.view(torch.uint8).copy_(e4m3(query, fp8.query_scale))
+        key, value = e4m3(key, fp8.key_scale), e4m3(value, fp8.value_scale)
     if slots is not None:
         write(key, value, cache, slots)
 
 
-def check(device, heads, tokens, dtype, table_dtype, by_slot=True, cached=True):
+def check(device, heads, tokens, dtype, table_dtype, by_slot=True, cached=True, scales=None):
     """With no ``table_dtype`` each token has its own angles. Values are small multiples of 1/8, so results are exact.
 
-    The last token is padding, as is every fifth.
+    The last token is padding, as is every fifth. ``scales`` are for FP8 queries, keys and values.
     """
     torch.manual_seed(tokens)
     query_heads, key_heads, size = heads
@@ -38,17 +46,21 @@ def check(device, heads, tokens, dtype, table_dtype, by_slot=True, cached=True):
     positions = torch.randint(50, (tokens,))
     slots = torch.randperm(pages * 16)[: max(1, tokens - 1)]
     slots[4::5] = -1
-    cache = torch.ones(pages, *((16, key_heads) if by_slot else (key_heads, 16)), 2 * size, dtype=dtype)
+    cache = torch.ones(
+        pages, *((16, key_heads) if by_slot else (key_heads, 16)), 2 * size, dtype=torch.uint8 if scales else dtype
+    )
     cache, results = cache.transpose(1, 2) if by_slot else cache, []
     for where in ("cpu", device):
         whole, written, cos, sin, *rest = (
             each.to(where, copy=True) for each in (qkv, cache, *angles, positions, slots)
         )
         query, key, value = whole.split([query_heads, key_heads, key_heads], 1)
-        run = Rotary(query, key, cos) if results else reference
+        run = Rotary(query, key, cos, bool(scales)) if results else reference
         given = (cos, cos, rest[0]) if table_dtype else (cos, sin, None)
-        run(query, key, value, *given, written, rest[1] if cached else None)
-        results.append((whole.cpu(), written.cpu()))
+        quantized = torch.ones(query.shape, dtype=torch.uint8, device=where)
+        fp8 = scales and Fp8(quantized, *(torch.tensor(each, device=where) for each in scales))
+        run(query, key, value, *given, written, rest[1] if cached else None, fp8)
+        results.append((whole.cpu(), written.cpu(), quantized.cpu()))
     torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)
     assert not results[1][0].equal(qkv) and results[1][1].equal(cache) != cached
 
@@ -62,8 +74,15 @@ class TestRotary:
         for tokens in (1, 7) if device.type == "cpu" else (1, 7, 1100):
             check(device, heads, tokens, dtype, table_dtype, by_slot)
 
-    def test_a_small_batch_without_slots_is_only_rotated(self, device):
-        check(device, HEADS[2], 3, torch.bfloat16, None, cached=False)
+    @matrix(heads=HEADS, dtype=[torch.bfloat16, torch.float16], by_slot=[True, False])
+    def test_a_small_batch_is_scaled_into_an_fp8_cache_with_its_queries(self, device, heads, dtype, by_slot):
+        """The keys' scale makes many of them saturate."""
+        for tokens in (7,) if device.type == "cpu" else (1, 7, 1100):
+            check(device, heads, tokens, dtype, torch.float32 if by_slot else None, by_slot, scales=(0.25, 2**-6, 2.0))
+
+    @pytest.mark.parametrize("scales", [None, (0.5, 1.0, 1.0)], ids=["16 bits", "fp8"])
+    def test_a_small_batch_without_slots_is_only_rotated(self, device, scales):
+        check(device, HEADS[2], 3, torch.bfloat16, None, cached=False, scales=scales)
 
     def test_a_position_that_the_table_lacks_gives_nan(self, device):
         query, key, value, table = torch.ones(4, 3, 1, 64, dtype=torch.bfloat16, device=device)

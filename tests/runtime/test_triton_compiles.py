@@ -87,6 +87,14 @@ def test_the_rotary_kernel_moves_16_bytes_at_a_time_and_reads_only_indices_early
     assert "launch_dependents" not in compiled.asm["ptx"]
 
 
+@pytest.mark.parametrize("size", rotary.HEAD_SIZES)
+def test_the_rotary_kernel_stores_eight_fp8_values_at_a_time(size):
+    compiled = launch.compile_variant(rotary.variant(torch.bfloat16, torch.bfloat16, size, fp8=True), "sm_90")
+    early, late = compiled.asm["ptx"].split("griddepcontrol.wait")
+    assert early.count("ld.global") == 2 and "st.global" not in early and compiled.metadata.shared == 0
+    assert (late.count("st.global.v4.b32"), late.count("st.global.v2.b32"), late.count("st.global")) == (2, 4, 6)
+
+
 def test_the_router_reads_its_parameters_early_and_writes_nothing_until_then():
     compiled = launch.compile_variant(router.variants(torch.bfloat16, 2880)[-1], "sm_90")
     early, late = compiled.asm["ptx"].split("griddepcontrol.wait")

@@ -1,5 +1,7 @@
 """The rotary embedding joins the cache's write, on a simulated sm_90."""
 
+import math
+
 import pytest
 
 from tests.vllm_plugin.cases import LAYERS, OPS_ON, Case, tokens
@@ -8,15 +10,19 @@ from tests.vllm_plugin.results import BOUNDS, median_error
 from tests.vllm_plugin.simulator import Machine
 
 ARCH = "sm_90"
+FP8 = {"kv_cache_dtype": "fp8"}
+E4M3 = 0.027
+"""The relative error of rounding to it, which each of two FP8 caches has by itself."""
 LINE = "mx-fusion: one kernel rotates and writes the KV cache"
 
 
 def run(gpu, case):
     """Checks the model and its caches against the eager one, which has vLLM's two kernels."""
     result, writers, compiled, eager = gpu.call("rotation:run", case, gpu.folder)
-    for ours, theirs in zip(compiled, eager, strict=True):
+    in_caches = math.hypot(BOUNDS["mxfp8"], E4M3, E4M3) if case.engine == FP8 else BOUNDS["mxfp8"]
+    for ours, theirs, bound in zip(compiled, eager, [BOUNDS["mxfp8"], *[in_caches] * LAYERS], strict=True):
         written = theirs.any(-1)
-        assert ours.any(-1).equal(written) and median_error(ours[written], theirs[written]) < BOUNDS["mxfp8"]
+        assert ours.any(-1).equal(written) and median_error(ours[written], theirs[written]) < bound
     return result, writers
 
 
@@ -29,6 +35,23 @@ def test_every_layer_takes_the_kernel(gpu, case):
     result, writers = run(gpu, case)
     assert writers == ["fused"] * LAYERS and result.lines("INFO").count(LINE) == 1
     assert not [name for graph in result.graphs for name in graph if "rotary" in name or "index" in name]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(engine=FP8),
+        Case("Qwen3", custom_ops=(*OPS_ON, "+quant_fp8"), engine=FP8),
+        pytest.param(GptOss(engine=FP8), marks=pytest.mark.full),
+        pytest.param(Case("Qwen3", engine=FP8, generate_code=True), marks=pytest.mark.full),
+    ],
+    ids=["Llama", "vLLM's quantizer", "gpt-oss", "generated code"],
+)
+def test_with_an_fp8_cache_it_also_quantizes_the_queries(gpu, case):
+    result, writers = run(gpu, case)
+    assert writers == ["fused"] * LAYERS and LINE in result.lines("INFO")
+    left = [name for graph in result.graphs for name in graph]
+    assert not [name for name in left if "rotary" in name or "clamp" in name]
 
 
 @pytest.mark.full
@@ -62,8 +85,8 @@ def test_other_engines_keep_vllms_kernels(gpu, case):
     assert writers == ["write"] * LAYERS and LINE not in result.lines("INFO")
 
 
-@pytest.mark.parametrize("form", ["spelt out", "table"])
-def test_both_forms_are_found(gpu, form):
+@pytest.mark.parametrize("form", ["spelt out", "table", "fp8"])
+def test_each_form_is_found(gpu, form):
     assert gpu.call("rotation:fused_calls", form) == [1]
 
 
@@ -73,6 +96,7 @@ def test_both_forms_are_found(gpu, form):
         *("odd head size", "strided", "turned the other way", "keys have other angles", "one angle for all"),
         *("the caller's tensor", "qkv is read later", "keys are read later", "keys are values"),
         *("table, pairs", "table, part of a head", "table, computed positions"),
+        *("fp8, another limit", "fp8, a scale for each head", "fp8, queries are read later"),
     ],
 )
 def test_what_the_kernel_would_get_wrong_is_left(gpu, change):

@@ -52,6 +52,7 @@ OFFLOADED = "_vllm_is_uva_offloaded"
 ATTENTION_CONTEXT = "vllm.model_executor.layers.attention.attention:get_attention_context"
 LAYER_NAME = "vllm.utils.torch_utils:_resolve_layer_name"
 WRITE_CACHE, ATTEND = "vllm.unified_kv_cache_update", "vllm.unified_attention_with_output"
+QUANTIZE_FP8 = "_C.static_scaled_fp8_quant"
 ROTATIONS = ("vllm_ir.rotary_embedding", "vllm_ir.rotary_embedding.maybe_inplace")
 
 MANUAL_TABLE = "vllm.model_executor.layers.fusion.fused_act_quant"
@@ -317,15 +318,27 @@ def is_flash_attention(attention: Any) -> bool:
 
 
 def why_not_plain_cache(attention: Any) -> Refusal | None:
-    """Why its cache is not FlashAttention's ``[pages, heads, slots, key and value]``, in the model's own dtype."""
+    """Why its cache is not FlashAttention's ``[pages, heads, slots, key and value]``, in 16 bits or plain FP8."""
     if not is_flash_attention(attention):
         reason = f"attention runs on {type(attention.impl).__name__}"
         return Refusal(reason, False, "it needs --attention-backend FLASH_ATTN")
     if attention.attn_type != "decoder":
         return Refusal(f"the model has {attention.attn_type} attention", False)
-    if attention.kv_cache_dtype not in ("auto", str(attention.dtype).removeprefix("torch.")):
-        return Refusal(f"the KV cache is {attention.kv_cache_dtype}", False)
-    return None
+    if not has_fp8_cache(attention):
+        is_plain = attention.kv_cache_dtype in ("auto", str(attention.dtype).removeprefix("torch."))
+        return None if is_plain else Refusal(f"the KV cache is {attention.kv_cache_dtype}", False)
+    if any(each.numel() > 1 for each in (attention._q_scale, *cache_scales(attention))):
+        return Refusal("the FP8 KV cache has a scale for each head", False)
+    return None if attention.query_quant else Refusal("attention does not take FP8 queries with its FP8 cache", False)
+
+
+def has_fp8_cache(attention: Any) -> bool:
+    return attention.kv_cache_dtype in ("fp8", "fp8_e4m3")
+
+
+def cache_scales(attention: Any) -> tuple[Tensor, Tensor]:
+    """Those of its keys and its values. A module takes a microsecond to find each by attribute."""
+    return attention._buffers["_k_scale"], attention._buffers["_v_scale"]
 
 
 def cached_sequences(attention: Any) -> tuple[Tensor, int]:

@@ -45,7 +45,7 @@ class Communicator(DeviceCommunicatorBase):
 class CausalAttention:
     """Treats a batch as one sequence, and keeps no cache."""
 
-    supports_quant_query_input = False
+    supports_quant_query_input = requires_unquantized_query = False
 
     def __init__(self, *args, sinks=None, **kwargs):
         self.sinks = sinks
@@ -54,6 +54,7 @@ class CausalAttention:
         pass
 
     def forward(self, layer, query, key, value, kv_cache, metadata, output, **scales):
+        query = query.float() * layer._q_scale if query.itemsize == 1 else query
         query, key, value = (x.transpose(0, 1).float() for x in (query, key, value))
         mask = torch.full((len(output), len(output)), -torch.inf).triu(1).expand(len(query), -1, -1)
         if self.sinks is not None:  # One more token, whose score is the sink and whose value is zero.
@@ -125,6 +126,10 @@ def _vocab_parallel_embedding(out, ids, weight, start, end, *added):
     out.copy_(weight[(ids - start) * owned] * owned[:, None])
 
 
+def _static_fp8(out, x, scale, group_shape=None):
+    out.copy_((x.float() / scale).clamp(-448, 448))
+
+
 def _rms_norm(out, x, weight, eps):
     out.copy_(reference.rms_norm(x, weight, eps)[0])
 
@@ -156,6 +161,7 @@ def install(arch):
         "rotary_embedding": _rotary_embedding,
         "rotary_embedding_out": _rotary_embedding_out,
         "vocab_parallel_embedding": _vocab_parallel_embedding,
+        "static_scaled_fp8_quant": _static_fp8,
         "rms_norm": _rms_norm,
         "fused_add_rms_norm": _fused_add_rms_norm,
     }.items():

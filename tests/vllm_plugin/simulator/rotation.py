@@ -24,11 +24,14 @@ def standing_in(calls):
 
     def write(impl, layer, key, value, cache, slots):
         calls.append("write")
+        if cache.dtype == torch.uint8:
+            key, value = rotary_cases.e4m3(key, layer._k_scale), rotary_cases.e4m3(value, layer._v_scale)
         rotary_cases.write(key, value, cache, slots)
 
     with (
         mock.patch.object(compat, "is_flash_attention", lambda attention: True),
         mock.patch.object(kernels.CausalAttention, "do_kv_cache_update", write, create=True),
+        mock.patch.object(kernels.CausalAttention, "supports_quant_query_input", True),
         mock.patch.object(rope, "Rotary", lambda *tensors: fused),
     ):
         yield
@@ -48,7 +51,7 @@ def fused_calls(change):
 
     size, name, counts = 96 if change == "odd head size" else 64, _encode_layer_name("layer"), []
 
-    def layer(x, cos, sin, table, positions):
+    def layer(x, cos, sin, table, positions, scale):
         qkv = x if change == "the caller's tensor" else x + 1
         query, key, value = (qkv.repeat(1, 1, 2)[..., ::2] if change == "strided" else qkv).split([4, 2, 2], 1)
         value = key if change == "keys are values" else value
@@ -58,10 +61,18 @@ def fused_calls(change):
         else:
             query = _spelt_out(query, cos, sin, -1 if change == "turned the other way" else 1)
             key = _spelt_out(key, *((sin, cos) if change == "keys have other angles" else (cos, sin)))
-        output = x.new_empty(query.shape)
+        output, rotated = x.new_empty(query.shape), query
+        if "fp8" in change:
+            limit = 240.0 if change == "fp8, another limit" else 448.0
+            scaled = query.to(torch.float32) * scale.to(torch.float32).reciprocal()
+            query = scaled.clamp(-limit, limit).to(torch.float8_e4m3fn)
         written = torch.ops.vllm.unified_kv_cache_update(key, value, name)
         torch.ops.vllm.unified_attention_with_output(query, key, value, output, name, kv_cache_dummy_dep=written)
-        return output, {"qkv is read later": qkv, "keys are read later": key}.get(change)
+        return output, {
+            "qkv is read later": qkv,
+            "keys are read later": key,
+            "fp8, queries are read later": rotated,
+        }.get(change)
 
     def backend(module, inputs):
         counts.append(rope_patterns.rewrite(module.graph, torch.ops.mx_fusion.rotate_and_cache))
@@ -70,10 +81,15 @@ def fused_calls(change):
 
     angles = torch.ones(2, 1, 1 if change == "one angle for all" else 5, size, dtype=torch.bfloat16)
     table = torch.ones(9, size // 2 if change == "table, part of a head" else size)
+    scale = torch.ones(4, 1) if change == "fp8, a scale for each head" else torch.ones(())
     torch._dynamo.reset()
     run = torch.compile(layer, backend=backend, fullgraph=True, dynamic=False)
-    run(torch.ones(5, 8, size, dtype=torch.bfloat16), *map(torch.clone, angles), table, torch.arange(5))
+    run(torch.ones(5, 8, size, dtype=torch.bfloat16), *map(torch.clone, angles), table, torch.arange(5), scale)
     return counts
+
+
+def _cached(layer):
+    return (layer.kv_cache.view(torch.float8_e4m3fn) if compat.has_fp8_cache(layer) else layer.kv_cache).float()
 
 
 def run(case, folder):
@@ -81,12 +97,16 @@ def run(case, folder):
     calls, found = [], []
     with moe.watching(), standing_in(calls), engine.loaded(case, folder) as (model, config, result):
         layers = [each for each in model.modules() if isinstance(each, Attention)]
+        for each in filter(compat.has_fp8_cache, layers):
+            for scale, size in zip((each._q_scale, each._k_scale, each._v_scale), (0.03, 0.011, 0.007), strict=True):
+                scale.fill_(size)
         engine.forward(model, config, engine.LARGEST)
         calls.clear()
         slots = dict.fromkeys((each.layer_name for each in layers), torch.arange(TOKENS - 1).flip(0) * 2)
         for is_eager in (False, True):
             for each in layers:
-                each.kv_cache = torch.zeros(PAGES, each.num_kv_heads, PAGE, 2 * each.head_size, dtype=torch.bfloat16)
+                dtype = torch.uint8 if compat.has_fp8_cache(each) else torch.bfloat16
+                each.kv_cache = torch.zeros(PAGES, each.num_kv_heads, PAGE, 2 * each.head_size, dtype=dtype)
             hidden, _ = engine.forward(model, config, TOKENS, slot_mapping=slots, skip_compiled=is_eager)
-            found.append((hidden, *(each.kv_cache.float() for each in layers)))
+            found.append((hidden, *map(_cached, layers)))
     return result, calls[: len(layers)], *found

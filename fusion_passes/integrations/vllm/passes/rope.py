@@ -18,7 +18,7 @@ from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import weights
 from fusion_passes.integrations.vllm.passes import rope_patterns
 from fusion_passes.schemes import Refusal
-from mx_kernels.backends.triton.rotary import HEAD_SIZES, Rotary
+from mx_kernels.backends.triton.rotary import HEAD_SIZES, Fp8, Rotary
 
 logger = logging.getLogger("fusion_passes")
 
@@ -28,13 +28,25 @@ _context, _name = map(compat.find, (compat.ATTENTION_CONTEXT, compat.LAYER_NAME)
 
 
 def _rotate_and_cache(
-    query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, name: LayerNameType
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    name: LayerNameType,
+    quantized: Tensor | None = None,
+    query_scale: Tensor | None = None,
 ) -> None:
+    """With an FP8 cache, attention reads its queries from ``quantized``."""
     _, layer, cache, slots = _context(_name(name))
-    layer.mx_rotary(query, key, value, cos, sin, positions, cache, slots)
+    fp8 = None if quantized is None or query_scale is None else Fp8(quantized, query_scale, *compat.cache_scales(layer))
+    layer.mx_rotary(query, key, value, cos, sin, positions, cache, slots, fp8)
 
 
-direct_register_custom_op("rotate_and_cache", _rotate_and_cache, ["query", "key"], lambda *_: None, _library)
+direct_register_custom_op(
+    "rotate_and_cache", _rotate_and_cache, ["query", "key", "quantized"], lambda *_: None, _library
+)
 
 
 def _attention_layers(config: Any) -> list[Any]:
@@ -44,13 +56,15 @@ def _attention_layers(config: Any) -> list[Any]:
 class _OnDemand:
     """Whether a layer was fused, and its angles' dtype, are known only at a call: a warm start rewrites nothing."""
 
-    def __init__(self, announce: Callable[[], None]) -> None:
-        self.announce = announce
+    def __init__(self, announce: Callable[[], None], is_fp8: bool) -> None:
+        self.announce, self.is_fp8 = announce, is_fp8
         self.kernel: Rotary | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, cos: Tensor, *rest: Any) -> None:
         if self.kernel is None:
-            self.kernel = Rotary(query, key, cos)
+            if self.is_fp8 != (rest[-1] is not None):
+                raise RuntimeError("queries and KV cache differ in dtype; set MX_FUSION_DISABLE=rotary")
+            self.kernel = Rotary(query, key, cos, self.is_fp8)
             self.announce()
         self.kernel(query, key, value, cos, *rest)
 
@@ -83,7 +97,7 @@ def offer(model: nn.Module, load: state.Load) -> Refusal | None:
         return refusal
     announce = functools.cache(lambda: logger.info("mx-fusion: one kernel rotates and writes the KV cache"))
     for layer in layers:
-        layer.mx_rotary = _OnDemand(announce)
+        layer.mx_rotary = _OnDemand(announce, compat.has_fp8_cache(layer))
     return None
 
 

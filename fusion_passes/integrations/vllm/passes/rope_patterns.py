@@ -1,7 +1,8 @@
 """Finds the rotary embedding before a call of attention in Dynamo's graph, and moves it into the cache's write.
 
 vLLM's own models call an operator, with positions and a table. Those of transformers, Llama among them, spell the
-arithmetic out, with each token's cosines and sines. Either must turn the halves of whole heads.
+arithmetic out, with each token's cosines and sines. Either must turn the halves of whole heads. With an FP8
+cache, the queries are quantized between the two, by an operator or by arithmetic, and the kernel does that too.
 """
 
 import operator
@@ -16,6 +17,7 @@ from fusion_passes.integrations.vllm import compat
 from mx_kernels.backends.triton.rotary import HEAD_SIZES
 
 _RESHAPES = ("view", "reshape", "contiguous")
+_E4M3 = torch.float8_e4m3fn
 
 
 class Rotation(NamedTuple):
@@ -24,6 +26,14 @@ class Rotation(NamedTuple):
     """Whether ``source`` is ``[1, heads, tokens, size]``. Otherwise it begins with the tokens."""
     angles: tuple[Node, Node, Node | None]
     """The kernel's ``cos``, ``sin`` and ``positions``."""
+
+
+class Queries(NamedTuple):
+    rotated: Node
+    scale: Node | None = None
+    """Given if they are then quantized to e4m3."""
+    call: Node | None = None
+    """The operator that does so, if there is one."""
 
 
 def _value(node: Node) -> Any:
@@ -80,12 +90,51 @@ def _spelt_out(result: Node, size: int) -> Rotation | None:
     )
 
 
-def _rotation(heads: Node, index: int) -> Rotation | None:
+def _users(node: Node) -> list[Node]:
+    return [each for each in node.users if each.target != "size"]
+
+
+def _before_reshapes(node: Node) -> Node:
+    while node.op == "call_method" and node.target in _RESHAPES and len(node.all_input_nodes[0].users) == 1:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _rotation(heads: Node, index: int, size: int) -> Rotation | None:
     """Of the queries at index 0, or the keys at 1. Nothing else may use the result."""
-    size = _value(heads).shape[-1]
-    while heads.op == "call_method" and heads.target in _RESHAPES and len(heads.all_input_nodes[0].users) == 1:
-        heads = heads.all_input_nodes[0]
+    heads = _before_reshapes(heads)
     return _by_operator(heads, index, size) or _spelt_out(heads, size)
+
+
+def _quantized_by_operator(query: Node) -> Queries | None:
+    """``static_scaled_fp8_quant(empty, x, scale)``, of which ``query`` is a view."""
+    for call in _users(filled := query.all_input_nodes[0]) if query.target == "view" else ():
+        operands = _operands(call, compat.QUANTIZE_FP8)
+        if operands[:1] == (filled,) and filled.target is torch.empty and {*_users(filled)} == {call, query}:
+            return Queries(operands[1], operands[2], call)
+    return None
+
+
+def _quantized_by_arithmetic(query: Node) -> Queries | None:
+    """``(x.to(float32) * scale.to(float32).reciprocal()).clamp(-448, 448).to(e4m3)``"""
+    try:
+        (clamped,) = _operands(_before_reshapes(query), "to", _E4M3)
+        (product,) = _operands(clamped, "clamp", -448, 448)
+        wide, factor = _operands(product, operator.mul)
+        (x,), (wide_scale,) = _operands(wide, "to", torch.float32), _operands(factor, "reciprocal")
+        (scale,) = _operands(wide_scale, "to", torch.float32)
+    except ValueError:
+        return None
+    return Queries(x, scale) if all(len(_users(each)) == 1 for each in (clamped, product, wide)) else None
+
+
+def _queries(query: Node) -> Queries | None:
+    if _value(query).dtype != _E4M3:
+        return Queries(query)
+    found = _quantized_by_operator(query) or _quantized_by_arithmetic(query)
+    if found is None or found.scale is None or len(_users(found.rotated)) > 1:
+        return None
+    return found if (_value(found.scale).dtype, _value(found.scale).numel()) == (torch.float32, 1) else None
 
 
 def _by_token(rotation: Rotation) -> Tensor:
@@ -96,8 +145,7 @@ def _by_token(rotation: Rotation) -> Tensor:
 def _has_whole_vectors(x: Tensor, like: Tensor) -> bool:
     """Whether each token has the elements that it has in ``like``, in order, from a multiple of 16 bytes."""
     is_aligned = all(isinstance(each, int) and each % 8 == 0 for each in (x.storage_offset(), x.stride(0)))
-    is_alike = x.dtype == like.dtype and x.shape[1:].numel() == like.shape[1:].numel()
-    return is_aligned and is_alike and x[0].is_contiguous()
+    return is_aligned and x.shape[1:].numel() == like.shape[1:].numel() and x[0].is_contiguous()
 
 
 def _is_dead_after(node: Node, last: Node) -> bool:
@@ -115,14 +163,22 @@ def _is_dead_after(node: Node, last: Node) -> bool:
     return not any(each.op == "placeholder" or any(user > last for user in each.users) for each in aliases)
 
 
-def _unrotated(graph: Graph, rotation: Rotation, shape: torch.Size) -> Node:
-    def call(method: str, x: Node, *arguments: int) -> Node:
-        node = graph.call_method(method, (x, *arguments))
-        node.meta["example_value"] = getattr(_value(x), method)(*arguments)
-        return node
+def _call(method: str, x: Node, *arguments: int) -> Node:
+    node = x.graph.call_method(method, (x, *arguments))
+    node.meta["example_value"] = getattr(_value(x), method)(*arguments)
+    return node
 
-    source = call("transpose", rotation.source, 1, 2) if rotation.is_transposed else rotation.source
-    return call("view", source, -1, *shape[1:])
+
+def _unrotated(rotation: Rotation, shape: torch.Size) -> Node:
+    source = _call("transpose", rotation.source, 1, 2) if rotation.is_transposed else rotation.source
+    return _call("view", source, -1, *shape[1:])
+
+
+def _empty_e4m3(like: Node) -> Node:
+    form = {"dtype": _E4M3, "memory_format": torch.contiguous_format}
+    node = like.graph.call_function(torch.empty_like, (like,), form)
+    node.meta["example_value"] = torch.empty_like(_value(like), **form)  # type: ignore[call-overload]
+    return node
 
 
 def _erase(node: Node) -> None:
@@ -139,13 +195,17 @@ def _fuse(attend: Node, fused: Any) -> bool:
     write: Any = attend.kwargs.get("kv_cache_dummy_dep")
     if _operands(write, compat.WRITE_CACHE) != (key, value, name) or {*query.users, *key.users} != {write, attend}:
         return False
-    first, second = _rotation(query, 0), _rotation(key, 1)
+    if (queries := _queries(query)) is None:
+        return False
+    size = _value(query).shape[-1]
+    first, second = _rotation(queries.rotated, 0, size), _rotation(key, 1, size)
     if first is None or second is None or first.angles != second.angles:
         return False
-    tensors, dtype = (_by_token(first), _by_token(second), _value(value)), _value(query).dtype
+    tensors, dtype = (_by_token(first), _by_token(second), _value(value)), _value(key).dtype
     if not (
         dtype in (torch.bfloat16, torch.float16)
-        and _value(query).shape[-1] in HEAD_SIZES
+        and all(each.dtype == dtype for each in tensors)
+        and size in HEAD_SIZES
         and _value(first.angles[0]).dtype in (dtype, torch.float32)
         and all(map(_has_whole_vectors, tensors, map(_value, (query, key, key))))
         and len({(id(each.untyped_storage()), each.storage_offset()) for each in tensors}) == len(tensors)
@@ -154,12 +214,13 @@ def _fuse(attend: Node, fused: Any) -> bool:
         return False
     graph = attend.graph
     with graph.inserting_before(write):
-        heads = _unrotated(graph, first, _value(query).shape), _unrotated(graph, second, _value(key).shape)
-        graph.call_function(fused, (*heads, value, *first.angles, name)).meta["example_value"] = None
-    attend.args = *heads, *attend.args[2:]
+        heads = _unrotated(first, _value(query).shape), _unrotated(second, _value(key).shape)
+        fp8 = (_empty_e4m3(heads[0]), queries.scale) if queries.scale else ()
+        graph.call_function(fused, (*heads, value, *first.angles, name, *fp8)).meta["example_value"] = None
+    attend.args = (fp8 or heads)[0], heads[1], *attend.args[2:]
     attend.update_kwarg("kv_cache_dummy_dep", None)
-    _erase(write)
-    _erase(query)
+    for each in filter(None, (write, queries.call, query)):
+        _erase(each)
     return True
 
 

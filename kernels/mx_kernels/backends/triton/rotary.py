@@ -1,11 +1,14 @@
 """One kernel between the qkv GEMM and attention: it rotates queries and keys in place, and caches keys and values."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mx_kernels.backends.triton import launch
+from mx_kernels.backends.triton.elements import pack_e4m3
 from mx_kernels.spec.formats import ceil_div
 
 HEAD_SIZES = (64, 128, 256)
@@ -22,6 +25,13 @@ def _whole_vectors(stride: tl.tensor) -> tl.tensor:
 @triton.jit
 def _angle(pointers: tl.tensor, is_listed: tl.tensor) -> tl.tensor:
     return tl.load(pointers, is_listed, float("nan")).to(tl.float32)
+
+
+@triton.jit
+def _store_e4m3(words: tl.tensor, x: tl.tensor, factor: tl.tensor, mask: tl.tensor, SM: tl.constexpr) -> None:
+    """Stores ``[heads, size]`` values as a quarter as many words."""
+    packed = pack_e4m3(tl.reshape(x.to(tl.float32) * factor, (x.shape[0] * x.shape[1] // 32, 32)), SM)
+    tl.store(words, tl.reshape(packed, (x.shape[0], x.shape[1] // 4)), mask)
 
 
 @triton.jit
@@ -45,8 +55,13 @@ def mx_rotate_and_cache(
     page_size: tl.tensor,
     query_heads: tl.tensor,
     key_heads: tl.tensor,
+    quantized: tl.tensor,
+    query_scale: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     HEAD: tl.constexpr,
     GROUP: tl.constexpr,
+    FP8: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     """It finds its addresses while the GEMM still runs. Attention may not wait, so it is never started early."""
@@ -66,7 +81,12 @@ def mx_rotate_and_cache(
     low_angles = position * HEAD + column
     high_angles = low_angles + tl.where(has_table, 0, 1) * HALF
     place = slot // page_size * _whole_vectors(page_stride) + slot % page_size * _whole_vectors(slot_stride)
-    cached, is_cached = cache + place + head * _whole_vectors(head_stride) + column, exists & (slot >= 0)
+    place, is_cached = place + head * _whole_vectors(head_stride), exists & (slot >= 0)
+    if FP8:  # The pointers are to words. Queries go to ``quantized`` by the stores that cache the keys.
+        within = tl.where(is_key, place, (token * query_heads + head) * HEAD) // 8 * 2
+        cached = tl.where(is_key, cache, quantized) + within + tl.arange(0, HALF // 4)[None, :]
+    else:
+        cached = cache + place + column
     row = tl.where(is_key, key + token * _whole_vectors(key_stride), query + token * _whole_vectors(query_stride))
     rotated, values = row + head * HEAD + column, value + token * _whole_vectors(value_stride) + head * HEAD + column
     if SM >= 90:
@@ -80,17 +100,36 @@ def mx_rotate_and_cache(
     )
     tl.store(rotated, first, exists)
     tl.store(rotated + HALF, second, exists)
-    tl.store(cached, first, is_cached)
-    tl.store(cached + HALF, second, is_cached)
-    tl.store(cached + HEAD, low, is_cached)
-    tl.store(cached + HEAD + HALF, high, is_cached)
+    if FP8:
+        is_stored = tl.where(is_key, is_cached, exists)
+        factor, value_factor = 1 / tl.load(tl.where(is_key, key_scale, query_scale)), 1 / tl.load(value_scale)
+        _store_e4m3(cached, first.to(query.dtype.element_ty), factor, is_stored, SM)
+        _store_e4m3(cached + HALF // 4, second.to(query.dtype.element_ty), factor, is_stored, SM)
+        _store_e4m3(cached + HEAD // 4, low, value_factor, is_cached, SM)
+        _store_e4m3(cached + (HEAD + HALF) // 4, high, value_factor, is_cached, SM)
+    else:
+        tl.store(cached, first, is_cached)
+        tl.store(cached + HALF, second, is_cached)
+        tl.store(cached + HEAD, low, is_cached)
+        tl.store(cached + HEAD + HALF, high, is_cached)
 
 
-def variant(dtype: torch.dtype, angle_dtype: torch.dtype, head_size: int) -> launch.Variant:
-    pointers = (f"*{launch.TYPES[each]}:16" for each in (*[dtype] * 4, angle_dtype, angle_dtype))
-    signature = *pointers, *["i64"] * 6, "*i64", "i32", "*i64", *["i32"] * 4
-    constants = head_size, GROUP_ELEMENTS // head_size
+def variant(dtype: torch.dtype, angle_dtype: torch.dtype, head_size: int, fp8: bool = False) -> launch.Variant:
+    heads, angles = (f"*{launch.TYPES[each]}:16" for each in (dtype, angle_dtype))
+    pointers = *[heads] * 3, "*i32:16" if fp8 else heads, angles, angles
+    signature = *pointers, *["i64"] * 6, "*i64", "i32", "*i64", *["i32"] * 4, "*i32:16", *["*fp32"] * 3
+    constants = head_size, GROUP_ELEMENTS // head_size, fp8
     return launch.Variant(mx_rotate_and_cache, signature, constants, warps=1, dependent_launch=True)
+
+
+class Fp8(NamedTuple):
+    """What attention on an e4m3 cache needs. Each scale is one float32 number, by which values are divided."""
+
+    query: Tensor
+    """It receives the rotated queries, contiguous and in e4m3."""
+    query_scale: Tensor
+    key_scale: Tensor
+    value_scale: Tensor
 
 
 class Rotary:
@@ -102,11 +141,13 @@ class Rotary:
 
     ``cache`` is ``[pages, heads, slots, 2 * size]``, a key before its value. A token is not cached if its slot is
     negative or past the end of ``slots``. The kernel just before this one must not write ``positions`` or ``slots``.
+
+    With ``fp8`` the cache holds e4m3. Rotated values are rounded to 16 bits before they are scaled, and saturate.
     """
 
-    def __init__(self, query: Tensor, key: Tensor, cos: Tensor) -> None:
+    def __init__(self, query: Tensor, key: Tensor, cos: Tensor, fp8: bool = False) -> None:
         (_, heads, size), key_heads = query.shape, key.shape[1]
-        self.launch = launch.load(variant(query.dtype, cos.dtype, size), query.device)
+        self.launch = launch.load(variant(query.dtype, cos.dtype, size, fp8), query.device)
         self.heads, self.half_row = (heads, key_heads), size // 2 * cos.itemsize
         self.groups = sum(ceil_div(each * size, GROUP_ELEMENTS) for each in self.heads)
 
@@ -120,6 +161,7 @@ class Rotary:
         positions: Tensor | None,
         cache: Tensor,
         slots: Tensor | None,
+        fp8: Fp8 | None = None,
     ) -> None:
         sines, order = sin.data_ptr(), (0, 0)
         if positions is not None:
@@ -128,4 +170,6 @@ class Rotary:
         places = (0, 0, 1) if slots is None else (slots.data_ptr(), slots.shape[0], cache.shape[2])
         addresses = query.data_ptr(), key.data_ptr(), value.data_ptr(), cache.data_ptr(), cos.data_ptr(), sines
         strides = query.stride(0), key.stride(0), value.stride(0), *paging
-        self.launch((query.shape[0] * self.groups, 1, 1), *addresses, *strides, *order, *places, *self.heads)
+        scaled = (0, 0, 0, 0) if fp8 is None else (each.data_ptr() for each in fp8)
+        grid = query.shape[0] * self.groups, 1, 1
+        self.launch(grid, *addresses, *strides, *order, *places, *self.heads, *scaled)
