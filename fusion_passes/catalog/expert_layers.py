@@ -58,10 +58,9 @@ def layers(
 ) -> list[Layer]:
     """What vLLM hands ``fused_experts`` on ``ranks`` GPUs, which split either each expert or their number."""
     total, whole, gate = families.expert_count(config), expert_parallel and ranks > 1, gating(config)
-    if (part := shard(config, ranks, whole)) % formats.BLOCK:
-        raise ValueError(
-            f"tp={ranks} does not split an expert's {width(config)} columns into multiples of {formats.BLOCK}"
-        )
+    if (part := shard(config, ranks, whole)) % (block := formats.weight_format(weights).block):
+        raise ValueError(f"tp={ranks} does not split an expert's {width(config)} columns into multiples of {block}")
+    part = formats.round_up(part, formats.BLOCK)
     problem = experts.problem_of(
         arch, weights, experts.mx_layout(arch, options), hidden(config), part, dtype, options, gate.gated
     )

@@ -16,6 +16,18 @@ _ACTIVATIONS = {
     "swigluoai": "swigluoai_uninterleave",
 }
 """vLLM's names for those that configs name otherwise."""
+_NOT_COMPILED = (
+    "deepseek_v32",
+    "deepseek_v4",
+    "glm5_next",
+    "glm_moe_dsa",
+    "inkling",
+    "kimi_linear",
+    "minimax_m3",
+    "qwen3_5",
+    "qwen4",
+)
+"""How the model types begin that vLLM runs with no compilation."""
 _LETTERS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 
 
@@ -56,7 +68,7 @@ def names(config: Any) -> Names:
 
 def is_compiled(config: Any) -> bool:
     """Whether vLLM compiles the model, which the pass needs."""
-    return not is_family(config, "deepseek_v4", "minimax_m3") and not size(config, "routed_expert_hidden_size")
+    return not is_family(config, *_NOT_COMPILED) and not size(config, "routed_expert_hidden_size")
 
 
 def activation(config: Any) -> str:

@@ -50,7 +50,7 @@ class Model:
             refusal = schemes.dense_refusal(scheme, arch, options, sizes=each.shape[1:] if each.shape else ())
             if refusal is None and each.bypass and arch == "sm_90":
                 refusal = Refusal(each.bypass, is_fallback=False)
-            yield Placed(each.name, scheme, refusal, each)
+            yield Placed(each.name, scheme, refusal, each if refusal else each.padded())
 
     def _is_asked_for(self, kind: str | None, scheme: Scheme, options: Options) -> bool:
         """The setting applies in vLLM only."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from fusion_passes.catalog import expert_layers, families
 from fusion_passes.catalog.configs import is_family, size
-from mx_kernels.spec.formats import round_up
+from mx_kernels.spec.formats import BLOCK, round_up
 
 _LABELS = {"qkv_proj": "qkv", "o_proj": "o", "gate_up_proj": "gate_up", "down_proj": "down"}
 
@@ -30,6 +30,12 @@ class Linear:
     def label(self) -> str:
         last = self.name.rpartition(".")[2]
         return "shared " * ("shared" in self.name) + _LABELS.get(last, last)
+
+    def padded(self) -> "Linear":
+        """With a K that our kernels take. An input that must be padded for that is not fused."""
+        if self.shape is None or self.shape[1] % BLOCK == 0:
+            return self
+        return replace(self, shape=(self.shape[0], round_up(self.shape[1], BLOCK)), after=None)
 
     def unmerged(self) -> list["Linear"]:
         parent, k = self.name.rpartition(".")[0], self.shape[1] if self.shape else 0
@@ -159,10 +165,9 @@ def _block(config: Any, index: int, kind: str, tp: int) -> Iterator[Linear]:
 
 def linears(config: Any, tp: int, merged: bool = True) -> Iterator[Linear]:
     """The layers on one of ``tp`` ranks, but for routers. vLLM merges q, k and v, and gate and up."""
-    copied = "on several GPUs vLLM runs a bf16 copy of it" if tp > 1 and is_family(config, "deepseek_v41") else None
     for index, kind, own in families.blocks(config):
         for each in _under(f"model.layers.{index}", _block(own, index, kind, tp)):
-            yield from [replace(each, bypass=each.bypass or copied)] if merged else each.unmerged()
+            yield from [each] if merged else each.unmerged()
 
 
 def output_head(config: Any, tp: int) -> Linear:

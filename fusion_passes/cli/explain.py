@@ -188,8 +188,6 @@ def _as_stored(model: Model, depth: int | None, fusion: _PassForArch) -> bool:
     dense = [each for each in layers if each.linear and each.linear.kind != "head"]
     head = "" if any(each.linear and each.linear.kind == "head" for each in layers) else ", the output head"
     print(f"\nEmbeddings, routers{head} and any vision tower are not listed")
-    if model.tp == 1 and configs.is_family(model.config, "deepseek_v41"):
-        print("On several GPUs vLLM keeps this model's dense layers to itself; give --tp")
     reached = [
         each for each in dense if each.scheme.is_supported and not (each.scheme.weights == "nvfp4" and each.refusal)
     ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fusion_passes.schemes.scheme import UNQUANTIZED, Scheme
 from mx_kernels.plan.options import Options
-from mx_kernels.spec.formats import BLOCK
+from mx_kernels.spec.formats import BLOCK, weight_format
 
 WEIGHT_ONLY = "the checkpoint is weight-only; set MX_FUSION_ACTIVATIONS=mxfp8 to quantize its activations"
 _ASKED_16_BIT = "16-bit activations were asked for"
@@ -57,8 +57,13 @@ def _other_format(scheme: Scheme, arch: str) -> dict[str, bool]:
     }
 
 
-def _partial_blocks(sizes: Sequence[int]) -> dict[str, bool]:
-    return {f"a rank's {size} input features are not a multiple of {BLOCK}": size % BLOCK != 0 for size in sizes}
+def _partial_blocks(sizes: Sequence[int], block: int) -> dict[str, bool]:
+    return {f"a rank's {size} input features are not a multiple of {block}": size % block != 0 for size in sizes}
+
+
+def _block(scheme: Scheme) -> int:
+    """A shard of whole blocks can be padded to what our kernels need. One that cuts a block cannot."""
+    return weight_format(scheme.weights).block
 
 
 def dense_refusal(
@@ -81,7 +86,8 @@ def dense_refusal(
         _first(_other_format(scheme, arch), {})
         or _pinned("--linear-backend", backend)
         or _first({_ASKED_16_BIT: wants_16_bit}, weight_only)
-        or _first({f"vLLM keeps its own GEMM on {arch}": arch != "sm_90" and not forced}, _partial_blocks(sizes))
+        or _first({f"vLLM keeps its own GEMM on {arch}": arch != "sm_90" and not forced}, {})
+        or _first({}, _partial_blocks(sizes, _block(scheme)))
     )
 
 
@@ -110,7 +116,11 @@ def experts_refusal(
         "the experts' inputs are rotated": scheme.rotated,
         WEIGHT_ONLY: scheme.weight_only and options.activations == "auto",
     }
-    return _first(chosen, {}) or _pinned("--moe-backend", backend) or _first({}, fallbacks | _partial_blocks(sizes))
+    return (
+        _first(chosen, {})
+        or _pinned("--moe-backend", backend)
+        or _first({}, fallbacks | _partial_blocks(sizes[:1], BLOCK) | _partial_blocks(sizes[1:], _block(scheme)))
+    )
 
 
 def quantize_refusal(k: int, is_tied: bool) -> Refusal | None:

@@ -140,7 +140,7 @@ def test_a_model_that_transformers_has_no_class_for(run):
     ours, theirs = run("explain", config, "--arch", "sm_90").split("Left to vLLM:")
     assert "3 x attn.fused_wqa_wkv: mxfp8 weights, mxfp8 activations N=64 K=64" in ours
     assert "3 x ffn.experts: mxfp4 weights" in ours and "3 x attn.wo_a: mxfp8, but" in theirs
-    assert "attn.wq_b: mxfp8, but on several GPUs" in run("explain", config, "--arch", "sm_90", "--tp", 2)
+    assert "attn.wq_b: mxfp8 weights" in run("explain", config, "--arch", "sm_90", "--tp", 2)
     del config["quantization_config"]
     assert "attn.wq_b: mxfp4 weights" in run("explain", config, "--arch", "sm_90", "--weights", "mxfp4")
 

@@ -223,6 +223,7 @@ def test_experts_that_the_ranks_do_not_divide():
     assert [(each.experts, each.mapped, each.intermediate) for each in found] == [(7, 60, 1408), (8, 60, 1408)]
     with pytest.raises(ValueError, match="tp=8 does not split an expert's 1408 columns"):
         expert_layers.layers(config, 8, False, *rest)
+    assert [each.intermediate for each in expert_layers.layers(config, 8, False, "nvfp4", *rest[1:])] == [192]
 
 
 KEYS = """

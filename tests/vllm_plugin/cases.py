@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 
 import mx_kernels as mx
 from tests.checkpoints import compressed_tensors_config, quantize_projections
@@ -150,6 +151,15 @@ def _nvfp4(source, tensors, spared):
         parts = matrix.payload, matrix.scales, overall if is_modelopt else 1 / overall[None], torch.ones(1)
         tensors |= {f"{layer}.{name}": part for name, part in zip(names[: 4 - weight_only], parts, strict=False)}
     return config, tensors
+
+
+def in_whole_blocks(x):
+    return F.pad(x, (0, -x.shape[-1] % 32))
+
+
+def rounded(x, format):
+    """An input as a GEMM takes it."""
+    return mx.dequantize(*mx.quantize(in_whole_blocks(x), format), format, dtype=x.dtype)[..., : x.shape[-1]]
 
 
 def as_multiplied(case, name, weight):

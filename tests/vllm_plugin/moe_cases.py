@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-import mx_kernels as mx
 from tests.checkpoints import quantize_projections
 from tests.vllm_plugin import cases
 
@@ -72,7 +71,7 @@ def transformers_model(case, quantized=True):
         if not quantized or (case.source == "experts-only" and ".experts." not in name):
             return lambda x: x @ weight.T
         weight = cases.as_multiplied(case, name, weight)
-        return lambda x: mx.dequantize(*mx.quantize(x, "mxfp8"), "mxfp8", dtype=x.dtype) @ weight.T
+        return lambda x: cases.rounded(x, "mxfp8") @ weight.T
 
     def experts(name):
         def run(x, ids, shares):

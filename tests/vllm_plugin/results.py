@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-import mx_kernels as mx
 from tests.vllm_plugin import cases
 
 BOUNDS = {"mxfp8": 3e-2, "mxfp4": 6e-2}
@@ -89,11 +88,8 @@ def transformers_output(case, m, activations, rotate=None):
     """
     import transformers
 
-    def rounded(x, format):
-        return mx.dequantize(*mx.quantize(x, format), format, dtype=x.dtype)
-
     def project(weight, factors, turn, x):
-        y = rounded(turn(x), activations) @ weight.T
+        y = cases.rounded(turn(x), activations) @ weight.T
         return y + x @ factors[0].T @ factors[1].T if factors else y
 
     config = transformers.AutoConfig.for_model(**cases.float_config(case))

@@ -132,6 +132,17 @@ def test_each_source_runs_on_one_copy_of_its_experts(gpu, source, format, method
     assert result.weight_bytes <= rows * (cases.HIDDEN * (int(format[-1]) / 8 + 1 / 32)) + shift_bytes(case)
 
 
+def test_experts_that_are_quantized_as_they_load_are_padded_first(gpu):
+    spared = {"quantization_config": {"ignore": ["re:.*shared_expert.*"]}}
+    result = run(
+        gpu, case := with_flags(replace(EAGER, source="online", intermediate=176, environment=STRICT), **spared)
+    )
+    exact = moe_cases.transformers_model(case, quantized=False).model(cases.tokens(33)[None]).last_hidden_state[0]
+    assert_ours(result)
+    assert {each.intermediate for each in result.expert_layers} == {192}
+    assert median_error(result.outputs[33], exact.float()) < 2 * BOUNDS["mxfp8"]  # The weights' rounding counts too.
+
+
 @pytest.mark.parametrize(
     ("gate", "arguments"),
     [

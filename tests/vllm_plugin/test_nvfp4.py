@@ -43,12 +43,16 @@ class Moe(MoeCase):
             tensors |= {} if self.change == "missing" else {self.spoiled: CHANGES[self.change](tensor).contiguous()}
         return config, tensors
 
-    def experts(self, layer):
+    def experts(self, layer, ranks=1):
+        """Each rank's share of the intermediate size is padded to whole blocks of activations."""
         weights = moe_cases.float_weights(self)
 
         def stack(part):
             names = (f"model.layers.{layer}.mlp.experts.{each}.{part}_proj" for each in range(EXPERTS))
-            return torch.stack([oracle.nvfp4(weights[f"{name}.weight"], name)[0].values for name in names])
+            whole = torch.stack([oracle.nvfp4(weights[f"{name}.weight"], name)[0].values for name in names])
+            shares = (whole if part == "down" else whole.mT).chunk(ranks, -1)
+            padded = torch.cat([cases.in_whole_blocks(each) for each in shares], -1)
+            return padded if part == "down" else padded.mT
 
         return oracle.Experts("plain", stack("gate"), stack("up"), stack("down"))
 
@@ -104,6 +108,25 @@ def test_two_ranks(pair, source, expert_parallel):
         assert_qwen_right(result, case, ranks=2)
 
 
+@pytest.mark.parametrize("source", ["modelopt", pytest.param("compressed-tensors", marks=full)])
+def test_shards_that_end_in_half_of_32_columns_are_padded(pair, source):
+    """The shared expert is dense, and as wide."""
+    case = replace(MOE, source=source, intermediate=352, rows=(33,))
+    results = pair.each("moe:run", case, pair.folder)
+    for first, second in zip(*(result.routed for result in results), strict=True):
+        expected = case.experts(first.layer, ranks=2)(first.x, first.ids, first.shares)
+        assert error(first.output.double() + second.output, expected) < EXACT
+    for result in results:
+        assert result.kernels == OURS
+        assert_qwen_right(result, case, ranks=2)
+
+
+def test_a_padded_dense_layer_compiles(gpu):
+    result = gpu.run(case := replace(DENSE, intermediate=528, engine={}))
+    assert result.kernels == OURS and result.summary.startswith(f"fused 0 activation and {2 * LAYERS} norm sites")
+    assert error(result.outputs[33], transformers_output(case, 33, "mxfp8")) < BOUNDS["mxfp8"]
+
+
 @each_source
 def test_a_weight_only_checkpoint_is_ours_only_when_asked(gpu, source):
     case = replace(MOE, source=f"{source} weight-only", environment={}, rows=())
@@ -127,9 +150,8 @@ def test_a_weight_only_checkpoint_is_ours_only_when_asked(gpu, source):
             {"engine": EAGER | {"kernel_config": {"linear_backend_per_quant": {"nvfp4_w4a4": "marlin"}}}},
             f"{GEMMS} dense NVFP4 .* --linear-backend is marlin",
         ),
-        ({"intermediate": 528}, f"{LAYERS} dense NVFP4 .* 528 input features are not a multiple of 32"),
     ],
-    ids=["pinned", "pinned by format", "half a block"],
+    ids=["pinned", "pinned by format"],
 )
 def test_other_dense_layers_keep_vllms_kernel(gpu, changes, line):
     result = gpu.run(replace(DENSE, rows=(), **changes))
@@ -152,7 +174,7 @@ def test_without_the_toggle_nothing_changes(gpu):
     ],
 )
 def test_dummy_weights_and_then_real_ones(gpu, source, directly):
-    case = replace(MOE, source=source, intermediate=160)
+    case = replace(MOE, source=source, intermediate=176)
     first = replace(case, engine=EAGER | {"load_format": "dummy"} | (DIRECT if directly else {}))
     assert not assert_reloads(gpu, first, [(case, directly), (replace(case, seed=1), directly)]).lines("WARNING")
 

@@ -52,8 +52,8 @@ def _as_asked(load: state.Load, scheme: schemes.Scheme, source: Any, requested: 
 
 
 def _dense_refusal(load: state.Load, layer: Any, name: str, source: Any, format: str) -> Refusal | None:
-    if isinstance(layer, ParallelLMHead) and format == "nvfp4":
-        return Refusal("it is an output head", is_fallback=False)
+    if isinstance(layer, ParallelLMHead) and (load.is_draft or format == "nvfp4"):
+        return Refusal("a draft's head may be its target's" if load.is_draft else "it is an output head", False)
     requested = compat.requested_activations(load.config, layer, name, "linear")
     by_rule = schemes.dense_refusal(
         _as_asked(load, load.quantization.dense(name, format), source, requested),
@@ -101,8 +101,8 @@ def _experts_scheme(load: state.Load, layer: Any, format: str) -> schemes.Scheme
 def _experts_refusal(load: state.Load, layer: Any, name: str, method: Any, format: str) -> Refusal | None:
     moe, requested = layer.moe_config, compat.requested_activations(load.config, layer, name, "moe")
     shard = moe.intermediate_size_per_partition
-    if moe.activation.value == INTERLEAVED and not compat.is_online(method) and format != "nvfp4":
-        shard = round_up(shard, BLOCK)  # gpt-oss's loader shards in whole blocks.
+    if compat.is_online(method) != (moe.activation.value == INTERLEAVED) and format != "nvfp4":
+        shard = round_up(shard, BLOCK)  # 16-bit weights are padded first, and gpt-oss's loader shards in whole blocks.
     by_rule = schemes.experts_refusal(
         _as_asked(load, _experts_scheme(load, layer, format), method, requested),
         load.arch,

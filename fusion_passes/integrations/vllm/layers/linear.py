@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.model_executor.kernels.linear import MxFp4LinearKernel, Mxfp8LinearKernel, NvFp4LinearKernel
 
@@ -15,7 +16,7 @@ from mx_kernels.build import machine
 from mx_kernels.ops.dense import targets_for
 from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
 from mx_kernels.plan import dispatch
-from mx_kernels.spec.formats import weight_format
+from mx_kernels.spec.formats import NVFP4, weight_format
 
 _BASES = {"mxfp8": Mxfp8LinearKernel, "mxfp4": MxFp4LinearKernel, "nvfp4": NvFp4LinearKernel}
 _QUANTIZING = ("MxFusion", "FlashInfer", "Aiter", "Rocm", "Torch")
@@ -26,6 +27,8 @@ class Kernel:
     """Quantizes in the layout that the GEMM reads, then multiplies: two operators, for the pass to rewrite."""
 
     format: ClassVar[str]
+    padding = 0
+    """The columns of zeros that bring K to a multiple of 32."""
 
     def __init__(self, config: Any, load: state.Load) -> None:
         super().__init__(config)  # type: ignore[call-arg]
@@ -79,6 +82,8 @@ class Kernel:
         """
         layout, traced = layer.mx_layout, torch.compiler.is_compiling()
         held = layer.weight, layer.weight_scale, bias
+        if self.padding:
+            x = F.pad(x, (0, self.padding))
         if not isinstance(x, Tensor):
             quantized, dtype = (x.data, x.scale), x.orig_dtype
         elif traced:
@@ -105,8 +110,9 @@ class MxFusionNvfp4LinearKernel(Kernel, NvFp4LinearKernel):
         if hasattr(layer, "weight_packed"):
             layer.register_parameter("weight", layer.weight_packed)
         is_dummy = self.load.has_dummy_weights and not hasattr(layer, "mx_layout")
-        blocks, overall = nvfp4_scales.read(layer, "", is_dummy)
-        return {"payload": layer.weight.data, "scales": blocks, "global_scale": overall, "widths": layer.logical_widths}
+        payload, blocks, overall = nvfp4_scales.read(layer, "", is_dummy)
+        self.padding = payload.shape[1] * NVFP4.per_byte - layer.input_size_per_partition
+        return {"payload": payload, "scales": blocks, "global_scale": overall, "widths": layer.logical_widths}
 
 
 _KERNELS = {

@@ -88,7 +88,8 @@ class Mixin(FusedMoEMethodBase):
         }
         is_dummy = self.mx_experts is None and load.has_dummy_weights
         for ours, theirs in (("gate_up", "w13_"), ("down", "w2_")) if self.mx_format == "nvfp4" else ():
-            given[f"{ours}_scales"], given[f"{ours}_global_scales"] = nvfp4_scales.read(layer, theirs, is_dummy)
+            names = ours, f"{ours}_scales", f"{ours}_global_scales"
+            given.update(zip(names, nvfp4_scales.read(layer, theirs, is_dummy), strict=True))
         layout = mx_layout(load.arch, load.options) if is_dummy else getattr(layer, "mx_layout", None)
         return prepare_in_layout(layout, **given, dummy=is_dummy, **dataclasses.asdict(load.options))
 

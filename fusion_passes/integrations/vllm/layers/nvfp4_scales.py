@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusion_passes.integrations.vllm import compat
@@ -30,8 +31,8 @@ def _rows_of(layer: Any, parts: Tensor, blocks: Tensor) -> Tensor:
     return parts.repeat_interleave(blocks.shape[1] // parts.shape[1], 1)
 
 
-def read(layer: Any, matrix: str, is_dummy: bool) -> tuple[Tensor, Tensor]:
-    """A matrix's block scales, and global scales that multiply. ``matrix`` begins the names of its parameters."""
+def read(layer: Any, matrix: str, is_dummy: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """A payload, its block scales, and global scales that multiply. ``matrix`` begins the names of the parameters."""
     kind = MULTIPLIER if hasattr(layer, matrix + MULTIPLIER) else DIVISOR
     payload, blocks, overall = (getattr(layer, matrix + each).data for each in ("weight", "weight_scale", kind))
     if is_dummy:  # vLLM fills these with both signs.
@@ -42,9 +43,12 @@ def read(layer: Any, matrix: str, is_dummy: bool) -> tuple[Tensor, Tensor]:
         cleared = blocks.view(torch.uint8).masked_fill(_rows_of(layer, is_zero, blocks)[..., None], 0)
         blocks, overall = cleared.view(blocks.dtype), overall.masked_fill(is_zero, 1)
     name = f"{compat.name_of(layer)}.{matrix}"
+    if half := blocks.shape[-1] % 2:  # A linear layer's shard may end in half of the 32 columns that our kernels take.
+        payload = F.pad(payload, (0, half * NVFP4.block // NVFP4.per_byte))
+        blocks = F.pad(blocks.view(torch.uint8), (0, half)).view(blocks.dtype)
     nvfp4.check(payload, blocks, (f"{name}weight", f"{name}weight_scale"))
     overall = nvfp4.check_global(name + kind, overall)
-    return blocks, overall if kind == MULTIPLIER else overall.reciprocal()
+    return payload, blocks, overall if kind == MULTIPLIER else overall.reciprocal()
 
 
 def checked(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

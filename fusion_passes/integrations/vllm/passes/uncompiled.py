@@ -63,7 +63,7 @@ def _mark(mlp: nn.Module, layer: Any, kernel: Any) -> bool:
     """Tells the table what a layer's kernel reads, if it takes a quantized input in a layout that we know."""
     own_key, is_ours = _register(), isinstance(kernel, linear.Kernel)
     act = next((each for each in mlp.modules() if type(each) in _GATES), None)
-    if act is None or compat.reads_16_bit_input(layer):
+    if act is None or compat.reads_16_bit_input(layer) or (is_ours and kernel.padding):
         return False
     if is_ours:
         key, format, layout = own_key, kernel.activations, layer.mx_layout
