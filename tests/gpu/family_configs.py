@@ -1,0 +1,134 @@
+"""Four layers of each large family, with few experts. Attention has the sizes for which vLLM has kernels."""
+
+from tests.checkpoints import compressed_tensors_config
+from tests.vllm_plugin.families import VISION
+
+COMMON = {
+    "num_hidden_layers": 4,
+    "vocab_size": 4096,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 2,
+}
+EXPERTS, WIDTH = 32, 1024
+"""No kernel of vLLM's pads this width, so both engines draw the same weights."""
+
+
+def _named(architecture, model_type, **rest):
+    return {"architectures": [architecture], "model_type": model_type, "dtype": "bfloat16", **rest}
+
+
+def _deepseek(hidden, **rest):
+    attention = {"num_attention_heads": 64, "num_key_value_heads": 1, "head_dim": 512, "qk_rope_head_dim": 64}
+    attention |= {"o_groups": 8, "o_lora_rank": 1024, "sliding_window": 128, "index_head_dim": 128, "index_topk": 512}
+    yarn = {"rope_type": "yarn", "factor": 2, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 4096}
+    rope = {"rope_theta": 10000, "compress_rope_theta": 160000, "rope_scaling": yarn}
+    experts = {"n_routed_experts": EXPERTS, "num_experts_per_tok": 6, "moe_intermediate_size": WIDTH}
+    experts |= {"n_shared_experts": 1, "hidden_act": "silu", "swiglu_limit": 10.0, "routed_scaling_factor": 1.5}
+    router = {"scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "norm_topk_prob": True}
+    streams = {"hidden_size": hidden, "hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20}
+    return COMMON | attention | rope | experts | router | streams | rest
+
+
+def _fp8(block):
+    blocks = {"weight_block_size": [block, block], "scale_fmt": "ue8m0"}
+    return {"quant_method": "fp8", "activation_scheme": "dynamic", **blocks}
+
+
+def deepseek_v4():
+    text = _deepseek(4096, q_lora_rank=1024, index_n_heads=64, compress_ratios=[0, 4, 128, 4], num_hash_layers=0)
+    return text | _named("DeepseekV4ForCausalLM", "deepseek_v4", expert_dtype="fp4", quantization_config=_fp8(128))
+
+
+def deepseek_v41():
+    text = _deepseek(5120, q_lora_rank=1280, index_n_heads=32, compress_ratios=[0, 0, 2, 1], engram_layer_ids=[])
+    text |= {"kv_source_layer_ids": [2, 3], "index_source_layer_ids": [2, 3], "candidate_source_layer_id": -1}
+    text |= {"model_type": "deepseek_v41_text", "num_nextn_predict_layers": 0}
+    parts = {"text_config": text, "vision_config": {"num_hidden_layers": 1, **VISION}, "image_token_id": 2}
+    quantization = _fp8(32) | {"expert_dtype": "fp4"}
+    return _named("DeepseekV41ForCausalLM", "deepseek_v41", **parts, quantization_config=quantization)
+
+
+def kimi_k3():
+    latent = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    latent |= {"v_head_dim": 128, "mla_use_nope": True, "mla_use_output_gate": True, "attn_res_block_size": 12}
+    linear = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 96, "head_dim": 128}
+    linear |= {"short_conv_kernel_size": 4, "use_full_rank_gate": True, "gate_lower_bound": -5.0}
+    experts = {"num_experts": EXPERTS, "num_experts_per_token": 16, "moe_intermediate_size": WIDTH}
+    experts |= {"routed_expert_hidden_size": 3584, "latent_moe_use_norm": True, "num_shared_experts": 2}
+    router = {"moe_router_activation_func": "sigmoid", "moe_renormalize": True, "topk_method": "noaux_tc"}
+    gate = {"hidden_act": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
+    sizes = {"hidden_size": 7168, "intermediate_size": 2048, "num_attention_heads": 96, "num_key_value_heads": 96}
+    text = (
+        COMMON | latent | experts | router | gate | sizes | {"linear_attn_config": linear, "first_k_dense_replace": 1}
+    )
+    text |= _named("KimiLinearForCausalLM", "kimi_linear")
+    text["quantization_config"] = compressed_tensors_config("mxfp4", weight_only=True)
+    parts = {"text_config": text, "vision_config": {"vt_num_hidden_layers": 1}, "media_placeholder_token_id": 2}
+    return _named("KimiK3ForConditionalGeneration", "kimi_k3", **parts, pad_token_id=2)
+
+
+def minimax_m3():
+    sparse = {"use_sparse_attention": True, "sparse_index_dim": 128, "sparse_num_index_heads": 4}
+    sparse |= {"sparse_topk_blocks": 16, "sparse_block_size": 128, "sparse_score_type": "max"}
+    sparse |= {"sparse_init_block": 0, "sparse_local_block": 1}
+    sparse |= dict.fromkeys(("sparse_attention_freq", "sparse_disable_index_value"), (later := [0, 1, 1, 1]))
+    attention = {"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128, "rotary_dim": 64}
+    attention |= {"partial_rotary_factor": 0.5, "use_qk_norm": True, "qk_norm_type": "per_head", "use_gemma_norm": True}
+    experts = {
+        "num_local_experts": EXPERTS // 2,
+        "num_experts_per_tok": 4,
+        "n_shared_experts": 1,
+        "moe_layer_freq": later,
+    }
+    experts |= dict.fromkeys(("intermediate_size", "shared_intermediate_size", "dense_intermediate_size"), WIDTH)
+    router = {"scoring_func": "sigmoid", "use_routing_bias": True, "routed_scaling_factor": 2.0}
+    gate = {"hidden_act": "swigluoai", "swiglu_alpha": 1.702, "swiglu_limit": 7.0}
+    text = COMMON | attention | experts | router | gate | {"hidden_size": 6144, "sparse_attention_config": sparse}
+    spared = ["lm_head", "vision_tower", "multi_modal_projector", "patch_merge_mlp"]
+    spared += [f"language_model.model.layers.{index}.block_sparse_moe.gate" for index in (1, 2, 3)]
+    quantization = {"quant_method": "mxfp8", "weight_block_size": [1, 32], "ignored_layers": spared}
+    parts = {"text_config": text, "vision_config": {"num_hidden_layers": 1, **VISION}}
+    parts |= {"image_token_index": 2, "video_token_index": 2, "quantization_config": quantization}
+    return _named("MiniMaxM3SparseForConditionalGeneration", "minimax_m3_vl", **parts)
+
+
+def _nvfp4(*spared):
+    weights = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": weights | {"dynamic": "local"}}
+    config = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized", "ignore": ["lm_head", *spared]}
+    return {"quantization_config": config | {"config_groups": {"group_0": group}}}
+
+
+def qwen3_5():
+    from transformers import Qwen3_5MoeTextConfig
+
+    text = Qwen3_5MoeTextConfig(**COMMON, num_experts=EXPERTS, architectures=["Qwen3_5MoeForCausalLM"]).to_dict()
+    return text | _nvfp4("re:.*mlp.gate$", "re:.*shared_expert_gate$", "re:.*linear_attn.*")
+
+
+def nemotron():
+    mamba = {"mamba_num_heads": 64, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8, "conv_kernel": 4}
+    attention = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128}
+    experts = {"n_routed_experts": EXPERTS, "num_experts_per_tok": 6, "n_shared_experts": 1, "mlp_hidden_act": "relu2"}
+    experts |= dict.fromkeys(
+        ("intermediate_size", "moe_intermediate_size", "moe_shared_expert_intermediate_size"), WIDTH
+    )
+    router = {"routed_scaling_factor": 2.5, "norm_topk_prob": True, "n_group": 1, "topk_group": 1}
+    text = COMMON | mamba | attention | experts | router | {"hybrid_override_pattern": "ME*E"}
+    return text | _named("NemotronHForCausalLM", "nemotron_h") | _nvfp4("re:.*mixer.gate$", "re:.*(in|out)_proj$")
+
+
+FAMILIES = {
+    "deepseek_v4": (deepseek_v4, {"kv_cache_dtype": "fp8", "block_size": 256}),
+    "deepseek_v41": (deepseek_v41, {}),
+    "kimi_k3": (kimi_k3, {}),
+    "minimax_m3": (minimax_m3, {"block_size": 128}),
+    "qwen3_5": (qwen3_5, {}),
+    "nemotron": (nemotron, {}),
+}
+"""Each one's config, and the arguments that its engine needs."""
