@@ -27,7 +27,7 @@ from benchmarks.moe_models import FAMILIES
 from fusion_passes.cli import arguments
 from fusion_passes.compare.server import QUIET
 from fusion_passes.fusion_pass import GENERATED
-from mx_kernels.ops.moe import fused_experts_into
+from mx_kernels.ops.moe import BoundExperts
 from mx_kernels.plan import calls
 
 CALLS, ROUNDS = 50, 15
@@ -90,11 +90,11 @@ def eager(format: str, tokens: int, device: torch.device) -> Calls:
 
 
 def experts(format: str, tokens: int, device: torch.device) -> Calls:
-    """gpt-oss-20b's layer. vLLM calls ``fused_experts_into``, from inside its own operator."""
+    """gpt-oss-20b's layer. vLLM calls a ``BoundExperts``, from inside its own operator."""
     layer = Checkpoint.random(EXPERTS, Recipe(format), device, distinct=2).prepare()
     (x, *routing), gating = random_tokens(tokens, EXPERTS, device), EXPERTS.gating._asdict()
     yield "fused_experts", functools.partial(mx.fused_experts, x, layer, *routing, **gating)
-    yield "fused_experts_into", functools.partial(fused_experts_into, x.clone(), x, layer, *routing, **gating)
+    yield "BoundExperts", functools.partial(BoundExperts(layer, gating=EXPERTS.gating), x.clone(), x, *routing)
 
 
 @functools.cache

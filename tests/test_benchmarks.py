@@ -170,5 +170,5 @@ def test_host_times_cover_the_operators_that_a_compiled_block_calls(monkeypatch)
     arguments = host_time.parse(["--only", "lowered", "eager", "experts", "--tokens", "3"])
     assert [name.removesuffix(", mxfp4") for name in host_time.run(arguments, torch.device("cpu"))] == [
         *("lowered quantize", "lowered act_mul_and_quant", "lowered add_rms_norm_and_quant", "lowered gemm"),
-        *("MXLinear", "fused_experts", "fused_experts_into"),
+        *("MXLinear", "fused_experts", "BoundExperts"),
     ]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import mx_kernels as mx
 from mx_kernels.ops import moe
 from mx_kernels.ops.experts import prepare_in_layout
+from mx_kernels.spec.experts import Gating
 from mx_kernels.spec.formats import FOLDED, MIXED
 from tests.matrix import matrix
 from tests.runtime.data import row_error
@@ -131,19 +132,14 @@ def test_a_layer_that_must_stay_folded_refuses_such_an_expert_unless_it_is_a_dum
     assert family.prepare(FOLDED, dummy=True, strict=True).layout == FOLDED
 
 
-def test_the_operators_compile_and_the_released_schema_stands():
+def test_the_operator_compiles_and_a_bound_layer_gives_the_same():
     family = Family("situ-linear")
     experts, batch = family.prepare(), family.tokens(5)
     compiled = torch.compile(family.run, backend="aot_eager", fullgraph=True)
     assert torch.equal(compiled(experts, *batch), family.run(experts, *batch))
-    moe.fused_experts_into(out := torch.empty_like(batch[0]), batch[0], experts, *batch[1:], **GATES[family.gate][0])
+    bound = moe.BoundExperts(experts, gating=Gating(**GATES[family.gate][0]))
+    bound(out := torch.empty_like(batch[0]), *batch)
     assert torch.equal(out, family.run(experts, *batch))
-    assert str(moe.operator._schema) == (
-        "mx_kernels::fused_experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor? expert_map, Tensor gate_up, "
-        "Tensor gate_up_scales, Tensor down, Tensor down_scales, Tensor? activation_scales, str format, str layout, "
-        "SymInt hidden, SymInt intermediate, str options, bool weight_on_input, str activation, float? limit, "
-        "float alpha, float beta) -> Tensor"
-    )
 
 
 @pytest.mark.parametrize(

@@ -70,8 +70,8 @@ def test_a_token_has_its_own_scale_only_when_asked():
 
 def test_it_is_a_well_formed_operator_and_compiles_once_for_every_batch():
     experts, batch = checkpoint_of("fp8-tensor-channel").prepare(), random_tokens(4, SMALL, CPU)
-    fields = [getattr(experts, field.name) for field in dataclasses.fields(experts)[:10]]
-    arguments = (*batch, None, *fields, False, *reference.SILU[:4])
+    fields = [getattr(experts, field.name) for field in dataclasses.fields(experts)]
+    arguments = (*batch, None, *fields, False, *reference.SILU[:4], *reference.SITU)
     # The schema test cannot compare float8 inputs.
     torch.library.opcheck(ops.operator, arguments, test_utils=("test_faketensor", "test_autograd_registration"))
     layer = torch.compile(mx.fused_experts, backend="aot_eager", fullgraph=True, dynamic=True)

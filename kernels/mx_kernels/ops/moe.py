@@ -1,4 +1,4 @@
-"""The operators that run a layer of experts, and the public function that calls them."""
+"""The operator that runs a layer of experts, and the public function that calls it."""
 
 import functools
 from collections.abc import Callable
@@ -213,81 +213,70 @@ def _through_copies(run: Run) -> Run:
     return copying
 
 
-def _signature(
-    out: Tensor,
-    x: Tensor,
-    experts: Experts,
-    ids: Tensor,
-    weights: Tensor,
-    expert_map: Tensor | None,
-    *rest: object,
-) -> tuple[object, ...]:
-    """It starts with whether the kernels can use the experts and the output where they lie."""
-    held = out, experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales
-    held += experts.activation_scales, experts.gate_up_bias, experts.down_bias  # type: ignore[assignment]
-    usable = all(each is None or (each.is_contiguous() and each.data_ptr() % 16 == 0) for each in held)
-    likes = [
-        None if each is None else (each.shape, each.dtype, each.device) for each in (x, ids, weights, expert_map, *held)
-    ]
-    form = experts.format, experts.layout, experts.hidden, experts.intermediate, experts.gated, experts.options
-    return usable, *likes, form, settings.environment(experts.options), rest
+def _is_usable(tensor: Tensor | None) -> bool:
+    """Whether the kernels can use it where it lies."""
+    return tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0)
 
 
-def _run(
-    out: Tensor | None,
-    x: Tensor,
-    experts: Experts,
-    ids: Tensor,
-    weights: Tensor,
-    expert_map: Tensor | None,
-    weight_on_input: bool,
-    gating: Gating,
-) -> Tensor:
-    out = _like(x) if out is None else out
-    signature = _signature(out, x, experts, ids, weights, expert_map, weight_on_input, gating)
-    if (run := calls.find(signature)) is None:
-        _check(x, experts, ids, weights, expert_map, gating)
-        checks.alike("out", out, "x", x)
-        run = _runner(x, experts, ids, weights, expert_map, weight_on_input, gating)
-        if not signature[0] or getattr(experts.activation_scales, "dtype", torch.float32) != torch.float32:
-            run = _through_copies(run)
-        calls.remember(signature, run)
-    run(out, x, experts, ids, weights, expert_map)
-    return out
+def _likes(*tensors: Tensor | None) -> list[object]:
+    return [None if each is None else (each.shape, each.dtype, each.device) for each in tensors]
 
 
-def _unpack(ids: Tensor, weights: Tensor, expert_map: Tensor | None, *rest: Any) -> tuple[Any, ...]:
-    """An operator's arguments after x as those of ``_run``."""
-    gate_up_bias, down_bias, gated, *situ = rest[15:] or (None, None, True, *SITU)
-    experts = Experts(*rest[:10], gate_up_bias, down_bias, gated)  # type: ignore[call-arg]
-    return experts, ids, weights, expert_map, rest[10], Gating(*rest[11:15], tuple(situ))  # type: ignore[call-arg]
+class BoundExperts:
+    """``fused_experts`` for a caller that is inside an operator already.
+
+    The experts are described once, and a call describes only its own tensors. So bind again if theirs are replaced.
+    """
+
+    def __init__(self, experts: Experts, weight_on_input: bool = False, gating: Gating = reference.SILU) -> None:
+        held = experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales
+        more = experts.activation_scales, experts.gate_up_bias, experts.down_bias
+        form = experts.format, experts.layout, experts.hidden, experts.intermediate, experts.gated, experts.options
+        self.experts, self.weight_on_input, self.gating = experts, weight_on_input, gating
+        self.is_usable = all(map(_is_usable, (*held, *more)))
+        self.kind = self.is_usable, *_likes(*held, *more), form, weight_on_input, gating
+
+    def signature(self, out: Tensor, x: Tensor, *routing: Tensor | None) -> tuple[object, ...]:
+        return self.kind, settings.environment(self.experts.options), _is_usable(out), *_likes(out, x, *routing)
+
+    def __call__(self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None = None) -> None:
+        """Fills ``out``, which may be ``x``."""
+        experts, signature = self.experts, self.signature(out, x, ids, weights, expert_map)
+        if (run := calls.find(signature)) is None:
+            _check(x, experts, ids, weights, expert_map, self.gating)
+            checks.alike("out", out, "x", x)
+            run = _runner(x, experts, ids, weights, expert_map, self.weight_on_input, self.gating)
+            has_float_scales = getattr(experts.activation_scales, "dtype", torch.float32) == torch.float32
+            if not (self.is_usable and _is_usable(out) and has_float_scales):
+                run = _through_copies(run)
+            calls.remember(signature, run)
+        run(out, x, experts, ids, weights, expert_map)
 
 
-def _fake(x: Tensor, *rest: Any) -> Tensor:
-    *given, _, gating = _unpack(*rest)
-    _check(x, *given, gating)  # type: ignore[call-arg]
+def _unpack(rest: tuple[Any, ...]) -> tuple[Experts, bool, Gating]:
+    """The operator's arguments after the routing."""
+    return Experts(*rest[:13]), rest[13], Gating(*rest[14:18], rest[18:])  # type: ignore[call-arg]
+
+
+def _fake(x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, *rest: Any) -> Tensor:
+    experts, _, gating = _unpack(rest)
+    _check(x, experts, ids, weights, expert_map, gating)
     return x.new_empty(x.shape)
 
 
+def _fused_experts(x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, *rest: Any) -> Tensor:
+    BoundExperts(*_unpack(rest))(out := _like(x), x, ids, weights, expert_map)
+    return out
+
+
 _SCHEMA = (
-    "Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor? expert_map, Tensor gate_up, Tensor gate_up_scales, "
+    "(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor? expert_map, Tensor gate_up, Tensor gate_up_scales, "
     "Tensor down, Tensor down_scales, Tensor? activation_scales, str format, str layout, SymInt hidden, "
-    "SymInt intermediate, str options, bool weight_on_input, str activation, float? limit, float alpha, float beta"
+    "SymInt intermediate, str options, Tensor? gate_up_bias, Tensor? down_bias, bool gated, bool weight_on_input, "
+    "str activation, float? limit, float alpha, float beta, float situ_gate, float? situ_up) -> Tensor"
 )
-"""The arguments from ``gate_up`` to ``options`` are the first fields of ``Experts``."""
-_MORE = "Tensor? gate_up_bias, Tensor? down_bias, bool gated, float situ_gate, float? situ_up"
-
-
-def _fused_experts(x: Tensor, *rest: Any) -> Tensor:
-    return _run(None, x, *_unpack(*rest))
-
-
-def _fused_experts_general(x: Tensor, *rest: Any) -> Tensor:
-    return _run(None, x, *_unpack(*rest))
-
-
-operator = dense._inference_operator(_fused_experts, _fake, f"({_SCHEMA}) -> Tensor")
-general_operator = dense._inference_operator(_fused_experts_general, _fake, f"({_SCHEMA}, {_MORE}) -> Tensor")
+"""The arguments from ``gate_up`` to ``gated`` are the fields of ``Experts``."""
+operator = dense._inference_operator(_fused_experts, _fake, _SCHEMA)
 
 
 def fused_experts(
@@ -317,36 +306,14 @@ def fused_experts(
         raise TypeError(f"experts is a {type(experts).__name__}; pass the result of mx_kernels.prepare_experts")
     if dense.dispatcher_is_idle(x, topk_ids, topk_weights, expert_map, experts.gate_up):
         # The operator converts and checks a first call's arguments. It would double the host's time for the rest.
-        given = (out := _like(x)), x, experts, topk_ids, topk_weights, expert_map
-        if run := calls.find(_signature(*given, weight_on_input, (activation, limit, alpha, beta, _situ(situ)))):
-            run(*given)
+        bound = BoundExperts(experts, weight_on_input, Gating(activation, limit, alpha, beta, _situ(situ)))
+        if run := calls.find(bound.signature(out := _like(x), x, topk_ids, topk_weights, expert_map)):
+            run(out, x, experts, topk_ids, topk_weights, expert_map)
             return out
-    arguments = (
+    return operator(
         *(x, topk_ids, topk_weights, expert_map),
         *(experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales, experts.activation_scales),
         *(experts.format, experts.layout, experts.hidden, experts.intermediate, experts.options),
-        *(weight_on_input, activation, limit, alpha, beta),
+        *(experts.gate_up_bias, experts.down_bias, experts.gated),
+        *(weight_on_input, activation, limit, alpha, beta, *_situ(situ)),
     )
-    if experts.gate_up_bias is None and experts.down_bias is None and experts.gated and situ == SITU:
-        return operator(*arguments)
-    return general_operator(*arguments, experts.gate_up_bias, experts.down_bias, experts.gated, *_situ(situ))
-
-
-def fused_experts_into(
-    out: Tensor,
-    x: Tensor,
-    experts: Experts,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    *,
-    expert_map: Tensor | None = None,
-    weight_on_input: bool = False,
-    activation: str = "silu",
-    limit: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 0.0,
-    situ: tuple[float, float | None] = SITU,
-) -> None:
-    """``fused_experts`` for a caller that is inside an operator already. ``out`` may be ``x``."""
-    gating = Gating(activation, limit, alpha, beta, _situ(situ))
-    _run(out, x, experts, topk_ids, topk_weights, expert_map, weight_on_input, gating)

@@ -8,7 +8,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 
 from fusion_passes import schemes
 from mx_kernels.ops.experts import Experts
-from mx_kernels.ops.moe import fused_experts_into
+from mx_kernels.ops.moe import BoundExperts
+from mx_kernels.spec.experts import Gating
 
 PARAMETERS = {
     "w13_weight": "gate_up",
@@ -40,14 +41,15 @@ def gate_of(layer: Any) -> dict[str, Any]:
 class MxFusionExperts(FusedMoEExpertsModular):
     """Takes 16-bit tokens with global ids, and returns each token's weighted sum over this rank's experts."""
 
-    def __init__(self, layer: Any, quant_config: Any, prepared: Experts) -> None:
+    def __init__(self, layer: Any, quant_config: Any, prepared: Experts, is_offloaded: bool) -> None:
         super().__init__(layer.moe_config, quant_config)
-        self.layer, self.gate, self.gated = layer, gate_of(layer), prepared.gated
+        self.layer, self.gating, self.gated = layer, Gating(**gate_of(layer)), prepared.gated
         self.format, self.form = prepared.format, (prepared.hidden, prepared.intermediate, prepared.options)
+        self.is_offloaded = is_offloaded
+        self.bound: dict[bool, BoundExperts] = {}
 
     def experts(self) -> Experts:
-        """Reloads and offloading swap the layer's tensors, so they are read at each call."""
-        held = self.layer._parameters  # A module takes a microsecond to find each by attribute.
+        held = self.layer._parameters
         tensors = held["w13_weight"], held["w13_weight_scale"], held["w2_weight"], held["w2_weight_scale"], None
         biases = held.get("w13_bias"), held.get("w2_bias")
         return Experts(*tensors, self.format, self.layer.mx_layout, *self.form, *biases, self.gated)
@@ -55,8 +57,12 @@ class MxFusionExperts(FusedMoEExpertsModular):
     def run(
         self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, on_input: bool
     ) -> None:
-        experts = self.experts()
-        fused_experts_into(out, x, experts, ids, weights, expert_map=expert_map, weight_on_input=on_input, **self.gate)
+        """A reload keeps the layer's parameters, so they are bound once. Offloading swaps them at each call."""
+        if (bound := self.bound.get(on_input)) is None:
+            bound = BoundExperts(self.experts(), on_input, self.gating)
+            if not self.is_offloaded:
+                self.bound[on_input] = bound
+        bound(out, x, ids, weights, expert_map)
 
     def apply(
         self,

@@ -108,7 +108,7 @@ class Mixin(FusedMoEMethodBase):
         problem = layer_of(like, experts, like.int(), like.float(), layer.expert_map, gating=Gating(**gate_of(layer)))
         self.mx_buckets = dispatch.buckets(problem, load.options)
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-        self.mx_experts = MxFusionExperts(layer, self.moe_quant_config, experts)
+        self.mx_experts = MxFusionExperts(layer, self.moe_quant_config, experts, compat.offloads(load.config))
         exchange = compat.make_exchange(layer, self.moe_quant_config)
         self.moe_kernel = FusedMoEKernel(exchange, self.mx_experts)
         self.mx_exchanges = type(exchange) is not compat.find(compat.NO_EXCHANGE)

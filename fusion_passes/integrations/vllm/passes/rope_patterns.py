@@ -175,9 +175,9 @@ def _unrotated(rotation: Rotation, shape: torch.Size) -> Node:
 
 
 def _empty_e4m3(like: Node) -> Node:
-    form = {"dtype": _E4M3, "memory_format": torch.contiguous_format}
+    form: dict[str, Any] = {"dtype": _E4M3, "memory_format": torch.contiguous_format}
     node = like.graph.call_function(torch.empty_like, (like,), form)
-    node.meta["example_value"] = torch.empty_like(_value(like), **form)  # type: ignore[call-overload]
+    node.meta["example_value"] = torch.empty_like(_value(like), **form)
     return node
 
 
