@@ -114,12 +114,22 @@ def _grouped(sites: Iterable[Site]) -> list[str]:
     return counted(str(dataclasses.replace(each, module=any_layer(each.module))) for each in sites)
 
 
+def _prepare_for(layer: mx.MXLinear, fusion: _PassForArch) -> None:
+    """Gives a layer with no values the shapes of a folded weight, if the named GPU would fold it."""
+    problem = layer.weights, layer.activations, layer.out_features, layer.in_features
+    if dispatch.weight_layout(fusion.named, *problem, fusion.options) == formats.FOLDED:
+        layer._hold(layer._prepare(layer._unpack(), formats.FOLDED))
+
+
 def _trace(module: Any, fusion: _PassForArch, left: dict[str, str]) -> Report:
     # Inductor drops all work on the meta device, so the model becomes fake CPU tensors, which hold no data either.
     with FakeTensorMode(allow_non_fake_inputs=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Dynamo detected")  # about transformers' code, which the user cannot change
         tokens = torch.zeros(1, 8, dtype=torch.long)
-        report = inspection.report_of(fusion.run, module.to_empty(device="cpu"), tokens, use_cache=False)
+        for layer in module.to_empty(device="cpu").modules():
+            if isinstance(layer, mx.MXLinear):
+                _prepare_for(layer, fusion)
+        report = inspection.report_of(fusion.run, module, tokens, use_cache=False)
     print_section("Fused", _grouped(report.fused))
     print_section("Skipped", _grouped(report.skipped))
     print_section("Quantized on their own", _grouped(report.plain))
