@@ -114,7 +114,7 @@ def vllm_cutlass(checkpoint: Checkpoint) -> Run:
 
 
 def marlin(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Contender:
-    """vLLM 0.26's choice on Hopper, with 16-bit activations."""
+    """vLLM's other kernel on Hopper, with 16-bit activations."""
     from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
     from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4, marlin_utils_fp8

@@ -19,7 +19,7 @@ def _format(payload: Tensor, global_scale: Tensor | None) -> formats.Format:
 
 
 def marlin(payload: Tensor, scales: Tensor, global_scale: Tensor | None = None) -> Linear:
-    """vLLM 0.26's choice on Hopper, with 16-bit activations."""
+    """vLLM's other kernel on Hopper, with 16-bit activations."""
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4, marlin_utils_fp8
 
     format = _format(payload, global_scale)

@@ -71,7 +71,8 @@ class FusionPass(CustomGraphPass):
 
     def run(self, graph: Graph) -> Report:
         editor, report = Editor(graph), Report()
-        no_ops.remove(editor)
+        if any(consumer(node) for node in graph.nodes for consumer in self.consumers()):
+            no_ops.remove(editor)
         fusion.share(editor, self.consumers())
         found = list(fusion.fuse(editor, self.producers(), self.consumers(), self.options.disable))
         target = lowering.Target(self.arch, self.options_for, self.m_range, self.buckets)

@@ -8,6 +8,7 @@ import torch
 import mx_kernels as mx
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.cases import HIDDEN, LAYERS, TOGGLE, Case
+from tests.vllm_plugin.draft_cases import Target
 from tests.vllm_plugin.gpt_oss import GptOss
 from tests.vllm_plugin.results import BOUNDS, error, median_error
 from tests.vllm_plugin.test_weights import DIRECT, EAGER, assert_reloads
@@ -69,6 +70,14 @@ def test_a_reload_quantizes_the_new_weights_in_place(gpu, directly):
     first = replace(GPT_OSS, engine=EAGER | {"load_format": "dummy"} | (DIRECT if directly else {}))
     assert_reloads(gpu, first, [(new := replace(GPT_OSS, seed=1), directly)])
     assert_head_of(new, gpu.call("heads:logits", first, X, gpu.folder, new, directly)[1])
+
+
+def test_a_model_whose_code_is_transformers_own_is_quantized_too(gpu):
+    result, logits, _ = gpu.call(
+        "heads:logits", case := Target(format=None, engine=EAGER, environment=BOTH), X, gpu.folder
+    )
+    assert_head_of(case, logits)
+    assert f"mx-fusion: {2 * LAYERS + 1} dense MXFP8 layers run on our GEMMs" in result.lines("INFO")
 
 
 def test_a_tied_head_stays_whole_and_says_so(gpu):
