@@ -88,7 +88,7 @@ def test_explain_needs_only_a_config(run, config, arguments, expected):
 
 
 def test_explain_gives_the_reason_for_a_skip_and_obeys_the_settings(run, config, monkeypatch):
-    config.write_text(json.dumps(CONFIG | {"hidden_act": "relu", "hidden_size": 8192, "intermediate_size": 1 << 19}))
+    config.write_text(json.dumps(CONFIG | {"hidden_act": "relu", "hidden_size": 8192, "intermediate_size": 1 << 17}))
     monkeypatch.setenv("MX_FUSION_GEMM_BACKEND", "cutlass")
     text = run("explain", config.parent, "--layers", 1, "--arch", "sm_90")
     assert "Skipped: 1 x" in text and "it comes from relu, mul" in text and "7 GEMMs on cutlass at every M" in text
