@@ -60,7 +60,9 @@ def run(args: argparse.Namespace) -> None:
 
     from mx_kernels.tools import warmup  # It imports Triton, which the other commands can do without.
 
-    kernels = warmup.Kernels(arch, _DTYPES[dtype := args.dtype or _dtype(config)], settings)
+    kernels = warmup.Kernels(
+        arch, _DTYPES[dtype := args.dtype or _dtype(config)], settings, shares_inputs=args.unmerged
+    )
     kinds = ((weights, each.shape, tuple(_after(each, config))) for weights, each in work.dense if each.shape)
     for weights, (n, k), after in dict.fromkeys(kinds):
         kernels.add(weights, n, k, after)

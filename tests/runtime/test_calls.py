@@ -100,7 +100,7 @@ def test_one_row_needs_no_kernel_that_many_did_not_build(launches, monkeypatch):
 )
 def test_a_bound_producer_chooses_its_kernel_by_each_calls_addresses(launches, monkeypatch, gate, up, step, access):
     x = torch.ones(3, 256)
-    monkeypatch.setattr(launch, "load", lambda variant, device: lambda *_: launches.append(variant.constants[6]))
+    monkeypatch.setattr(launch, "load", lambda variant, device: lambda *_: launches.append(variant.constants[7]))
     first = (x[:, :64], x[:, 64:128]) if step == 1 else (x[:, :128:2], x[:, 1:128:2])
     call = ops.act_mul_and_quant.bind(*first, "mxfp8", "rceil", "row_major")
     call(*(x[:, start::step][:, :64] for start in (gate, up)))

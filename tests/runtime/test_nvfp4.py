@@ -44,7 +44,10 @@ def test_tiles_follow_the_documented_formulas_and_hold_the_stated_rounding():
 @pytest.mark.parametrize("scales", [(1, 16), (40, 127)])
 def test_inside_the_window_a_value_is_rounded_to_four_significant_bits(scales):
     payload, scales, overall = random_weight(64, 256, scales=scales)
-    folded, expected = folding.fold(payload, scales, overall), nvfp4.rounded(payload, scales, overall)
+    mantissa, exponent = nvfp4.scaled(payload, scales).double().frexp()
+    expected = torch.ldexp((mantissa * 16).round() / 16, exponent) * overall[:, None]
+    assert torch.equal(nvfp4.rounded(payload, scales, overall), expected)
+    folded = folding.fold(payload, scales, overall)
     assert torch.equal(folding.values(folded.tiles, folded.scales, 256, torch.float64), expected)
     assert folded.objection is None and len(folded.residue.positions) == 0
 

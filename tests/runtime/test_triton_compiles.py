@@ -36,7 +36,7 @@ def test_producers(arch, compiled):
     kernels.quantize(x.float()[:, ::2], MXFP8, "rceil", "swizzle_128x4")
     kernels.act_mul_and_quant(*x.chunk(2, -1), MXFP4, "even", "aiter_shuffle", "gelu")
     kernels.act_mul_and_quant(x[:, 0::2], x[:, 1::2], MXFP8, "even", FOLDED, "silu", 7.0, 1.702, 1.0)
-    kernels.add_rms_norm_and_quant(x.half(), x.half(), x[0], 1e-6, MXFP4, "rceil", FOLDED)
+    kernels.add_rms_norm_and_quant(x.half(), x.half(), x[0], 1e-6, MXFP4, "rceil", FOLDED, [torch.zeros(100)] * 2)
     kernels.rms_norm_and_quant(x.repeat(1, 64), x[0].repeat(64), 1e-6, MXFP8, "rceil", "swizzle_8x4")
     kernels.fold(x.to(MXFP8.dtype), torch.zeros(1, 10, dtype=torch.uint8), "row_major", x[0].to(torch.uint8))
     assert len({each.name for each in compiled}) == 4

@@ -118,8 +118,9 @@ def dequantize(payload: Tensor, scales: Tensor, global_scales: Tensor, dtype: to
 
 def rounded(payload: Tensor, scales: Tensor, global_scales: Tensor) -> Tensor:
     """The float64 operands of Hopper's FP8 GEMMs: each element times its block scale, rounded to e4m3's four bits."""
-    mantissas, exponents = scaled(payload, scales).double().frexp()
-    return torch.ldexp((mantissas * 16).round() / 16, exponents) * global_scales[..., None]
+    bits = scaled(payload, scales).view(torch.int32)
+    nearest = bits + 0x7FFFF + (bits >> 20 & 1) & -0x100000
+    return nearest.view(torch.float32).double() * global_scales[..., None]
 
 
 def joined_size(n: int, k: int) -> int:

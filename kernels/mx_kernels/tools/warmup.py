@@ -42,6 +42,8 @@ class Kernels:
     needed: dict[jit.Build | Variant, None] = dataclasses.field(default_factory=dict)
     left_to: set[str] = dataclasses.field(default_factory=set)
     """The vendors whose GEMMs are needed too."""
+    shares_inputs: bool = False
+    """Whether projections such as q, k and v are separate, and so share a producer."""
 
     def add(self, weights: str, n: int, k: int, after: Collection[Producer]) -> None:
         """Adds a projection. ``after`` is what may be fused with its quantization.
@@ -74,7 +76,8 @@ class Kernels:
             self._add_fused(problem, rounding="rceil")
 
         written = self.dtype, k, activations, layout
-        variants = producers.variants("quantize", *written)
+        sharing = dict.fromkeys([False, self.shares_inputs and layout == formats.FOLDED])
+        variants = [each for shared in sharing for each in producers.variants("quantize", *written, shared=shared)]
         if weights in formats.FORMATS:
             variants += producers.variants("quantize", self.dtype, k, weights, "row_major")  # quantize_model's
         for gating in (each for each in after if isinstance(each, tuple)):
@@ -84,8 +87,8 @@ class Kernels:
             )
         for weight_dtype in (self.dtype, torch.float32) if "norm" in after else ():  # Gemma's 1 + w is float32
             types = producers.norm_types(self.dtype, weight_dtype)
-            for residual in (False, True):
-                variants += producers.variants("norm", *written, more_types=types, more_constants=(residual,))
+            for residual, shared in itertools.product((False, True), sharing):
+                variants += producers.variants("norm", *written, "dense", types, (residual,), shared)
         self.needed |= dict.fromkeys(variants)
 
     def add_experts(self, layer: Layer) -> None:

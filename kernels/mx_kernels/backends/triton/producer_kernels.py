@@ -3,8 +3,8 @@
 ``ACCESS`` says how inputs are read: "dense" rows are aligned and contiguous, "interleaved" ones hold gate and up in
 turn, and "strided" ones are anything else.
 
-A tile in the folded layout is a whole segment. It is folded for each of up to four ``targets``, the weights that will
-multiply it, by a program of its own and into rows of its own. With no targets it is folded once, and not shifted.
+A tile in the folded layout is a whole segment. It is folded for each of the ``targets``, the weights that will multiply
+it, into rows of their own. With no targets it is folded once, and not shifted. A variant takes up to ``MOST`` targets.
 """
 
 # Triton grows its tuples as it unrolls a loop.
@@ -61,26 +61,14 @@ def _start(TILES: tl.constexpr, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
     """Lets the next kernel start, waits for the previous one, and returns this program's row and tile."""
     _let_next_start(SM)
     _wait(SM)
-    program = tl.program_id(0).to(tl.uint32)
-    return (program // TILES).to(tl.int32), (program % TILES).to(tl.int32)
+    return _place(TILES)
 
 
 @triton.jit
-def _place(
-    rows: tl.tensor, targets: tl.tensor, shifts: tl.tuple, TILES: tl.constexpr, LAYOUT: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The row that this program reads, the one that it writes, its tile, and its target's shifts.
-
-    The programs of a tile's targets are neighbours, so that all but the first find their input in L2.
-    """
-    program, target, own = tl.program_id(0).to(tl.uint32), 0, shifts[0]
-    if LAYOUT == FOLDED:  # noqa: SIM102
-        if targets > 1:
-            program, target = program // targets.to(tl.uint32), (program % targets.to(tl.uint32)).to(tl.int32)
-            for index in tl.static_range(1, len(shifts)):
-                own = tl.where(target == index, shifts[index], own)
-    row = (program // TILES).to(tl.int32)
-    return row, row + target * rows, (program % TILES).to(tl.int32), own
+def _place(TILES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row and tile."""
+    program = tl.program_id(0).to(tl.uint32)
+    return (program // TILES).to(tl.int32), (program % TILES).to(tl.int32)
 
 
 @triton.jit
@@ -153,6 +141,23 @@ def _shifts_for(
         return _is_shifted(shifts, present, K), _load_shifts(shifts, present, tile, BLOCKS, K) if FEW else shifts
     else:
         return 0, 0
+
+
+@triton.jit
+def _shifts_for_each(
+    pointers: tl.tuple,
+    targets: tl.tensor,
+    tile: tl.tensor,
+    BLOCKS: tl.constexpr,
+    K: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    FEW: tl.constexpr,
+    MOST: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    found = ()
+    for target in tl.static_range(MOST):
+        found += (_shifts_for(pointers[target], targets > target, tile, BLOCKS, K, LAYOUT, FEW),)
+    return found
 
 
 @triton.jit
@@ -260,8 +265,10 @@ def _store_quantized(
 def _quantize_and_store(
     x: tl.tensor,
     shifts: tl.tuple,
+    targets: tl.tensor,
     payload: tl.tensor,
     scales: tl.tensor,
+    rows: tl.tensor,
     row: tl.tensor,
     tile: tl.tensor,
     carry: tl.tensor,
@@ -271,8 +278,14 @@ def _quantize_and_store(
     COLUMNS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    words, byte = _quantize(x, shifts, tile, carry, K, FORMAT, LAYOUT, SM)
+    """A target takes the bytes of the one before it if neither has shifts."""
+    words, byte = _quantize(x, shifts[0], tile, carry, K, FORMAT, LAYOUT, SM)
     _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
+    for target in tl.static_range(1, len(shifts)):
+        if target < targets:
+            if shifts[target][0] | shifts[target - 1][0]:
+                words, byte = _quantize(x, shifts[target], tile, carry, K, FORMAT, LAYOUT, SM)
+            _store_quantized(payload, scales, words, byte, row + target * rows.to(tl.int64), tile, K, LAYOUT, COLUMNS)
 
 
 @triton.jit
@@ -346,13 +359,13 @@ def mx_quantize(
     LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
     FEW: tl.constexpr,
+    MOST: tl.constexpr,
     ACCESS: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     _let_next_start(SM)
-    each = shifts_0, shifts_1, shifts_2, shifts_3
-    row, place, tile, own = _place(rows, targets, each, triton.cdiv(K, BLOCKS * 32), LAYOUT)
-    shifts = _shifts_for(own, targets > 0, tile, BLOCKS, K, LAYOUT, FEW)
+    row, tile = _place(triton.cdiv(K, BLOCKS * 32))
+    shifts = _shifts_for_each((shifts_0, shifts_1, shifts_2, shifts_3), targets, tile, BLOCKS, K, LAYOUT, FEW, MOST)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
@@ -360,7 +373,9 @@ def mx_quantize(
         values = _load(x + row * _stride(x_stride, ACCESS), x_step, _columns(tile, BLOCKS, 32), K, ACCESS).to(
             tl.float32
         )
-        _quantize_and_store(values, shifts, payload, scales, place, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
+        _quantize_and_store(
+            values, shifts, targets, payload, scales, rows, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM
+        )
 
 
 @triton.jit
@@ -392,6 +407,7 @@ def mx_act_mul_and_quant(
     LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
     FEW: tl.constexpr,
+    MOST: tl.constexpr,
     ACCESS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -400,9 +416,8 @@ def mx_act_mul_and_quant(
     SM: tl.constexpr,
 ) -> None:
     _let_next_start(SM)
-    each = shifts_0, shifts_1, shifts_2, shifts_3
-    row, place, tile, own = _place(rows, targets, each, triton.cdiv(K, BLOCKS * 32), LAYOUT)
-    shifts = _shifts_for(own, targets > 0, tile, BLOCKS, K, LAYOUT, FEW)
+    row, tile = _place(triton.cdiv(K, BLOCKS * 32))
+    shifts = _shifts_for_each((shifts_0, shifts_1, shifts_2, shifts_3), targets, tile, BLOCKS, K, LAYOUT, FEW, MOST)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
@@ -416,7 +431,9 @@ def mx_act_mul_and_quant(
             u = _load(up + row * _stride(up_stride, ACCESS), up_step, _columns(tile, BLOCKS, 32), K, ACCESS)
         product = _act_mul(g.to(tl.float32), u.to(tl.float32), ACTIVATION, LIMIT, ALPHA, BETA, SM)
         values = _round_to(product, g.dtype, SM)
-        _quantize_and_store(values, shifts, payload, scales, place, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
+        _quantize_and_store(
+            values, shifts, targets, payload, scales, rows, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM
+        )
 
 
 @triton.jit
@@ -462,6 +479,7 @@ def mx_rms_norm_and_quant(
     LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
     FEW: tl.constexpr,
+    MOST: tl.constexpr,
     ACCESS: tl.constexpr,
     ADD: tl.constexpr,
     SM: tl.constexpr,
@@ -470,17 +488,17 @@ def mx_rms_norm_and_quant(
     TILES: tl.constexpr = triton.cdiv(K, BLOCKS * 32)
     HELD: tl.constexpr = min(TILES, _HELD_TILES)
     _let_next_start(SM)
-    row, place, _, own = _place(rows, targets, (shifts_0, shifts_1, shifts_2, shifts_3), 1, LAYOUT)
-    shifts = ()
+    row, _ = _place(1)
+    pointers, shifts = (shifts_0, shifts_1, shifts_2, shifts_3), ()
     for held in tl.static_range(HELD):
-        shifts += (_shifts_for(own, targets > 0, held, BLOCKS, K, LAYOUT, FEW),)
+        shifts += (_shifts_for_each(pointers, targets, held, BLOCKS, K, LAYOUT, FEW, MOST),)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         for tile in range(TILES):
             _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
     else:
         x_row, residual_row = x + row * _stride(x_stride, ACCESS), residual + row * _stride(residual_stride, ACCESS)
-        total_row, stored = total + row.to(tl.int64) * K, tl.where(place == row, K, 0)
+        total_row = total + row.to(tl.int64) * K
         sums, gains = (), ()
         for held in tl.static_range(HELD):
             columns = _columns(held, BLOCKS, 32)
@@ -495,19 +513,18 @@ def mx_rms_norm_and_quant(
         inverse = tl.rsqrt(tl.sum(tl.reshape(squares, (BLOCKS * 32,))) * (1.0 / K) + eps)
         for held in tl.static_range(HELD):
             columns = _columns(held, BLOCKS, 32)
-            values = _normalize(sums[held], inverse, gains[held], total_row, columns, stored, ADD, SM)
+            values = _normalize(sums[held], inverse, gains[held], total_row, columns, K, ADD, SM)
             _quantize_and_store(
-                values, shifts[held], payload, scales, place, held, carry, K, FORMAT, LAYOUT, COLUMNS, SM
+                values, shifts[held], targets, payload, scales, rows, row, held, carry, K, FORMAT, LAYOUT, COLUMNS, SM
             )
         for tile in range(HELD, TILES):
             columns = _columns(tile, BLOCKS, 32)
             again = _load_sum(x_row, x_step, residual_row, residual_step, columns, K, ACCESS, ADD)
-            gain, late = (
-                _load(weight, 1, columns, K, "dense"),
-                _shifts_for(own, targets > 0, tile, BLOCKS, K, LAYOUT, False),
+            late = _shifts_for_each(pointers, targets, tile, BLOCKS, K, LAYOUT, False, MOST)
+            values = _normalize(again, inverse, _load(weight, 1, columns, K, "dense"), total_row, columns, K, ADD, SM)
+            _quantize_and_store(
+                values, late, targets, payload, scales, rows, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM
             )
-            values = _normalize(again, inverse, gain, total_row, columns, stored, ADD, SM)
-            _quantize_and_store(values, late, payload, scales, place, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM)
 
 
 @triton.jit
@@ -517,13 +534,13 @@ def _normalize(
     gain: tl.tensor,
     total: tl.tensor,
     columns: tl.tensor,
-    stored: tl.tensor,
+    K: tl.constexpr,
     ADD: tl.constexpr,
     SM: tl.constexpr,
 ) -> tl.tensor:
-    """Stores a row's first ``stored`` sums if they are wanted, and returns their norm."""
+    """Stores the sums if they are wanted, and returns their norm."""
     if ADD:
-        tl.store(total + columns, sums, columns < stored)
+        tl.store(total + columns, sums, columns < K)
     return _round_to(sums * inverse * gain.to(tl.float32), total.dtype.element_ty, SM)
 
 

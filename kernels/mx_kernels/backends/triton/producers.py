@@ -56,8 +56,9 @@ def variants(
     access: str = "dense",
     more_types: tuple[str, ...] = (),
     more_constants: tuple[object, ...] = (),
+    shared: bool = False,
 ) -> list[Variant]:
-    """The kernels for many rows and for few."""
+    """The kernels for many rows and for few. Those that are ``shared`` take several targets."""
     pointer = f"*{TYPES[dtype]}"
     first = (pointer if access == "strided" else f"{pointer}:16", "i64", "i64")
     second = () if producer == "quantize" else (f"{pointer}:16" if access == "dense" else pointer, "i64", "i64")
@@ -67,7 +68,8 @@ def variants(
     both = []
     for few_rows in (False, True):
         tile, warps = geometry(producer, layout, k, few_rows)
-        constants = (k, tile // BLOCK, format, layout, columns, few_rows and layout == FOLDED, access, *more_constants)
+        folding = few_rows and layout == FOLDED, MOST_TARGETS if shared else 1
+        constants = (k, tile // BLOCK, format, layout, columns, *folding, access, *more_constants)
         both.append(Variant(_KERNELS[producer], signature, constants, warps, dependent_launch=True))
     return both
 
@@ -145,15 +147,14 @@ def _producer(
     access = _access(inputs, producer == "act")
 
     def plan(access: str) -> _Plan:
-        return _plan(producer, device, dtype, k, format.name, layout, access, more_types, more_constants)[
-            rows <= FEW_ROWS
-        ]
+        more = more_types, more_constants, len(targets) > 1
+        return _plan(producer, device, dtype, k, format.name, layout, access, *more)[rows <= FEW_ROWS]
 
     fastest, programs_per_row = plan(access)
     if not rows:
         return lambda *arguments: (new_payload(), new_scales())
     padding = 0 if layout == FOLDED else ceil_div(-rows % formats.SCALE_PADDING[layout][0], _PADDING_ROWS)
-    grid = (rows + padding) * programs_per_row * max(1, len(targets)), 1, 1
+    grid = (rows + padding) * programs_per_row, 1, 1
     carry = formats.scale_carry(format, rounding)
     (stride, step), (second_stride, second_step) = inputs[0].stride(), inputs[-1].stride()
     gap = dtype.itemsize if access == "interleaved" else 0
