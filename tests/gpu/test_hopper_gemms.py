@@ -56,6 +56,8 @@ def multiply(payload, scales, weight, bias=None, dtype=torch.bfloat16):
 
 
 def linear(x, weight, bias=None, format="mxfp8"):
+    if weight.layout != FOLDED:
+        return mx.gemm(*mx.quantize(x, format), weight, bias, out_dtype=x.dtype)
     return multiply(*folded_for(weight, x, format), weight, bias, x.dtype)
 
 
