@@ -18,21 +18,25 @@ from fusion_passes.integrations.vllm.passes.graph_pass import VllmFusionPass
 logger = logging.getLogger("fusion_passes")
 
 
-@functools.cache
-def _start_logging() -> None:
-    """Sends our lines through vLLM's handlers, once in each process."""
+def _log_through_vllm() -> None:
+    """A process may build a configuration before it sets up vLLM's logging, so each load does this again."""
     theirs = logging.getLogger("vllm")
     for ours in (logger, logging.getLogger("mx_kernels")):
         if theirs.handlers and not ours.handlers:
             ours.handlers, ours.propagate = list(theirs.handlers), False
         ours.setLevel(ours.level or theirs.level)
+
+
+@functools.cache
+def _check_version() -> None:
     if not compat.is_supported(version := compat.version()):
         logger.warning("mx-fusion supports vLLM %s, and this is %s", " and ".join(compat.VERSIONS), version)
 
 
 def switch_on(config: Any) -> None:
     """Puts the pass in the configuration, which carries its settings to every worker and into the cache key."""
-    _start_logging()
+    _log_through_vllm()
+    _check_version()
     rope.add_cut(config)
     compilation = config.compilation_config
     if config.model_config and config.model_config.is_moe:
@@ -50,6 +54,7 @@ def switch_on(config: Any) -> None:
 def load_model(
     original: Callable[..., nn.Module], loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
 ) -> nn.Module:
+    _log_through_vllm()
     is_draft = compat.is_draft(vllm_config, model_config) or bool(getattr(state.of(vllm_config), "models", None))
     load = state.Load(vllm_config, model_config, loader.load_config.load_format, is_draft)
     with state.loading(load):

@@ -138,7 +138,7 @@ def in_another_vllm(version, lacks, *custom_ops):
         stack.enter_context(mock.patch.object(compat, "version", lambda: version))
         stack.enter_context(mock.patch.dict(vars(linear)))
         vars(linear).pop(lacks, None)
-        for owner, name in ((plugin, "_start_logging"), (patches, "apply_for_engines")):
+        for owner, name in ((plugin, "_check_version"), (patches, "apply_for_engines")):
             stack.enter_context(mock.patch.object(owner, name, getattr(owner, name).__wrapped__))
         stack.enter_context(engine.recording(result))
         _config(*custom_ops)
