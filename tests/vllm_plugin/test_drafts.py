@@ -9,7 +9,7 @@ from tests.vllm_plugin import cases
 from tests.vllm_plugin.cases import Case
 from tests.vllm_plugin.draft_cases import FIRST, Eagle3, Target, speculation
 from tests.vllm_plugin.gpt_oss import GptOss
-from tests.vllm_plugin.results import BOUNDS, error
+from tests.vllm_plugin.results import BOUNDS, EVERY_SITE, error
 from tests.vllm_plugin.test_quantize_at_load import GPT_OSS, STRICT, X, assert_head_of
 
 ARCH = "sm_90"
@@ -82,6 +82,15 @@ def test_a_draft_may_lack_what_it_shares_with_its_target_and_nothing_else(gpu):
     assert load(gpu, Target(), Lacking(names=shared))[1] == {"MxFusionMxfp8LinearKernel"}
     with pytest.raises(RuntimeError, match=r"Look for .*mlp.up_proj.weight_scale"):
         load(gpu, Target(), Lacking(names=(*shared, "midlayer.mlp.up_proj.weight_scale")))
+
+
+@pytest.mark.parametrize(("method", "compiled"), [("mtp", 0), pytest.param("eagle3", 1, marks=pytest.mark.full)])
+def test_a_draft_costs_its_target_no_fusion(gpu, method, compiled):
+    """vLLM compiles the EAGLE3 draft's one layer, and not this MTP layer."""
+    result, rotated, fused, eager = gpu.call("drafts:run_compiled", method, gpu.folder)
+    counts = [line for line in result.lines("INFO") if line.startswith("mx-fusion: fused")]
+    assert EVERY_SITE in counts[0] and len(counts) == 1 + compiled and not result.lines("WARNING")
+    assert rotated == cases.LAYERS + compiled and error(fused, eager) < BOUNDS["mxfp8"]
 
 
 def test_n_gram_drafts_share_no_head_so_it_can_be_quantized(gpu):

@@ -74,8 +74,10 @@ def _is_cut(config: Any) -> bool:
 
 
 def _is_offered(config: Any) -> bool:
-    """A graph is given its layers' names only as it runs, so every layer must be able to take the kernel."""
-    return all(hasattr(each, "mx_rotary") for each in _attention_layers(config))
+    """A graph is given its layers' names only as it runs, so each layer in any graph must take the kernel."""
+    return all(
+        hasattr(each, "mx_rotary") or getattr(each, "mx_is_in_no_graph", False) for each in _attention_layers(config)
+    )
 
 
 def concerns(model: nn.Module, load: state.Load) -> bool:
@@ -86,10 +88,13 @@ def concerns(model: nn.Module, load: state.Load) -> bool:
 def offer(model: nn.Module, load: state.Load) -> Refusal | None:
     """Gives ``mx_rotary`` to each attention layer, if all can use it."""
     layers = [each for each in model.modules() if isinstance(each, Attention)]
+    is_traced = compat.is_traced(load.config, model)
     if load.arch != "sm_90":
         return Refusal(f"the GPU is {load.arch}, not sm_90", False)
     if not layers:
         return Refusal("the model has its own kind of attention", False)
+    for layer in layers:
+        layer.mx_is_in_no_graph = not is_traced
     refusal = compat.why_not_compiled(load.config, model)
     if not refusal and not _is_cut(load.config):
         refusal = Refusal("the graph is not cut at the cache's write", False, "keep vLLM's usual splitting_ops")
