@@ -291,6 +291,11 @@ def test_weight_only_experts_are_ours_when_asked(gpu):
     assert_qwen_right(run(gpu, case), case)
 
 
+def test_padding_that_would_misroute_tokens_is_refused(gpu):
+    with pytest.raises(RuntimeError, match="shape_padding may pad the logits of a router for 4 experts"):
+        run(gpu, MoeCase(compilation={"inductor_compile_config": {"shape_padding": True}}))
+
+
 def test_without_the_toggle_nothing_changes(gpu):
     run(gpu, replace(EAGER, rows=()))
     result = run(gpu, replace(EAGER, rows=(), custom_ops=()))

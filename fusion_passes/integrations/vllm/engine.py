@@ -41,7 +41,12 @@ def switch_on(config: Any) -> None:
     compilation = config.compilation_config
     if config.model_config and config.model_config.is_moe:
         # If Inductor pads a router's GEMM, vLLM's top-k kernel reads the strided logits as contiguous ones.
-        compilation.inductor_compile_config.setdefault("shape_padding", False)
+        pads = compilation.inductor_compile_config.setdefault("shape_padding", False)
+        if pads and (experts := config.model_config.get_num_experts()) % 8:
+            raise ValueError(
+                f"shape_padding may pad the logits of a router for {experts} experts, which vLLM then misreads; "
+                "remove it from inductor_compile_config"
+            )
     if state.of(config) is None:
         compilation.inductor_compile_config[SLOT] = VllmFusionPass(
             earlier=compilation.inductor_compile_config.get(SLOT),

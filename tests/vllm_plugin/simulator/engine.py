@@ -69,7 +69,8 @@ def configure(case, folder):
         cases.write(case, folder / "model")
     group.barrier()
     compilation = {"cudagraph_mode": "NONE", "custom_ops": [*case.custom_ops], **case.compilation}
-    compilation["inductor_compile_config"] = {"fallback_by_default": not case.generate_code}
+    inductor = compilation.get("inductor_compile_config", {})
+    compilation["inductor_compile_config"] = inductor | {"fallback_by_default": not case.generate_code}
     arguments = EngineArgs(
         model=str(folder / "model"),
         skip_tokenizer_init=True,
