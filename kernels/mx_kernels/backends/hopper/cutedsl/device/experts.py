@@ -203,9 +203,7 @@ class LowMExperts(Streamer):
         cute.arch.griddepcontrol_wait()
         _let_next_start(matrix, 0)
         if warp == WARPS:
-            own = _expert_of(routing, pair)
-            self.prefetch_shifts(block, _shifts_of(matrix, own), 0, lane)  # Behind the weights they would come late.
-            self.produce_expert(block, matrix, own)
+            self.produce_expert(block, matrix, _expert_of(routing, pair))
             _let_next_start(matrix, 1)
         else:
             source, batch, gain = _token(matrix, pair // routing.top_k), self.new_batch(), Float32(1)

@@ -251,16 +251,12 @@ class Streamer:
         self.read(block, tokens, shifts, 0, batch.shifts, first)
 
     @cute.jit
-    def prefetch_shifts(self, block: Block, shifts: Int64, skipped: Any, line: Int32) -> None:
-        """Fetches one line of the block's shifts into L2, counted from after so many ``skipped`` steps."""
-        column = (block.begin + skipped) * STAGE_K + 128 * line
+    def begin_shifts(self, block: Block, tokens: Tokens, shifts: Int64, batch: Batch) -> None:
+        """Reads the first batch's, and fetches the others' into L2. A consumer may do this before it waits."""
+        self.read_shifts(block, tokens, shifts, batch, warp_index())
+        column = (block.begin + (WARPS * _BATCH >> tokens.group_bits)) * STAGE_K + 128 * cute.arch.thread_idx()[0]
         if column < cutlass.min(block.end * STAGE_K, block.k):
             ptx("prefetch.global.L2 [$0];", "l", shifts + Int64(column))
-
-    def begin_shifts(self, block: Block, tokens: Tokens, shifts: Int64, batch: Batch) -> None:
-        """Reads the first batch's, and fetches the others'. A consumer may do this before it waits."""
-        self.read_shifts(block, tokens, shifts, batch, warp_index())
-        self.prefetch_shifts(block, shifts, WARPS * _BATCH >> tokens.group_bits, cute.arch.thread_idx()[0])
 
     @cute.jit
     def quantize_tokens(
