@@ -54,12 +54,14 @@ class Eagle3(Case):
         tensors |= {"embed_tokens.weight": embedding, "lm_head.weight": embedding.flip(1) / 8}
         tensors |= {f"{name}.weight": weights["model.norm.weight"].clone() for name in ("norm", "midlayer.hidden_norm")}
         tensors["fc.weight"] = torch.eye(HIDDEN, dtype=torch.bfloat16).repeat(1, 2)
+        layers = {"eagle_aux_hidden_state_layer_ids": [0, 1]}
         config = cases.float_config(self) | {
             "architectures": ["LlamaForCausalLMEagle3"],
             "num_hidden_layers": 1,
             "draft_vocab_size": VOCABULARY,
             "tie_word_embeddings": False,
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]},
+            **layers,  # vLLM's runner reads them here, and its model below.
+            "eagle_config": layers,
         }
         return cases.quantized(self, config, tensors, ["lm_head", "re:.*fc$"])
 
