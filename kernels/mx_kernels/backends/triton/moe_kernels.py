@@ -13,19 +13,21 @@ from mx_kernels.backends.triton.elements import FOLDED, SEGMENT, pack_e4m3
 from mx_kernels.backends.triton.producer_kernels import (
     _LOG2_E,
     _act_mul,
-    _columns,
-    _fold,
-    _halves,
-    _is_shifted,
     _load,
-    _load_shifts,
-    _quantize,
     _round_to,
-    _shifts_for,
     _start,
-    _store_quantized,
-    _store_words,
     _times_sigmoid,
+)
+from mx_kernels.backends.triton.quantizing import (
+    fold,
+    halves_of,
+    is_shifted,
+    load_shifts,
+    quantize,
+    shifts_for,
+    store_quantized,
+    store_words,
+    tile_columns,
 )
 from mx_kernels.spec import formats
 
@@ -112,7 +114,7 @@ def _quantize_row(
         scale = tl.load(given_scale) if PER_TENSOR else tl.maximum(tl.max(tl.abs(values)) * (1 / 448), 2.0**-126)
         return pack_e4m3(values * tl.div_rn(1.0, scale), SM), scale
     else:
-        return _quantize(values, shifts, tile, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, K, FORMAT, LAYOUT, SM)
+        return quantize(values, shifts, tile, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, K, FORMAT, LAYOUT, SM)
 
 
 @triton.jit
@@ -129,12 +131,12 @@ def _store_row(
 ) -> None:
     """An FP8 row's scale is stored for each segment, so that GEMMs read the row as a folded one."""
     if FORMAT == "fp8":
-        _store_words(payload, words, row, tile, K)
+        store_words(payload, words, row, tile, K)
         SEGMENTS: tl.constexpr = triton.cdiv(K, SEGMENT)
         for segment in tl.static_range(SEGMENTS):
             tl.store(scales + row * SEGMENTS + segment, scale)
     else:
-        _store_quantized(payload, scales, words, scale, row, tile, K, LAYOUT, K // 32)
+        store_quantized(payload, scales, words, scale, row, tile, K, LAYOUT, K // 32)
 
 
 @triton.jit
@@ -180,7 +182,7 @@ def mx_moe_group(
     """
     SHIFTS: tl.constexpr = LAYOUT == FOLDED and FORMAT != "fp8"
     program, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
-    first, columns = (program - 1) * SLOTS, _columns(tile, BLOCKS, 32)
+    first, columns = (program - 1) * SLOTS, tile_columns(tile, BLOCKS, 32)
     if FEW:
         everyone = _expert_of(tl.arange(0, FEW_PAIRS), pairs, ids, expert_map, EXPERTS, MAPPED)
     if first >= 0:
@@ -193,12 +195,12 @@ def mx_moe_group(
             places, given, notes, apart, lone = (), (), (), False, None
             if SHIFTS:
                 if SLOTS == 1:
-                    lone = _shifts_for(shifts + lowest * shifts_stride, True, tile, BLOCKS, K, LAYOUT, FEW)
+                    lone = shifts_for(shifts + lowest * shifts_stride, True, tile, BLOCKS, K, LAYOUT, FEW)
                 for slot in tl.static_range(SLOTS):
-                    later = _is_shifted(down_shifts + experts[slot] * down_stride, experts[slot] < EXPERTS, DOWN_K)
+                    later = is_shifted(down_shifts + experts[slot] * down_stride, experts[slot] < EXPERTS, DOWN_K)
                     notes += (tl.where(later, experts[slot], -1),)
                     if SLOTS > 1:
-                        apart |= _is_shifted(shifts + experts[slot] * shifts_stride, experts[slot] < EXPERTS, K)
+                        apart |= is_shifted(shifts + experts[slot] * shifts_stride, experts[slot] < EXPERTS, K)
             for slot in tl.static_range(SLOTS):
                 given += (tl.load(weights + first + slot).to(tl.float32),)
                 if FEW:
@@ -209,15 +211,15 @@ def mx_moe_group(
             if WEIGHT_ON_INPUT:
                 values = _round_to(tl.where(columns < K, values * given[0], 0.0), x.dtype.element_ty, SM)
             if apart:
-                halves = _halves(values, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, FORMAT, SM)
+                halves = halves_of(values, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, FORMAT, SM)
                 for turn in range(SLOTS):  # Unrolled, it would take three times the registers.
                     expert, place = experts[0], places[0]
                     for slot in tl.static_range(1, SLOTS):
                         expert = tl.where(turn == slot, experts[slot], expert)
                         place = tl.where(turn == slot, places[slot], place)
                     if expert < EXPERTS:
-                        own = _load_shifts(shifts + expert * shifts_stride, True, tile, BLOCKS, K)
-                        own_words, unit = _fold(halves, own, SM)
+                        own = load_shifts(shifts + expert * shifts_stride, True, tile, BLOCKS, K)
+                        own_words, unit = fold(halves, own, SM)
                         _store_row(payload, scales, own_words, unit, place, tile, K, FORMAT, LAYOUT)
             else:
                 words, scale = _quantize_row(values, lone, tile, given_scales, K, FORMAT, LAYOUT, PER_TENSOR, SM)
@@ -278,13 +280,13 @@ def mx_moe_activate(
     for step in tl.static_range(ROWS):
         row = end - 1 - step
         if row >= 0:
-            start, columns = gate_up + row.to(tl.int64) * (2 * K if GATED else K), _columns(tile, BLOCKS, 32)
+            start, columns = gate_up + row.to(tl.int64) * (2 * K if GATED else K), tile_columns(tile, BLOCKS, 32)
             values, own = _load(start, 1, columns, K, "dense").to(tl.float32), None
             if GATED:
                 up = _load(start + K, 1, columns, K, "dense").to(tl.float32)
             if LAYOUT == FOLDED and FORMAT != "fp8":
                 expert = tl.load(shifted + row)
-                own = expert >= 0, _load_shifts(shifts + expert * shifts_stride, expert >= 0, tile, BLOCKS, K)
+                own = expert >= 0, load_shifts(shifts + expert * shifts_stride, expert >= 0, tile, BLOCKS, K)
             if GATED:
                 if ACTIVATION == "situ":
                     if UP_SIZE is not None:

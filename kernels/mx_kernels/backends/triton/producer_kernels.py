@@ -1,4 +1,4 @@
-"""Kernels that compute a row's values in tiles of ``[blocks, 32]``, and share the code that quantizes and stores them.
+"""Kernels that compute a row's values in tiles of ``[blocks, 32]``, and hand them to ``quantizing``.
 
 ``ACCESS`` says how inputs are read: "dense" rows are aligned and contiguous, "interleaved" ones hold gate and up in
 turn, and "strided" ones are anything else.
@@ -15,25 +15,21 @@ import triton.language as tl
 
 from mx_kernels.backends.triton.elements import (
     FOLDED,
-    NAN_SCALE,
-    bits_of,
-    from_bits,
     load_elements,
-    pack_e2m1,
-    pack_e4m3,
-    pack_rescaled,
-    power_of_two,
-    round_to_format,
-    scale_byte,
     scale_offset,
     scale_value,
 )
-from mx_kernels.spec import formats
+from mx_kernels.backends.triton.quantizing import (
+    fold,
+    quantize_and_store,
+    shifts_for_each,
+    store_quantized,
+    tile_columns,
+)
 
 PADDING_ROWS = tl.constexpr(8)
 """The rows of scale padding that each program past the last row clears."""
 _HELD_TILES = tl.constexpr(4)
-_RCEIL_CARRY = tl.constexpr(formats.scale_carry(formats.MXFP8, "rceil"))
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _ROUND_TO_BF16 = tl.constexpr("""{
 .reg .b32 pair;
@@ -72,11 +68,6 @@ def _place(TILES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _columns(tile: tl.tensor, BLOCKS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return (tl.arange(0, BLOCKS) + tile * BLOCKS)[:, None] * WIDTH + tl.arange(0, WIDTH)
-
-
-@triton.jit
 def _load(row: tl.tensor, step: tl.tensor, columns: tl.tensor, K: tl.constexpr, ACCESS: tl.constexpr) -> tl.tensor:
     pointers = row + (columns * step if ACCESS == "strided" else columns)
     if K % columns.numel.value == 0:
@@ -95,200 +86,6 @@ def _round_to(x: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _max_keeping_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, tl.PropagateNan.ALL)
-
-
-@triton.jit
-def _store_words(payload: tl.tensor, words: tl.tensor, row: tl.tensor, tile: tl.tensor, K: tl.constexpr) -> None:
-    WIDTH: tl.constexpr = words.shape[1]
-    columns = tl.arange(0, words.numel) + tile * words.numel
-    # A thread stores the eight values that it loaded; a wider store would pass them through shared memory.
-    offsets = tl.max_contiguous(row.to(tl.int64) * (K // 32 * WIDTH) + columns, WIDTH // 4)
-    tl.store(payload + offsets, tl.reshape(words, (words.numel,)), columns < K // 32 * WIDTH)
-
-
-@triton.jit
-def _is_shifted(shifts: tl.tensor, present: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """Reads the word that follows a weight's shifts."""
-    return tl.load((shifts + K).to(tl.pointer_type(tl.int32)), present, 0) != 0
-
-
-@triton.jit
-def _load_shifts(
-    shifts: tl.tensor, present: tl.tensor, tile: tl.tensor, BLOCKS: tl.constexpr, K: tl.constexpr
-) -> tl.tensor:
-    """A thread takes those of its own eight values."""
-    columns = _columns(tile, BLOCKS, 32)
-    return tl.load(tl.max_contiguous(shifts + columns, (1, 8)), present & (columns < K))
-
-
-@triton.jit
-def _shifts_for(
-    shifts: tl.tensor,
-    present: tl.tensor,
-    tile: tl.tensor,
-    BLOCKS: tl.constexpr,
-    K: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    FEW: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Whether to shift a tile, and the weight's shifts. They may be read before the wait.
-
-    With few rows the tile's are loaded at once, for latency. Many rows cannot spare the registers, and get a pointer.
-    """
-    if LAYOUT == FOLDED:
-        return _is_shifted(shifts, present, K), _load_shifts(shifts, present, tile, BLOCKS, K) if FEW else shifts
-    else:
-        return 0, 0
-
-
-@triton.jit
-def _shifts_for_each(
-    pointers: tl.tuple,
-    targets: tl.tensor,
-    tile: tl.tensor,
-    BLOCKS: tl.constexpr,
-    K: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    FEW: tl.constexpr,
-    MOST: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    found = ()
-    for target in tl.static_range(MOST):
-        found += (_shifts_for(pointers[target], targets > target, tile, BLOCKS, K, LAYOUT, FEW),)
-    return found
-
-
-@triton.jit
-def _largest(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
-    """The bits of the largest magnitude in each quarter of a block. As integers they keep their order, NaN last."""
-    quarters = tl.reshape(tl.abs(x), (x.shape[0], 4, 8))
-    return bits_of(tl.reduce(quarters, 2, _max_keeping_nan)) if SM > 0 else tl.max(bits_of(quarters), 2)
-
-
-@triton.jit
-def _block_scales(x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
-    return scale_byte(tl.max(_largest(x, SM), 1, keep_dims=True), carry, FORMAT)
-
-
-@triton.jit
-def _halved(x: tl.tensor, byte: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
-    """Half of what is left of ``x`` as an element under a scale."""
-    return round_to_format(x * power_of_two(127 - byte), FORMAT, SM) * (scale_value(byte) * 0.5)
-
-
-@triton.jit
-def _halves(x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
-    return _halved(x, _block_scales(x, carry, FORMAT, SM), FORMAT, SM)
-
-
-@triton.jit
-def _unit(largest_half: tl.tensor) -> tl.tensor:
-    """From its bits, the scale byte that a folded segment takes."""
-    return tl.minimum(scale_byte(largest_half, _RCEIL_CARRY, "mxfp8") + 1, NAN_SCALE)
-
-
-@triton.jit
-def _fold(halves: tl.tensor, shifts: tl.tensor, SM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """``reference.fold`` of a segment: its packed elements, and its unit."""
-    halves *= from_bits(shifts.to(tl.int32) << 23)
-    unit = _unit(tl.max(tl.reshape(_largest(halves, SM), (halves.shape[0] * 4,))))
-    return pack_e4m3(halves * power_of_two(128 - unit), SM), unit
-
-
-@triton.jit
-def _fold_unshifted(
-    x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, SM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The same bytes in half the instructions: with no shifts, the largest value is known before any is rounded."""
-    maxima = _largest(x, SM)
-    byte = scale_byte(tl.max(maxima, 1, keep_dims=True), carry, FORMAT)
-    largest = tl.max(tl.reshape(maxima, (x.shape[0] * 4,)))
-    unit = _unit(bits_of(_halved(from_bits(largest), scale_byte(largest, carry, FORMAT), FORMAT, 0)) & 0x7FFFFFFF)
-    factors = power_of_two(tl.maximum(byte - unit, -64))
-    return pack_rescaled(x * power_of_two(127 - byte), factors, FORMAT, SM), unit
-
-
-@triton.jit
-def _quantize(
-    x: tl.tensor,
-    shifts: tl.tuple,
-    tile: tl.tensor,
-    carry: tl.tensor,
-    K: tl.constexpr,
-    FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    SM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """``reference.quantize`` of a float32 tile: its packed elements, and a scale byte for each block or for all."""
-    if LAYOUT != FOLDED:
-        byte = _block_scales(x, carry, FORMAT, SM)
-        factor = power_of_two(127 - byte)
-        words = pack_e4m3(x * factor, SM) if FORMAT == "mxfp8" else pack_e2m1(x, factor)
-    elif shifts is None:
-        words, byte = _fold_unshifted(x, carry, FORMAT, SM)
-    elif shifts[0]:
-        loaded = _load_shifts(shifts[1], True, tile, x.shape[0], K) if len(shifts[1].shape) == 0 else shifts[1]
-        words, byte = _fold(_halves(x, carry, FORMAT, SM), loaded, SM)
-    else:
-        words, byte = _fold_unshifted(x, carry, FORMAT, SM)
-    return words, byte
-
-
-@triton.jit
-def _store_quantized(
-    payload: tl.tensor,
-    scales: tl.tensor,
-    words: tl.tensor,
-    byte: tl.tensor,
-    row: tl.tensor,
-    tile: tl.tensor,
-    K: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """A row of scales is padded to ``COLUMNS``."""
-    BLOCKS: tl.constexpr = words.shape[0]
-    _store_words(payload, tl.where(byte == NAN_SCALE, 0, words), row, tile, K)
-    if LAYOUT == FOLDED:
-        tl.store(scales + row.to(tl.int64) * triton.cdiv(K, BLOCKS * 32) + tile, scale_value(byte))
-    else:
-        # Four threads hold each scale, and the first stores it.
-        thread = tl.arange(0, BLOCKS * 4)
-        block, held = (thread >> 2) + tile * BLOCKS, tl.reshape(tl.broadcast_to(byte, (BLOCKS, 4)), (BLOCKS * 4,))
-        pointers = scales + scale_offset(row, block, K // 32, LAYOUT)
-        tl.store(pointers, tl.where(block < K // 32, held, 0), (thread & 3 == 0) & (block < COLUMNS))
-
-
-@triton.jit
-def _quantize_and_store(
-    x: tl.tensor,
-    shifts: tl.tuple,
-    targets: tl.tensor,
-    payload: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    row: tl.tensor,
-    tile: tl.tensor,
-    carry: tl.tensor,
-    K: tl.constexpr,
-    FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SM: tl.constexpr,
-) -> None:
-    """A target takes the bytes of the one before it if neither has shifts."""
-    words, byte = _quantize(x, shifts[0], tile, carry, K, FORMAT, LAYOUT, SM)
-    _store_quantized(payload, scales, words, byte, row, tile, K, LAYOUT, COLUMNS)
-    for target in tl.static_range(1, len(shifts)):
-        if target < targets:
-            if shifts[target][0] | shifts[target - 1][0]:
-                words, byte = _quantize(x, shifts[target], tile, carry, K, FORMAT, LAYOUT, SM)
-            _store_quantized(payload, scales, words, byte, row + target * rows.to(tl.int64), tile, K, LAYOUT, COLUMNS)
-
-
-@triton.jit
 def _clear_padding(
     scales: tl.tensor,
     row: tl.tensor,
@@ -300,7 +97,7 @@ def _clear_padding(
 ) -> None:
     """Padding ends on a multiple of ``PADDING_ROWS``, so only the first program meets real rows."""
     padding = (rows // PADDING_ROWS + row - rows) * PADDING_ROWS + tl.arange(0, PADDING_ROWS)
-    block = _columns(tile, BLOCKS, 1)
+    block = tile_columns(tile, BLOCKS, 1)
     tl.store(scales + scale_offset(padding, block, COLUMNS, LAYOUT), 0, (padding >= rows) & (block < COLUMNS))
 
 
@@ -365,15 +162,15 @@ def mx_quantize(
 ) -> None:
     _let_next_start(SM)
     row, tile = _place(triton.cdiv(K, BLOCKS * 32))
-    shifts = _shifts_for_each((shifts_0, shifts_1, shifts_2, shifts_3), targets, tile, BLOCKS, K, LAYOUT, FEW, MOST)
+    shifts = shifts_for_each((shifts_0, shifts_1, shifts_2, shifts_3), targets, tile, BLOCKS, K, LAYOUT, FEW, MOST)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
     else:
-        values = _load(x + row * _stride(x_stride, ACCESS), x_step, _columns(tile, BLOCKS, 32), K, ACCESS).to(
+        values = _load(x + row * _stride(x_stride, ACCESS), x_step, tile_columns(tile, BLOCKS, 32), K, ACCESS).to(
             tl.float32
         )
-        _quantize_and_store(
+        quantize_and_store(
             values, shifts, targets, payload, scales, rows, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM
         )
 
@@ -417,21 +214,21 @@ def mx_act_mul_and_quant(
 ) -> None:
     _let_next_start(SM)
     row, tile = _place(triton.cdiv(K, BLOCKS * 32))
-    shifts = _shifts_for_each((shifts_0, shifts_1, shifts_2, shifts_3), targets, tile, BLOCKS, K, LAYOUT, FEW, MOST)
+    shifts = shifts_for_each((shifts_0, shifts_1, shifts_2, shifts_3), targets, tile, BLOCKS, K, LAYOUT, FEW, MOST)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         _clear_padding(scales, row, rows, tile, BLOCKS, LAYOUT, COLUMNS)
     else:
         gate_row = gate + row * _stride(gate_stride, ACCESS)
         if ACCESS == "interleaved":
-            pairs = _load(gate_row, gate_step, _columns(tile, BLOCKS, 64), 2 * K, ACCESS)
+            pairs = _load(gate_row, gate_step, tile_columns(tile, BLOCKS, 64), 2 * K, ACCESS)
             g, u = tl.split(tl.reshape(pairs, (BLOCKS, 32, 2)))
         else:
-            g = _load(gate_row, gate_step, _columns(tile, BLOCKS, 32), K, ACCESS)
-            u = _load(up + row * _stride(up_stride, ACCESS), up_step, _columns(tile, BLOCKS, 32), K, ACCESS)
+            g = _load(gate_row, gate_step, tile_columns(tile, BLOCKS, 32), K, ACCESS)
+            u = _load(up + row * _stride(up_stride, ACCESS), up_step, tile_columns(tile, BLOCKS, 32), K, ACCESS)
         product = _act_mul(g.to(tl.float32), u.to(tl.float32), ACTIVATION, LIMIT, ALPHA, BETA, SM)
         values = _round_to(product, g.dtype, SM)
-        _quantize_and_store(
+        quantize_and_store(
             values, shifts, targets, payload, scales, rows, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM
         )
 
@@ -491,7 +288,7 @@ def mx_rms_norm_and_quant(
     row, _ = _place(1)
     pointers, shifts = (shifts_0, shifts_1, shifts_2, shifts_3), ()
     for held in tl.static_range(HELD):
-        shifts += (_shifts_for_each(pointers, targets, held, BLOCKS, K, LAYOUT, FEW, MOST),)
+        shifts += (shifts_for_each(pointers, targets, held, BLOCKS, K, LAYOUT, FEW, MOST),)
     _wait(SM)
     if (LAYOUT != FOLDED and LAYOUT != "row_major") and row >= rows:
         for tile in range(TILES):
@@ -501,28 +298,30 @@ def mx_rms_norm_and_quant(
         total_row = total + row.to(tl.int64) * K
         sums, gains = (), ()
         for held in tl.static_range(HELD):
-            columns = _columns(held, BLOCKS, 32)
+            columns = tile_columns(held, BLOCKS, 32)
             sums += (_load_sum(x_row, x_step, residual_row, residual_step, columns, K, ACCESS, ADD),)
             gains += (_load(weight, 1, columns, K, "dense"),)
         squares = sums[0] * sums[0]
         for held in tl.static_range(1, HELD):
             squares += sums[held] * sums[held]
         for tile in range(HELD, TILES):
-            again = _load_sum(x_row, x_step, residual_row, residual_step, _columns(tile, BLOCKS, 32), K, ACCESS, ADD)
+            again = _load_sum(
+                x_row, x_step, residual_row, residual_step, tile_columns(tile, BLOCKS, 32), K, ACCESS, ADD
+            )
             squares += again * again
         inverse = tl.rsqrt(tl.sum(tl.reshape(squares, (BLOCKS * 32,))) * (1.0 / K) + eps)
         for held in tl.static_range(HELD):
-            columns = _columns(held, BLOCKS, 32)
+            columns = tile_columns(held, BLOCKS, 32)
             values = _normalize(sums[held], inverse, gains[held], total_row, columns, K, ADD, SM)
-            _quantize_and_store(
+            quantize_and_store(
                 values, shifts[held], targets, payload, scales, rows, row, held, carry, K, FORMAT, LAYOUT, COLUMNS, SM
             )
         for tile in range(HELD, TILES):
-            columns = _columns(tile, BLOCKS, 32)
+            columns = tile_columns(tile, BLOCKS, 32)
             again = _load_sum(x_row, x_step, residual_row, residual_step, columns, K, ACCESS, ADD)
-            late = _shifts_for_each(pointers, targets, tile, BLOCKS, K, LAYOUT, False, MOST)
+            late = shifts_for_each(pointers, targets, tile, BLOCKS, K, LAYOUT, False, MOST)
             values = _normalize(again, inverse, _load(weight, 1, columns, K, "dense"), total_row, columns, K, ADD, SM)
-            _quantize_and_store(
+            quantize_and_store(
                 values, late, targets, payload, scales, rows, row, tile, carry, K, FORMAT, LAYOUT, COLUMNS, SM
             )
 
@@ -562,6 +361,6 @@ def mx_fold(
     block = tile * BLOCKS + tl.arange(0, BLOCKS)
     elements = load_elements(payload, row, block, K // 32, FORMAT, SM)
     byte = tl.load(scales + scale_offset(row, block, K // 32, LAYOUT), block < K // 32, 0).to(tl.int32)
-    own = _load(shifts, 1, _columns(tile, BLOCKS, 32), K, "dense")
-    words, unit = _fold(elements * (scale_value(byte) * 0.5)[:, None], own, SM)
-    _store_quantized(folded, units, words, unit, row, tile, K, FOLDED, K // 32)
+    own = _load(shifts, 1, tile_columns(tile, BLOCKS, 32), K, "dense")
+    words, unit = fold(elements * (scale_value(byte) * 0.5)[:, None], own, SM)
+    store_quantized(folded, units, words, unit, row, tile, K, FOLDED, K // 32)
