@@ -87,7 +87,9 @@ def size(config: Any, *names: str, needed: bool = False) -> int:
 def weightless(config: dict[str, Any], layers: int | None = None) -> Any:
     """The unquantized bf16 model on the meta device, with at most ``layers`` layers."""
     text = _transformers_config(config)
-    if layers is not None:
-        text.num_hidden_layers = min(layers, text.num_hidden_layers)
+    if layers is not None and layers < text.num_hidden_layers:
+        text.num_hidden_layers = layers
+        if hasattr(text, "num_kv_shared_layers"):  # Gemma's last layers read a cache of their own kind, from earlier.
+            text.num_kv_shared_layers, text.layer_types = 0, text.layer_types[:layers]
     with torch.device("meta"):
         return transformers().AutoModelForCausalLM.from_config(text, dtype=torch.bfloat16).eval()

@@ -50,13 +50,21 @@ def _dtype(config: Any) -> str:
     return "float16" if stated == "float16" else "bfloat16"
 
 
+def _nothing_to_build(cause: str, settings: options.Options) -> None:
+    """In strict mode that is an error, so that an image is not built around an empty cache."""
+    if settings.strict:
+        raise RuntimeError(f"strict mode: {cause}, so there is nothing to build")
+    print(f"{cause}, so there is nothing to build")
+
+
 def run(args: argparse.Namespace) -> None:
     arch, settings = _arch(args.arch), options.resolve(activations=args.activations)
     work = workload.from_arguments(args, arch, settings)
     config = work.model and work.model.config
     if not work.formats:
-        print("The quantization_config has no MXFP8, MXFP4 or NVFP4 layer, so there is nothing to build")
-        return
+        return _nothing_to_build("The quantization_config has no MXFP8, MXFP4 or NVFP4 layer", settings)
+    if not (work.dense or work.experts):
+        return _nothing_to_build("No layer of a known shape would run on our kernels", settings)
 
     from mx_kernels.tools import warmup  # It imports Triton, which the other commands can do without.
 

@@ -191,6 +191,19 @@ def test_warmup_builds_for_the_layers_that_are_ours(run, added, scheme, flags, f
     assert Counter(weights for weights, *_ in set(added)) == formats
 
 
+@pytest.mark.parametrize("scheme", [WEIGHT_ONLY, {"quant_method": "awq"}])
+def test_a_warmup_that_builds_nothing_fails_in_strict_mode(run, added, monkeypatch, scheme):
+    monkeypatch.setenv("MX_FUSION_STRICT", "1")
+    assert "nothing to build" in run("warmup", LLAMA | {"quantization_config": scheme}, "--arch", "sm_90", status=1)
+
+
+@pytest.mark.parametrize("shared", [0, 6])
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma3n_text"])
+def test_a_model_whose_layers_share_caches_can_be_cut_short(family, shared):
+    config = LLAMA | {"model_type": family, "num_hidden_layers": 12, "num_kv_shared_layers": shared, "pad_token_id": 0}
+    assert len(configs.weightless(config, 2).model.layers) == 2
+
+
 def test_tune_measures_the_layers_that_are_ours(run, gpu, tmp_path):
     run("tune", NO_DOWN, "--m", 8, "--output", table := tmp_path / "table.json")
     assert set(tuning.read(table).entries) == {("mxfp4", 192, 64), ("mxfp4", 64, 64)}
