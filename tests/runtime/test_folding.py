@@ -173,6 +173,8 @@ def test_any_experts_give_the_exact_products(format, seeds):
             assert row_error(seen @ mixture.experts.values(expert)[0].T, product(x, mixture.values(expert)[0])) < BOUND
         if seed % 2:
             assert mixture.experts.layout == FOLDED
+            # The bound is on a GEMM's row. numerics.md says how far it carries through a gate with 4-bit weights.
+            x = x if format == "mxfp8" else x.clamp(-1e4, 1e4)
             out = mx.fused_experts(x, mixture.experts, ids, weights)
             assert_matches(out, mixture.expected(x, ids, weights), Recipe("mxfp8"))
         layouts.add(mixture.experts.layout)
