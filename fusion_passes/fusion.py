@@ -41,9 +41,10 @@ def share(editor: Editor, consumers: Sequence[Consumer]) -> None:
     first: dict[Hashable, tuple[Node, Node]] = {}
     siblings: dict[Hashable, list[Quantize]] = defaultdict(list)
     for quantize in _quantizations(editor, consumers):
-        if (form := quantize.key()) is None:
+        if (manner := quantize.key()) is None:
             continue
-        key = (form := (form, editor.writes_before[quantize.node])), *quantize.targets
+        form = manner, editor.writes_before[quantize.node]
+        key = form, *quantize.targets
         if key in first and all(editor.position[each] < editor.position[quantize.node] for each in first[key]):
             quantize.replace(editor, *first[key])
         elif all(outputs := quantize.outputs()):

@@ -169,7 +169,7 @@ class Editor:
         if node.op == "get_attr" and self.position[node] >= self.position[reader]:
             reader.prepend(node)
             self.position[node] = self.position[reader] - 1
-        return self.position[node] < self.position[reader]
+        return self._precedes(node, reader)
 
     def unpack(self, before: Node, node: Node) -> list[Node]:
         """One node for each result of an operator."""

@@ -49,6 +49,11 @@ def _concentration(row_squares: Tensor) -> Tensor:
     return (((row_squares > 0).sum(-1) / 8).clamp(max=_FEWEST_ROWS) * shares.square().sum(-1)).nan_to_num(0)
 
 
+def no_errors(count: int) -> Tensor:
+    """The errors of a stack that is not judged."""
+    return torch.zeros(count, len(_LIMITS))
+
+
 def objections(errors: Tensor) -> list[str | None]:
     """For each weight of a stack, why it may not be folded, or None. This waits for the device."""
     return [

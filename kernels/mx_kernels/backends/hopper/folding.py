@@ -112,10 +112,8 @@ def _fold_mxfp4(elements: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tenso
     heaviest = sums.unflatten(1, (-1, RUN // BLOCK)).sum(-1).amax(-1, keepdim=True)
     units = units + (heaviest > FP4_RUN_LIMIT) + (heaviest > 2 * FP4_RUN_LIMIT)
     exponents = scales - units + FP4_BIAS
-    payload, held = (
-        reference.encode(times_powers(elements, exponents.clamp(max=0)), MXFP4),
-        exponents.clamp(0, FP4_WINDOW),
-    )
+    payload = reference.encode(times_powers(elements, exponents.clamp(max=0)), MXFP4)
+    held = exponents.clamp(0, FP4_WINDOW)
     tiles = packing.pack_fp4(reference.unpack_nibbles(payload), held.to(torch.uint8))
     return tiles, units, times_powers(reference.decode(payload), held - FP4_BIAS)
 
@@ -170,9 +168,11 @@ def _fold_into(tiles: Tensor, scales: Tensor, weights: _Rows, dummy: bool) -> Te
     Several weights must have whole tiles of rows, and fit one chunk together. The scales may leave that padding out.
     """
     k, tally = weights.payload.shape[2] * weights.format.per_byte, fidelity.Tally()
-    n, (column_shifts, row_squares) = rows_of(scales, k), _survey(weights)
+    n = rows_of(scales, k)
     if dummy:
-        column_shifts.fill_(NO_SHIFT)
+        column_shifts = scales.new_full((len(scales), k), NO_SHIFT, dtype=torch.uint8)
+    else:
+        column_shifts, row_squares = _survey(weights)
     shifts_of(scales, k).copy_(column_shifts)
     scales[:, (shifts_offset(n) + k) // 4] = (column_shifts != NO_SHIFT).any(-1)
     growth = torch.where(column_shifts == 0, 0, reference.shift_factors(column_shifts).double().reciprocal())[:, None]
@@ -181,9 +181,10 @@ def _fold_into(tiles: Tensor, scales: Tensor, weights: _Rows, dummy: bool) -> Te
         own_tiles, row_scales, held = _fold_rows(some, elements, column_shifts)
         tiles[:, _tile_rows(rows)] = own_tiles.unflatten(0, (len(tiles), -1))
         scales[:, :n][:, rows] = row_scales[:, : n - rows.start]
-        given = some.values(elements).mul_(growth)
-        tally.add(given, torch.where((given == 0) | held.isnan(), 0, held - given))
-    return tally.errors(row_squares) * (not dummy)
+        if not dummy:
+            given = some.values(elements).mul_(growth)
+            tally.add(given, torch.where((given == 0) | held.isnan(), 0, held - given))
+    return fidelity.no_errors(len(scales)) if dummy else tally.errors(row_squares)
 
 
 def fold(payload: Tensor, scales: Tensor, global_scales: Tensor | None = None, dummy: bool = False) -> Folded:
@@ -199,9 +200,8 @@ def fold(payload: Tensor, scales: Tensor, global_scales: Tensor | None = None, d
     positions, values = [], []
     for rows in _row_chunks(n, k):
         original = payload[rows].contiguous().view(torch.uint8).flatten()
-        altered = (_restored(tiles, folded_scales, scales, rows).view(torch.uint8).flatten() != original).nonzero()[
-            :, 0
-        ]
+        restored = _restored(tiles, folded_scales, scales, rows).view(torch.uint8).flatten()
+        altered = (restored != original).nonzero()[:, 0]
         positions.append(altered.cpu() + rows.start * payload.shape[1])
         values.append(original[altered].cpu())
     residue = Residue(scales.to("cpu", copy=True).contiguous(), torch.cat(positions), torch.cat(values))
@@ -215,7 +215,7 @@ def fold_stack(
 
     Small weights share a chunk. NVFP4's ``global_scales`` are ``[E, N]``, and in that order already.
     """
-    format, (count, n, width) = format_of(payload) if global_scales is None else NVFP4, payload.shape
+    format, (count, n, width) = _Rows(payload, scales, global_scales).format, payload.shape
     k, padding = width * format.per_byte, -n % TILE_N
     tiles = payload.new_empty(count, *tiled_shape(format, n, k))
     folded_scales = payload.new_zeros(count, scales_size(n, k), dtype=torch.float32)
