@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from fusion_passes.schemes.scheme import UNQUANTIZED, Activations, Scheme
+from fusion_passes.schemes.scheme import FP8_BLOCK, UNQUANTIZED, Activations, Scheme
 from mx_kernels.spec.formats import BLOCK
 
 Config = Mapping[str, Any]
@@ -43,6 +43,16 @@ def _listed(config: Config, *keys: str) -> list[str]:
     return list(names)
 
 
+def _block(config: Config, key: str) -> tuple[int, int] | None:
+    """The shape of FP8 blocks. Older releases of compressed-tensors write it as "128x128"."""
+    if not (given := config.get(key)):
+        return None
+    sizes = [int(each) for each in given.split("x")] if re.fullmatch(r"\d+x\d+", str(given)) else given
+    if not isinstance(sizes, list | tuple) or [type(each) for each in sizes] != [int, int] or min(sizes) < 1:
+        raise TypeError(f"{key} is {given!r}, not two positive whole numbers")
+    return sizes[0], sizes[1]
+
+
 def _named(names: Sequence[str], patterns: Iterable[str]) -> bool:
     """Each pattern is a whole name, or ``re:`` and an expression for the start of one."""
     return any(
@@ -62,15 +72,21 @@ def _group_scheme(group: Config, format: str) -> Scheme:
         return UNQUANTIZED
     bits, size, is_float = weights.get("num_bits", 8), weights.get("group_size"), weights.get("type") == "float"
     name = f"{'fp' if is_float else 'int'}{bits}"
-    in_groups = (weights.get("strategy") or "group") in ("group", "tensor_group")
-    if is_float and in_groups and weights.get("symmetric", True):
+    strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
+    activations: Activations = "quantized" if group.get("input_activations") else "16-bit"
+    is_float &= weights.get("symmetric", True)
+    if is_float and bits == 8 and strategy in ("tensor", "channel", "block"):
+        return Scheme("fp8", activations, block=_block(weights, "block_structure") if strategy == "block" else None)
+    if is_float and strategy in ("group", "tensor_group"):
         scales = weights.get("scale_dtype")
         powers = "uint8" in str(scales) if scales else (group.get("format") or format) != "float-quantized"
         if size == BLOCK and (bits == 4 or (bits == 8 and powers)):
             name = f"mx{name}"
         elif (size, bits) == (16, 4):
             name = "nvfp4"
-    return Scheme(name, "quantized" if group.get("input_activations") else "16-bit")
+    if name == "fp8":
+        name = f"fp8 with a scale for each {strategy}" if is_float else "fp8 with zero points"
+    return Scheme(name, activations)
 
 
 def compressed_tensors(config: Config, model: Config) -> Dialect:
@@ -109,9 +125,20 @@ def mxfp4(config: Config, model: Config) -> Dialect:
     return Dialect(lambda matrix: experts if matrix.is_expert else UNQUANTIZED, [experts])
 
 
+_ALGORITHMS = {
+    "MXFP8": Scheme("mxfp8"),
+    "NVFP4": Scheme("nvfp4"),
+    "W4A16_NVFP4": Scheme("nvfp4", "16-bit"),
+    "FP8": Scheme("fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8"),
+    "W8A16_FP8": Scheme("fp8", "16-bit"),
+    "FP8_PB_WO": Scheme("fp8", block=FP8_BLOCK),  # vLLM quantizes its activations, whatever the name says.
+    "FP8_BLOCK_SCALES": Scheme("fp8", block=FP8_BLOCK),
+}
+
+
 def _algorithm(name: str) -> Scheme:
-    known = {"MXFP8": Scheme("mxfp8"), "NVFP4": Scheme("nvfp4"), "W4A16_NVFP4": Scheme("nvfp4", "16-bit")}
-    return known.get(name.upper(), Scheme(f"ModelOpt {name}"))
+    return _ALGORITHMS.get(name.upper(), Scheme(f"ModelOpt {name}"))
 
 
 def modelopt(config: Config, model: Config) -> Dialect:
@@ -138,13 +165,19 @@ def modelopt(config: Config, model: Config) -> Dialect:
 def _quark_scheme(layer: Config) -> Scheme:
     if not (weight := layer.get("weight")):
         return UNQUANTIZED
+    activations: Activations = "quantized" if layer.get("input_tensors") else "16-bit"
     if not isinstance(weight, Mapping):
         name = "Quark's NVFP4" if weight[0].get("group_size") == 16 else "Quark's two-stage format"
     else:
         in_groups = (weight.get("group_size"), weight.get("scale_format")) == (BLOCK, "e8m0")
-        in_blocks = (weight.get("block_size") or [0])[-1] == BLOCK and weight.get("scale_type") == "float8_e8m0fnu"
-        name = ("mx" if in_groups or in_blocks else "") + weight["dtype"].removesuffix("_e4m3")
-    return Scheme(name, "quantized" if layer.get("input_tensors") else "16-bit")
+        block, powers = _block(weight, "block_size"), weight.get("scale_type") == "float8_e8m0fnu"
+        is_mx = in_groups or (powers and block and block[1] == BLOCK)
+        name = ("mx" if is_mx else "") + weight["dtype"].removesuffix("_e4m3")
+        if name == "fp8" and weight.get("qscheme") == "per_block":
+            return Scheme(name, activations, block=block, powers_of_two=powers)
+        if name == "fp8" and weight.get("qscheme") == "per_group":
+            name = "fp8 with a scale for each group"
+    return Scheme(name, activations)
 
 
 def quark(config: Config, model: Config) -> Dialect:
@@ -171,6 +204,8 @@ def _inc_scheme(layer: Config) -> Scheme:
     kind, wide = layer.get("data_type", "int"), layer.get("act_bits")
     activations: Activations = "undeclared" if wide is None else "16-bit" if wide >= 16 else "quantized"
     family = "mxfp" if "mx_fp" in kind else "AutoRound's NVFP" if "nv_fp" in kind else kind.rstrip("0123456789")
+    if (family, bits) == ("fp", 8):
+        return Scheme("fp8", block=_block(layer, "group_size"))
     return Scheme(f"{family}{bits}", activations)
 
 
@@ -195,11 +230,22 @@ def fp8(config: Config, model: Config) -> Dialect:
     """FP8, but for DeepSeek V4's experts, V4.1's blocks of 32 x 32, and experts that say they are stored as MXFP4."""
     family, stored = str(model.get("model_type")), config.get("store_dtype") or config.get("expert_dtype")
     has_fp4 = family.startswith("deepseek_v4") and (model.get("expert_dtype") or stored or "fp4") == "fp4"
-    dense = experts = Scheme("block fp8" if config.get("weight_block_size") else "fp8")
+    block = _block(config, "weight_block_size")
+    powers = block is not None and (has_fp4 or config.get("scale_fmt") == "ue8m0")
+    dense = experts = Scheme("fp8", block=block, powers_of_two=powers)
     if has_fp4 or stored == "mxfp4":
         experts = _algorithm(algorithm) if (algorithm := config.get("moe_quant_algo")) else Scheme("mxfp4")
-    if has_fp4 and family.startswith("deepseek_v41") and list(config.get("weight_block_size") or ()) == [BLOCK, BLOCK]:
+    if has_fp4 and family.startswith("deepseek_v41") and block == (BLOCK, BLOCK):
         dense = Scheme("mxfp8")
+    return _all_but_ignored(config, dense, experts)
+
+
+def fbgemm_fp8(config: Config, model: Config) -> Dialect:
+    """A scale for each row. vLLM has no method for its experts."""
+    return _all_but_ignored(config, Scheme("fp8"), UNQUANTIZED)
+
+
+def _all_but_ignored(config: Config, dense: Scheme, experts: Scheme) -> Dialect:
     ignored = set(_listed(config, "ignored_layers", "modules_to_not_convert"))
 
     def find(matrix: Projection) -> Scheme:
@@ -207,11 +253,11 @@ def fp8(config: Config, model: Config) -> Dialect:
             return UNQUANTIZED
         return experts if matrix.is_expert else dense
 
-    return Dialect(find, list(dict.fromkeys((dense, experts))))
+    return Dialect(find, [each for each in dict.fromkeys((dense, experts)) if each != UNQUANTIZED])
 
 
 def other(config: Config, model: Config) -> Dialect:
-    """A method that holds no MX weights, such as AWQ or GPTQ."""
+    """A method that holds no weights of ours, such as AWQ or GPTQ."""
     scheme = Scheme(config["quant_method"], "undeclared")
     return Dialect(lambda matrix: UNQUANTIZED if matrix.is_head else scheme, [scheme])
 
@@ -227,4 +273,5 @@ READERS: dict[str, Callable[[Config, Config], Dialect]] = {
     "inc": inc,
     "fp8": fp8,
     "deepseek_v4_fp8": fp8,
+    "fbgemm_fp8": fbgemm_fp8,
 }

@@ -62,10 +62,10 @@ class Quantization:
         with _well_formed():
             matrices = [Projection(_spellings(part), _spellings(name), is_expert) for part in parts] if name else []
             found = [self._dialect.find(matrix) for matrix in matrices]
-        formats = sorted({each.weights for each in found})
-        if format is not None and formats != [format]:
+        formats = sorted({each.title for each in found})
+        if format is not None and {each.weights for each in found} != {format}:
             found = [each for each in self.schemes if each.weights == format] or [Scheme(format)]
-        elif len(formats) != 1:
+        elif format is None and len(formats) != 1:
             raise ValueError(
                 f"vLLM needs one format for all of {name}, and the config gives it {' and '.join(formats)}"
             )

@@ -1,7 +1,7 @@
 """Whether a layer runs on our kernels or stays with vLLM. The plugin and the command line both ask here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion_passes.schemes.scheme import UNQUANTIZED, Scheme
 from mx_kernels.plan.options import Options
@@ -49,11 +49,13 @@ def _pinned(flag: str, backend: str) -> Refusal | None:
     return None if backend == "auto" else refusal
 
 
-def _other_format(scheme: Scheme, arch: str) -> dict[str, bool]:
-    what = "not quantized" if scheme.weights == UNQUANTIZED.weights else f"{scheme.weights}, which we do not read"
+def _other_format(scheme: Scheme, arch: str, options: Options) -> dict[str, bool]:
+    what = "not quantized" if scheme.weights == UNQUANTIZED.weights else f"{scheme.title}, which we do not read"
     return {
         f"the weights are {what}": not scheme.is_supported,
         f"NVFP4 is left alone on {arch}": scheme.weights == "nvfp4" and arch != "sm_90",
+        f"FP8 is left alone on {arch}": scheme.weights == "fp8" and arch != "sm_90",
+        "MX_FUSION_DISABLE names fp8": scheme.weights == "fp8" and "fp8" in options.disable,
     }
 
 
@@ -63,7 +65,15 @@ def _partial_blocks(sizes: Sequence[int], block: int) -> dict[str, bool]:
 
 def _block(scheme: Scheme) -> int:
     """A shard of whole blocks can be padded to what our kernels need. One that cuts a block cannot."""
-    return weight_format(scheme.weights).block
+    return BLOCK if scheme.weights == "fp8" else weight_format(scheme.weights).block
+
+
+def _expert_shards(scheme: Scheme, sizes: Sequence[int]) -> Refusal | None:
+    """FP8 with no blocks is padded from any width. Of FP8's blocks a shard may cut one, which is then moved last."""
+    if scheme.weights != "fp8":
+        return _first({}, _partial_blocks(sizes, _block(scheme)))
+    refusal = scheme.block and _first({}, _partial_blocks(sizes, max(BLOCK, scheme.block[1] // 2)))
+    return replace(refusal, remedy="with --enable-expert-parallel, experts stay whole") if refusal else None
 
 
 def dense_refusal(
@@ -83,7 +93,7 @@ def dense_refusal(
     forced = options.gemm_backend != "auto" or options.activations not in ("auto", scheme.weights)
     weight_only = {WEIGHT_ONLY: scheme.weight_only and options.activations == "auto"}
     return (
-        _first(_other_format(scheme, arch), {})
+        _first(_other_format(scheme, arch, options), {})
         or _pinned("--linear-backend", backend)
         or _first({_ASKED_16_BIT: wants_16_bit}, weight_only)
         or _first({f"vLLM keeps its own GEMM on {arch}": arch != "sm_90" and not forced}, {})
@@ -105,7 +115,7 @@ def experts_refusal(
 
     ``activation`` is vLLM's name for it, and ``sizes`` holds this rank's H and I. The rest is as for a dense layer.
     """
-    chosen = _other_format(scheme, arch) | {
+    chosen = _other_format(scheme, arch, options) | {
         "MX_FUSION_DISABLE names moe": "moe" in options.disable,
         f"the GPU is {arch}, not sm_90": arch != "sm_90",
         _ASKED_16_BIT: wants_16_bit,
@@ -119,7 +129,8 @@ def experts_refusal(
     return (
         _first(chosen, {})
         or _pinned("--moe-backend", backend)
-        or _first({}, fallbacks | _partial_blocks(sizes[:1], BLOCK) | _partial_blocks(sizes[1:], _block(scheme)))
+        or _first({}, fallbacks | _partial_blocks(sizes[:1], BLOCK))
+        or _expert_shards(scheme, sizes[1:])
     )
 
 

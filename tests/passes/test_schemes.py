@@ -34,7 +34,18 @@ def quark(dtype="fp4", inputs=True):
 QUARK = {"quant_method": "quark", "global_quant_config": quark()}
 INC = {"quant_method": "auto-round", "bits": 4, "act_bits": 4, "data_type": "mx_fp", "group_size": 32}
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-ROTATED, BLOCK_FP8 = Scheme("mxfp4", rotated=True), Scheme("block fp8")
+ROTATED, BLOCK_FP8 = Scheme("mxfp4", rotated=True), Scheme("fp8", block=(128, 128))
+BY_ROW, POWERS = Scheme("fp8"), Scheme("fp8", block=(128, 128), powers_of_two=True)
+
+
+def fp8_group(strategy, inputs=True, **changes):
+    return group(8, inputs=inputs, strategy=strategy, group_size=None, scale_dtype=None, **changes)
+
+
+def quark_fp8(qscheme, **changes):
+    weight = {"dtype": "fp8_e4m3", "qscheme": qscheme, **changes}
+    return QUARK | {"global_quant_config": {"weight": weight, "input_tensors": weight}}
+
 
 CASES = {
     "linear": (compressed(group(8)), [FP8] * 4),
@@ -51,7 +62,10 @@ CASES = {
     ),
     "nvfp4": (compressed(group(4, group_size=16)), [Scheme("nvfp4")] * 4),
     "int4": (compressed(group(4, type="int")), [Scheme("int4")] * 4),
-    "float scales": (compressed(group(8, scale_dtype=None), format="float-quantized"), [Scheme("fp8")] * 4),
+    "float scales": (
+        compressed(group(8, scale_dtype=None), format="float-quantized"),
+        [Scheme("fp8 with a scale for each group")] * 4,
+    ),
     "online rotation": (
         compressed(group(4), transform_config=rotation("input", "re:.*mlp.down")),
         [FP4, FP4, ROTATED, FP4],
@@ -80,6 +94,30 @@ CASES = {
     "inc": (INC | {"extra_config": {".*self_attn.*": {"bits": 8}, DOWN: {"bits": 16}}}, [FP8, FP4, NONE, FP4]),
     "inc weight-only": (INC | {"act_bits": 16}, [FP4_ONLY] * 4),
     "block fp8": (BLOCKS, [BLOCK_FP8] * 4),
+    "powers of two": (BLOCKS | {"scale_fmt": "ue8m0"}, [POWERS] * 4),
+    "fp8 by tensor": ({"quant_method": "fp8", "ignored_layers": [DOWN]}, [BY_ROW, BY_ROW, NONE, BY_ROW]),
+    "fp8 by channel": (compressed(fp8_group("channel")), [BY_ROW] * 4),
+    "fp8 with no strategy": (compressed(fp8_group(None)), [BY_ROW] * 4),
+    "fp8 weight-only": (compressed(fp8_group("tensor", False)), [Scheme("fp8", "16-bit")] * 4),
+    "fp8 zero points": (compressed(fp8_group("tensor", symmetric=False)), [Scheme("fp8 with zero points")] * 4),
+    "compressed blocks": (compressed(fp8_group("block", block_structure=[128, 128])), [BLOCK_FP8] * 4),
+    "blocks as text": (compressed(fp8_group("block", block_structure="128x128")), [BLOCK_FP8] * 4),
+    "modelopt fp8": ({"quantization": {"quant_algo": "FP8"}}, [BY_ROW] * 4),
+    "modelopt mixed fp8": (
+        {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {
+                name: {"quant_algo": each}
+                for name, each in {QKV: "FP8", DOWN: "W8A16_FP8", EXPERTS: "FP8_PB_WO"}.items()
+            },
+        },
+        [BY_ROW, NONE, Scheme("fp8", "16-bit"), BLOCK_FP8],
+    ),
+    "quark by channel": (quark_fp8("per_channel"), [BY_ROW] * 4),
+    "quark blocks": (quark_fp8("per_block", block_size=[128, 128]), [BLOCK_FP8] * 4),
+    "quark powers": (quark_fp8("per_block", block_size=[128, 128], scale_type="float8_e8m0fnu"), [POWERS] * 4),
+    "inc blocks": (INC | {"bits": 8, "data_type": "fp", "group_size": [128, 128]}, [BLOCK_FP8] * 4),
+    "fbgemm": ({"quant_method": "fbgemm_fp8", "modules_to_not_convert": [DOWN]}, [BY_ROW, BY_ROW, NONE, NONE]),
     "awq": ({"quant_method": "awq"}, [Scheme("awq", "undeclared")] * 4),
     "none": (None, [NONE] * 4),
 }
@@ -100,9 +138,9 @@ def test_a_config_gives_each_layer_its_scheme(case):
 @pytest.mark.parametrize(
     ("model", "changes", "expected"),
     [
-        ({"model_type": "deepseek_v4", "expert_dtype": "fp4"}, {}, [BLOCK_FP8] * 3 + [FP4]),
+        ({"model_type": "deepseek_v4", "expert_dtype": "fp4"}, {}, [POWERS] * 3 + [FP4]),
         ({"model_type": "deepseek_v4", "expert_dtype": "fp8"}, {}, [BLOCK_FP8] * 4),
-        ({"model_type": "deepseek_v4"}, {"moe_quant_algo": "NVFP4"}, [BLOCK_FP8] * 3 + [Scheme("nvfp4")]),
+        ({"model_type": "deepseek_v4"}, {"moe_quant_algo": "NVFP4"}, [POWERS] * 3 + [Scheme("nvfp4")]),
         ({"model_type": "deepseek_v41"}, {"expert_dtype": "fp4", "weight_block_size": [32, 32]}, [FP8] * 3 + [FP4]),
         ({"model_type": "mimo_v2"}, {"store_dtype": "mxfp4"}, [BLOCK_FP8] * 3 + [FP4]),
         (
@@ -114,6 +152,11 @@ def test_a_config_gives_each_layer_its_scheme(case):
 )
 def test_families_that_read_a_config_their_own_way(model, changes, expected):
     assert layers(model | {"quantization_config": BLOCKS | changes}) == expected
+
+
+def test_a_scheme_names_the_format_of_its_kernels():
+    assert [each.format for each in (BY_ROW, BLOCK_FP8, POWERS, FP4)] == ["fp8", "fp8_block", "mxfp8", "mxfp4"]
+    assert [Scheme.of(each) for each in ("fp8", "fp8_block", "mxfp4")] == [BY_ROW, BLOCK_FP8, FP4]
 
 
 def test_a_known_format_gets_the_most_cautious_scheme_where_the_name_does_not_tell():
@@ -129,6 +172,8 @@ def test_a_known_format_gets_the_most_cautious_scheme_where_the_name_does_not_te
         (compressed(group(4), ignore=["re:("]), r"malformed: missing \).* in '\('"),
         (compressed(group(4), ignore="lm_head"), "malformed: ignore is not a list of names"),
         ({"quant_method": "modelopt"}, "malformed: it lacks 'quant_algo'"),
+        (BLOCKS | {"weight_block_size": [128]}, r"malformed: weight_block_size is \[128\], not two"),
+        (BLOCKS | {"weight_block_size": [128, 0]}, "malformed: weight_block_size"),
         ({"bits": 4}, "malformed: it lacks 'quant_method'"),
         ("mxfp4", "malformed"),
     ],
