@@ -74,7 +74,8 @@ def _weights(given: dict[str, Any]) -> tuple[Any, ...]:
 
 def _last_settings(producer: Node, gemm: Node) -> tuple[str, ...]:
     written, given = arguments(producer), arguments(gemm)
-    return written["format"], written["rounding"], written["layout"], given["weight_layout"], given["options"]
+    own = (given[name] for name in ("weight_format", "weight_layout", "backend", "options"))
+    return written["format"], written["rounding"], written["layout"], *own
 
 
 def _join_mlp(editor: Editor, down: Node, gemms: dict[Node, Gemm], target: Target) -> None:
@@ -90,13 +91,8 @@ def _join_mlp(editor: Editor, down: Node, gemms: dict[Node, Gemm], target: Targe
     gemms[gate_up] = dataclasses.replace(gemms[gate_up], gates=gates)
     gemms[down] = dataclasses.replace(gemms[down], quantizes=rounds)
     tensors = first["payload"], first["scales"], *_weights(first), *_weights(second)
-    settings = (
-        first["layout"],
-        first["weight_layout"],
-        first["out_dtype"],
-        *gating[:4],
-        *_last_settings(activation, down),
-    )
+    own = (first[name] for name in ("layout", "weight_format", "weight_layout", "out_dtype", "backend"))
+    settings = *own, *gating[:4], *_last_settings(activation, down)
     editor.replace(down, editor.call(down, ops.gated_mlp, *tensors, *settings))
 
 

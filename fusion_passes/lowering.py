@@ -53,11 +53,11 @@ def traced_range(m: Any) -> tuple[int, float]:
 def buckets_of(gemm: Node, target: Target) -> tuple[Problem, dispatch.Buckets] | None:
     """None if N or K is symbolic."""
     given, out = arguments(gemm), value(gemm)
-    payload, weight = value(given["payload"]), value(given["weight"])
+    payload, weight = value(given["payload"]), (given["weight_format"], given["weight_layout"])
     if not (is_concrete_int(out.shape[-1]) and is_concrete_int(payload.shape[-1])):
         return None
     arch = target.arch(out.device)
-    problem = dispatch.problem_of(arch, payload, weight, given["weight_layout"], out.shape[-1], out.dtype)
+    problem = dispatch.problem_of(arch, payload, *weight, out.shape[-1], out.dtype)
     return problem, target.buckets(problem, target.options_for(given["options"]))
 
 

@@ -66,12 +66,11 @@ def _gemm_error(backend: str, weights: str, activations: str, device: torch.devi
     )
     is_rounded = overall and weight.layout == formats.FOLDED
     values, errors = nvfp4.rounded(*stored) if is_rounded else dequantize_stored(stored, torch.float64), []
+    held = weight.data, weight.scales, None, "row_major", weight.format, weight.layout
     for rows in _ROWS:
         x = mx.quantize(_data(rows, device), activations)
         expected = _exact(*x) @ values.T
-        y = ops.gemm(
-            *x, weight.data, weight.scales, None, "row_major", weight.layout, torch.bfloat16, backend, weight.options
-        )
+        y = ops.gemm(*x, *held, torch.bfloat16, backend, weight.options)
         errors.append((y.cpu() - expected).norm(dim=1) / expected.norm(dim=1))
     return torch.cat(errors).max().item()
 

@@ -199,7 +199,7 @@ class MXLinear(Holder):
         payload, scales = quantize(
             x, self.activations, self.rounding, self.layout, targets_for(weights[1], self.layout)
         )
-        out = gemm(payload, scales, *weights, self.layout, self.layout, x.dtype, "auto", self.options)
+        out = gemm(payload, scales, *weights, self.layout, self.weights, self.layout, x.dtype, "auto", self.options)
         if torch.is_grad_enabled() and x.requires_grad and not payload.is_floating_point():
             return _NoGradient.apply(out, x)
         return out
@@ -228,7 +228,7 @@ class MXLinear(Holder):
         return self.packed, self.packed_scales
 
     def _dequantized(self) -> Tensor:
-        return dequantize_weight(*self._operands(), self.layout, self.in_features, self.dtype)
+        return dequantize_weight(*self._operands(), self.weights, self.layout, self.in_features, self.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

@@ -31,7 +31,10 @@ def check_dense(format, seed, kinds=()):
     exact, weights = product(x, values), (layer.packed, layer.packed_scales, None)
     assert row_error(layer(x), exact) < BOUND, seed
     for m in (1, 2, 4):
-        calls = (ops.linear(some, *weights, "mxfp8", "rceil", *[layer.layout] * 2, "{}") for some in x[:24].split(m))
+        calls = (
+            ops.linear(some, *weights, "mxfp8", "rceil", layer.layout, layer.weights, layer.layout, "auto", "{}")
+            for some in x[:24].split(m)
+        )
         assert row_error(torch.cat(list(calls)), exact[:24]) < BOUND, (seed, m)
     for backend in BACKENDS if layer.layout == FOLDED else ():
         gemm, weight = gemm_of(backend, format, n, k), Weight(*weights[:2], format, FOLDED, n, k)

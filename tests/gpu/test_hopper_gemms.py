@@ -52,7 +52,9 @@ def folded_for(weight, x, format="mxfp8"):
 
 
 def multiply(payload, scales, weight, bias=None, dtype=torch.bfloat16):
-    return ops.gemm(payload, scales, weight.data, weight.scales, bias, FOLDED, FOLDED, dtype, "auto", weight.options)
+    return ops.gemm(
+        payload, scales, weight.data, weight.scales, bias, FOLDED, weight.format, FOLDED, dtype, "auto", weight.options
+    )
 
 
 def linear(x, weight, bias=None, format="mxfp8"):

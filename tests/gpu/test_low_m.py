@@ -17,7 +17,7 @@ from mx_kernels.plan import options
 from mx_kernels.spec import experts as reference
 from mx_kernels.spec import nvfp4
 from mx_kernels.spec.experts import Gating
-from mx_kernels.spec.formats import FOLDED, ROUNDINGS
+from mx_kernels.spec.formats import FOLDED, ROUNDINGS, weight_format
 from tests.gpu.test_hopper_gemms import BOUND, folded_for, random, uneven
 from tests.matrix import matrix
 from tests.moe.cases import RECIPES, assert_matches
@@ -45,7 +45,9 @@ class Dense:
             self.weight = mx.prepare_weight(payload, scales, weights, global_scale=whole)
         else:
             self.weight = mx.prepare_weight(*mx.quantize(values, weights), weights)
-        self.values = folding.values(self.weight.data, self.weight.scales, k, torch.float64)
+        self.values = folding.values(
+            self.weight.data, self.weight.scales, weight_format(self.weight.format), k, torch.float64
+        )
         self.problem = Problem("sm_90", weights, "mxfp8", n, k, FOLDED, self.dtype)
 
     def gemm(self, **fused):

@@ -144,7 +144,7 @@ def test_the_report_names_the_steps_and_keeps_its_counts(hopper):
 def test_linear_takes_any_view(hopper, view):
     layer, x = linear(K, K), view(randn(2, 4 * K))
     weights = layer.packed, layer.packed_scales, None
-    assert torch.equal(ops.linear(x, *weights, "mxfp8", "rceil", FOLDED, FOLDED, "{}"), layer(x))
+    assert torch.equal(ops.linear(x, *weights, "mxfp8", "rceil", FOLDED, layer.weights, FOLDED, "auto", "{}"), layer(x))
     assert hopper.launched == ["cutedsl rounding", "cutedsl"][: 2 * len(x)]
 
 

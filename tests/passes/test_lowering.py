@@ -181,7 +181,9 @@ def test_the_residual_survives_a_change_of_layout(simulate):
         lambda p, s, w, exact: (mx.gemm(p[:2], s[:2], w),),
         lambda p, s, w, exact: (mx.gemm(p, s, w), mx.gemm(p, s, exact)),
         lambda p, s, w, exact: (mx.gemm(p, s, w), mx.dequantize(p, s, "mxfp8")),
-        lambda p, s, w, exact: (ops.gemm(p, s, p, s, None, "row_major", "row_major", torch.bfloat16, "auto", "{}"),),
+        lambda p, s, w, exact: (
+            ops.gemm(p, s, p, s, None, "row_major", "mxfp8", "row_major", torch.bfloat16, "auto", "{}"),
+        ),
     ],
 )
 def test_a_layout_that_anything_else_can_see_is_kept(use, simulate):

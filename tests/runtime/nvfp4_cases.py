@@ -15,7 +15,7 @@ from mx_kernels.ops.weights import prepare_in_layout
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import experts as reference
 from mx_kernels.spec import nvfp4
-from mx_kernels.spec.formats import FOLDED, MIXED
+from mx_kernels.spec.formats import FOLDED, MIXED, weight_format
 from tests.moe.cases import SMALL, assert_matches, check_each_gemm, forced
 from tests.runtime.data import assert_same_bytes, row_error, varied
 
@@ -84,7 +84,9 @@ class TestTriton:
     def test_small_tiles_expand_to_those_of_mxfp8(self, device, format):
         given = random_weight(70, 288, scales=(0, 127)) if format == "nvfp4" else mx.quantize(varied(70, 288), format)
         tiles = folding.fold(*given).tiles
-        expected = packing.tile_e4m3(packing.folded_elements(tiles, 128, 384).to(torch.float8_e4m3fn))
+        expected = packing.tile_e4m3(
+            packing.folded_elements(tiles, weight_format(format), 128, 384).to(torch.float8_e4m3fn)
+        )
         source, guarded = tiles.to(device), torch.full((8, 8192), 0x7F, dtype=torch.uint8, device=device)
         expand.expander(format, device)(source.data_ptr(), guarded[1:-1].data_ptr(), 6)
         assert_same_bytes([guarded[1:-1].view(expected.dtype)], [expected.flatten(0, 1)])

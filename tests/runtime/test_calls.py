@@ -41,7 +41,7 @@ def good_calls():
         "act_mul_and_quant": (x, x + 1, *written, "silu", 7.0, 1.702),
         "rms_norm_and_quant": (x, x[0], 1e-6, *written),
         "add_rms_norm_and_quant": (x, x + 1, x[0], 1e-6, *written),
-        "gemm": (*tensors, "row_major", "row_major", torch.float32, "auto", "{}"),
+        "gemm": (*tensors, "row_major", "mxfp8", "row_major", torch.float32, "auto", "{}"),
     }
 
 

@@ -12,7 +12,7 @@ from mx_kernels.backends.hopper import folding, packing
 from mx_kernels.backends.hopper.layout import scales_size
 from mx_kernels.ops.weights import prepare_in_layout
 from mx_kernels.spec import nvfp4
-from mx_kernels.spec.formats import FOLDED, MIXED
+from mx_kernels.spec.formats import FOLDED, MIXED, NVFP4
 from tests.moe.cases import SMALL
 from tests.runtime.data import assert_same_bytes, row_error, varied
 from tests.runtime.nvfp4_cases import Stack, random_weight, values_in
@@ -38,7 +38,9 @@ def test_tiles_follow_the_documented_formulas_and_hold_the_stated_rounding():
     stored = torch.tensor(stored, dtype=torch.uint8).view(E4M3).double().view(128, -1)
     assert torch.equal(stored[:70, :54] * folded.scales[:70, None], expected[:, ::3])
     assert not stored[70:].any() and not stored[:, 54:].any()
-    assert torch.equal(packing.folded_elements(folded.tiles, 70, 160).double() * folded.scales[:70, None], expected)
+    assert torch.equal(
+        packing.folded_elements(folded.tiles, NVFP4, 70, 160).double() * folded.scales[:70, None], expected
+    )
 
 
 @pytest.mark.parametrize("scales", [(1, 16), (40, 127)])
@@ -48,7 +50,7 @@ def test_inside_the_window_a_value_is_rounded_to_four_significant_bits(scales):
     expected = torch.ldexp((mantissa * 16).round() / 16, exponent) * overall[:, None]
     assert torch.equal(nvfp4.rounded(payload, scales, overall), expected)
     folded = folding.fold(payload, scales, overall)
-    assert torch.equal(folding.values(folded.tiles, folded.scales, 256, torch.float64), expected)
+    assert torch.equal(folding.values(folded.tiles, folded.scales, NVFP4, 256, torch.float64), expected)
     assert folded.objection is None and len(folded.residue.positions) == 0
 
 
@@ -66,7 +68,7 @@ def test_any_bytes_come_back_in_any_chunks(monkeypatch, n, k):
     monkeypatch.setattr(folding, "_CHUNK_ELEMENTS", 1)
     chunked = folding.fold(*given)
     assert_same_bytes((chunked.tiles, chunked.scales), (whole.tiles, whole.scales))
-    assert_same_bytes(folding.unfold(chunked.tiles, chunked.scales, chunked.residue), given[:2])
+    assert_same_bytes(folding.unfold(chunked.tiles, chunked.scales, NVFP4, chunked.residue), given[:2])
 
 
 @pytest.mark.parametrize(("arch", "backend"), [("cpu", "reference"), ("sm_90", "cutedsl"), ("sm_100", "triton")])

@@ -27,7 +27,18 @@ def call_of(name, format, layout, x):
         "rms_norm_and_quant": (x, gain, 1e-6, *common),
         "add_rms_norm_and_quant": (x, x.detach().flip(-1), gain, 1e-6, *common),
         "dequantize": (*quantized, layout, torch.float16),
-        "gemm": (*quantized, WEIGHT.data, WEIGHT.scales, gain[:6], layout, "row_major", x.dtype, "auto", "{}"),
+        "gemm": (
+            *quantized,
+            WEIGHT.data,
+            WEIGHT.scales,
+            gain[:6],
+            layout,
+            WEIGHT.format,
+            "row_major",
+            x.dtype,
+            "auto",
+            "{}",
+        ),
     }[name]
 
 
@@ -56,7 +67,7 @@ def test_no_rows(simulate, format, layout):
     assert scales.numel() == 0
     assert mx.dequantize(payload, scales, format, layout).shape == (0, 64)
     weight = mx.prepare_weight(PAYLOAD, SCALES, "mxfp8")
-    given = weight.data, weight.scales, None, layout, weight.layout, torch.bfloat16, "auto", "{}"
+    given = weight.data, weight.scales, None, layout, weight.format, weight.layout, torch.bfloat16, "auto", "{}"
     assert ops.gemm(payload, scales, *given).shape == (0, 3)
     assert calls == []
 

@@ -12,7 +12,7 @@ import mx_kernels as mx
 from mx_kernels.backends.hopper import folding, packing
 from mx_kernels.ops.weights import prepare_in_layout
 from mx_kernels.spec import formats, reference
-from mx_kernels.spec.formats import E2M1_VALUES, FOLDED
+from mx_kernels.spec.formats import E2M1_VALUES, FOLDED, MXFP4, get_format
 from tests.runtime import uneven_weights
 from tests.runtime.data import FORMATS, assert_same_bytes, row_error, varied
 
@@ -48,7 +48,9 @@ def test_any_bytes_come_back(format, n, blocks, lowest, span):
     payload = torch.randint(0, 256, (n, blocks * 32 // element.per_byte), dtype=torch.uint8).view(element.dtype)
     scales = torch.randint(lowest, lowest + span + 1, (n, blocks)).clamp(max=255).byte()
     folded = folding.fold(payload, scales)
-    assert_same_bytes(folding.unfold(folded.tiles, folded.scales, folded.residue), (payload, scales))
+    assert_same_bytes(
+        folding.unfold(folded.tiles, folded.scales, get_format(format), folded.residue), (payload, scales)
+    )
 
 
 def test_an_mxfp4_row_gives_up_only_the_range_that_its_heaviest_run_needs():
@@ -56,7 +58,7 @@ def test_an_mxfp4_row_gives_up_only_the_range_that_its_heaviest_run_needs():
     weight[:, 0] = 6
     weight[1:, 512:768] = torch.tensor([[2], [-3], [6]])
     folded = folding.fold(*mx.quantize(weight, "mxfp4"), dummy=True)
-    elements = packing.folded_elements(folded.tiles, *weight.shape)
+    elements = packing.folded_elements(folded.tiles, MXFP4, *weight.shape)
     assert torch.equal(elements * folded.scales[:4, None], weight)
     assert elements[:, 0].tolist() == [384, 384, 192, 96]
     assert elements[:, 512:768].abs().sum(-1).max() == 2**15
@@ -69,7 +71,7 @@ def test_folding_in_chunks_changes_nothing(monkeypatch, format):
     monkeypatch.setattr(folding, "_CHUNK_ELEMENTS", 1)
     chunked = folding.fold(*quantized)
     assert_same_bytes((chunked.tiles, chunked.scales), (whole.tiles, whole.scales))
-    assert_same_bytes(folding.unfold(chunked.tiles, chunked.scales, chunked.residue), quantized)
+    assert_same_bytes(folding.unfold(chunked.tiles, chunked.scales, get_format(format), chunked.residue), quantized)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -223,7 +223,7 @@ def multiplier(device, weight, weights, activations, weight_layout, out_dtype=to
     if weight_layout == FOLDED:
         folded = folding.fold(*reference.quantize(weight, get_format(weights), "rceil", "row_major"))
         stored = folded.tiles, folded.scales
-        exact = folding.shifted_values(*stored, k, torch.float64)
+        exact = folding.shifted_values(*stored, get_format(weights), k, torch.float64)
     else:
         stored = reference.quantize(weight, get_format(weights), "rceil", weight_layout)
         exact = reference.dequantize(*stored, weight_layout, torch.float64)

@@ -6,39 +6,41 @@ import torch
 
 from mx_kernels.backends import Fused, Launcher, Operands, Problem, Settings
 from mx_kernels.backends.hopper import folding
-from mx_kernels.backends.hopper.layout import prepared_format, shifts_of
-from mx_kernels.spec import nvfp4, reference
+from mx_kernels.backends.hopper.layout import shifts_of
+from mx_kernels.spec import formats, nvfp4, reference
 from mx_kernels.spec.experts import Gating, activate
 from mx_kernels.spec.formats import FOLDED, MXFP8, NVFP4
 
 
 def dequantize_weight(
-    data: torch.Tensor, scales: torch.Tensor, layout: str, k: int, dtype: torch.dtype
+    data: torch.Tensor, scales: torch.Tensor, format: str, layout: str, k: int, dtype: torch.dtype
 ) -> torch.Tensor:
     """The ``[N, k]`` values of a prepared weight."""
     if layout == FOLDED:
-        return folding.values(data, scales, k, torch.promote_types(dtype, torch.float32)).to(dtype)
-    if prepared_format(data) == NVFP4:
+        wide = torch.promote_types(dtype, torch.float32)
+        return folding.values(data, scales, formats.weight_format(format), k, wide).to(dtype)
+    if format == NVFP4.name:
         # A mixed layer of experts marks its exact ones by the sign.
         return nvfp4.dequantize(*nvfp4.split(data, scales.shape[0], k), scales.abs(), dtype)
     return reference.dequantize(data, scales, layout, dtype)
 
 
-def _launch(gating: Gating | None, rounding: str | None, call: Operands) -> None:
+def _launch(format: str, gating: Gating | None, rounding: str | None, call: Operands) -> None:
     quantized = call.payload, call.scales
     if rounding:
         shifts = shifts_of(call.weight_scales, call.payload.shape[1])
         quantized = reference.quantize(call.payload, MXFP8, rounding, FOLDED, shifts)
     x = reference.dequantize(*quantized, call.layout, torch.float64)
+    held, k = (call.weight, call.weight_scales), x.shape[1]
     if call.weight_layout == FOLDED:
-        weight = folding.shifted_values(call.weight, call.weight_scales, x.shape[1], torch.float64)
+        weight = folding.shifted_values(*held, formats.weight_format(format), k, torch.float64)
     else:
-        weight = dequantize_weight(call.weight, call.weight_scales, call.weight_layout, x.shape[1], torch.float64)
+        weight = dequantize_weight(*held, format, call.weight_layout, k, torch.float64)
     result = reference.gemm(x, weight, call.bias, call.out.dtype)
     call.out.copy_(activate(result, gating) if gating else result)
 
 
 def prepare(problem: Problem, options: Settings, device: torch.device, name: str) -> Launcher:
     return functools.partial(
-        _launch, *((problem.gating, problem.rounding) if isinstance(problem, Fused) else (None, None))
+        _launch, problem.weights, *((problem.gating, problem.rounding) if isinstance(problem, Fused) else (None, None))
     )

@@ -30,26 +30,31 @@ def _linear_fake(
     format: str,
     rounding: str,
     layout: str,
+    weight_format: str,
     weight_layout: str,
+    backend: str,
     options: str,
 ) -> Tensor:
     """``quantize``, and then ``gemm`` to x's dtype."""
-    quantized = dense._quantize_fake(x, format, rounding, layout)
-    return dense._gemm_fake(*quantized, weight, weight_scales, bias, layout, weight_layout, x.dtype, "auto", options)
+    tensors = *dense._quantize_fake(x, format, rounding, layout), weight, weight_scales, bias
+    return dense._gemm_fake(*tensors, layout, weight_format, weight_layout, x.dtype, backend, options)
+
+
+def _fused(given: tuple[Any, ...], tensors: tuple[Any, ...], out: Tensor, **step: Any) -> Callable[..., Tensor] | None:
+    """The ``gemm`` of the ``given`` arguments with a step taken on, which reads ``tensors`` and writes like ``out``."""
+    layout, weight_format, weight_layout, _, backend, options = given[5:]
+    problem = Fused(**vars(calls.problem(given[0], weight_format, weight_layout, dense._gemm_fake(*given))), **step)
+    return calls.fused_gemm(problem, tensors, layout, out, backend, settings.from_json(options))
 
 
 def _linear(
-    x: Tensor, weights: tuple[Any, ...], format: str, rounding: str, layout: str, weight_layout: str, options: str
+    x: Tensor, weights: tuple[Any, ...], format: str, rounding: str, layout: str, *rest: str
 ) -> Callable[..., Tensor]:
-    tensors = *dense._quantize_fake(x, format, rounding, layout), *weights
-    given: Any = *tensors, layout, weight_layout, x.dtype, "auto", options
+    given: Any = *dense._quantize_fake(x, format, rounding, layout), *weights, layout, *rest[:2], x.dtype, *rest[2:]
     quantize = dense.quantize.bind(x, format, rounding, layout, dense.targets_for(weights[1], layout))
-    gemm = dense.gemm.bind(*given)
-    if may_round(format, layout):
-        out = dense._gemm_fake(*given)
-        problem = Fused(**vars(calls.problem(tensors, weight_layout, out)), rounding=rounding)
-        if fused := calls.fused_gemm(problem, (x, x, *weights), layout, out, settings.from_json(options)):
-            return lambda x, weight, weight_scales, bias, *settings: fused(x, x, weight, weight_scales, bias)
+    gemm, out = dense.gemm.bind(*given), dense._gemm_fake(*given)
+    if may_round(format, layout) and (fused := _fused(given, (x, x, *weights), out, rounding=rounding)):
+        return lambda x, weight, weight_scales, bias, *settings: fused(x, x, weight, weight_scales, bias)
 
     def unfused(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, *settings: str) -> Tensor:
         quantized = quantize(x, format, rounding, layout, dense.targets_for(weight_scales, layout))
@@ -76,8 +81,10 @@ def _gated_mlp_fake(
     down_scales: Tensor,
     down_bias: Tensor | None,
     layout: str,
+    gate_up_format: str,
     gate_up_layout: str,
     dtype: torch.dtype,
+    gate_up_backend: str,
     activation: str,
     limit: float | None,
     alpha: float,
@@ -85,48 +92,44 @@ def _gated_mlp_fake(
     format: str,
     rounding: str,
     product_layout: str,
+    down_format: str,
     down_layout: str,
+    down_backend: str,
     options: str,
 ) -> Tensor:
     """``gemm``, ``act_mul_and_quant`` of its result's two halves, and ``gemm``. Both GEMMs write ``dtype``."""
     first = payload, scales, gate_up, gate_up_scales, gate_up_bias
-    gate, up = dense._gemm_fake(*first, layout, gate_up_layout, dtype, "auto", options).tensor_split(2, -1)
+    both = dense._gemm_fake(*first, layout, gate_up_format, gate_up_layout, dtype, gate_up_backend, options)
+    gate, up = both.tensor_split(2, -1)
     dense._check_act(gate, up, activation, limit, alpha)
-    return _linear_fake(gate, down, down_scales, down_bias, format, rounding, product_layout, down_layout, options)
+    second = down, down_scales, down_bias
+    return _linear_fake(
+        gate, *second, format, rounding, product_layout, down_format, down_layout, down_backend, options
+    )
 
 
 def _gated_mlp(
-    tensors: tuple[Any, ...],
-    layout: str,
-    gate_up_layout: str,
-    dtype: torch.dtype,
-    gating: Gating,
-    format: str,
-    rounding: str,
-    product_layout: str,
-    down_layout: str,
-    options: str,
+    given: tuple[Any, ...], gating: Gating, second: tuple[Any, ...], rest: tuple[Any, ...]
 ) -> Callable[..., Tensor]:
-    """Binds both ways at every M, so that the first call loads the kernels of both."""
-    first, second, written = tensors[:5], tensors[5:], (format, rounding, product_layout)
-    given: Any = *first, layout, gate_up_layout, dtype, "auto", options
+    """``given`` are gate_up's arguments of ``gemm``, and ``second`` and the ``rest`` are down's of ``linear``.
+
+    Binds both ways at every M, so that the first call loads the kernels of both.
+    """
     gate_up, both = dense.gemm.bind(*given), dense._gemm_fake(*given)
-    gate, up = both.tensor_split(2, -1)
+    (gate, up), written, layout = both.tensor_split(2, -1), rest[:3], rest[2]
     how = *written, *gating[:4]
-    activate = dense.act_mul_and_quant.bind(gate, up, *how, dense.targets_for(second[1], product_layout))
+    activate = dense.act_mul_and_quant.bind(gate, up, *how, dense.targets_for(second[1], layout))
     product = both.view(-1)[: gate.numel()].view(gate.shape)
-    linear = _bind_linear(product, *second, *written, down_layout, options)
-    problem = Fused(**vars(calls.problem(first, gate_up_layout, both)), gating=gating)
-    if gated := calls.fused_gemm(problem, first, layout, product, settings.from_json(options)):
+    linear = _bind_linear(product, *second, *rest)
+    if gated := _fused(given, given[:5], product, gating=gating):
         return lambda *arguments: linear(gated(*arguments[:5]), *arguments[5:8])
 
-    quantized = dense._quantize_fake(gate, *written)
-    down = dense.gemm.bind(*quantized, *second, product_layout, down_layout, dtype, "auto", options)
+    down = dense.gemm.bind(*dense._quantize_fake(gate, *written), *second, *rest[2:5], both.dtype, *rest[5:])
     view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
     shape, strides = tuple(gate.shape), gate.stride()
 
     def unfused(*arguments: Any) -> Tensor:
-        both, targets = gate_up(*arguments[:5]), dense.targets_for(arguments[6], product_layout)
+        both, targets = gate_up(*arguments[:5]), dense.targets_for(arguments[6], layout)
         quantized = activate(view(both, shape, strides, 0), view(both, shape, strides, shape[-1]), *how, targets)
         del both
         return down(*quantized, *arguments[5:8])
@@ -138,8 +141,7 @@ def _bind_gated_mlp(*arguments: Any) -> Callable[..., Tensor]:
     tensors, rest = arguments[:8], arguments[8:]
     signature = "mlp", *map(dense.described, tensors), rest, settings.environment(rest[-1])
     if (call := calls.find(signature)) is None:
-        layout, gate_up_layout, dtype = rest[:3]
-        call = _gated_mlp(tensors, layout, gate_up_layout, dtype, Gating(*rest[3:7]), *rest[7:])
+        call = _gated_mlp((*tensors[:5], *rest[:5], rest[-1]), Gating(*rest[5:9]), tensors[5:], rest[9:])
         calls.remember(signature, call)
     return call
 

@@ -280,6 +280,7 @@ def _gemm_fake(
     weight_scales: Tensor,
     bias: Tensor | None,
     layout: str,
+    weight_format: str,
     weight_layout: str,
     out_dtype: torch.dtype,
     backend: str,
@@ -289,7 +290,7 @@ def _gemm_fake(
 
     ``options`` holds settings that override the environment's, as ``options.from_json`` reads them.
     """
-    n = check_prepared(weight, weight_scales, weight_layout, checks.quantized(payload, scales, layout))
+    n = check_prepared(weight, weight_scales, weight_format, weight_layout, checks.quantized(payload, scales, layout))
     checks.same_device("weight", weight, "payload", payload)
     checks.float_dtype("out_dtype", out_dtype)
     if bias is not None:
@@ -301,8 +302,9 @@ def _bind_gemm(*arguments: Any) -> Callable[..., Tensor]:
     tensors, rest = arguments[:5], arguments[5:]
     signature = *map(described, tensors), rest, settings.environment(rest[-1])
     if (call := calls.find(signature)) is None:
-        out, (layout, weight_layout, _, backend, options) = _gemm_fake(*arguments), rest
-        call = calls.gemm(tensors, layout, weight_layout, out, backend, settings.from_json(options))
+        out, (layout, weight_format, weight_layout, _, backend, options) = _gemm_fake(*arguments), rest
+        problem = calls.problem(tensors[0], weight_format, weight_layout, out)
+        call = calls.gemm(problem, tensors, layout, out, backend, settings.from_json(options))
         calls.remember(signature, call)
     return call
 

@@ -48,8 +48,9 @@ class Experts:
 
     def halves(self) -> "tuple[Experts, Experts]":
         """Mixed experts as folded ones and as row-major ones. Each expert is right in one of the two."""
-        first = storage.exact_views(self.gate_up, self.gate_up_scales, self.width, self.hidden)
-        second = storage.exact_views(self.down, self.down_scales, self.hidden, self.intermediate)
+        format = ELEMENTS[self.format]
+        first = storage.exact_views(self.gate_up, self.gate_up_scales, format, self.width, self.hidden)
+        second = storage.exact_views(self.down, self.down_scales, format, self.hidden, self.intermediate)
         first_scales = self.gate_up_scales[:, : scales_size(self.width, self.hidden)]
         second_scales = self.down_scales[:, : scales_size(self.hidden, self.intermediate)]
         exact = dict(zip(("gate_up", "gate_up_scales", "down", "down_scales"), (*first, *second), strict=True))
@@ -73,8 +74,8 @@ class Experts:
 
         def dequantize(data: Tensor, scales: Tensor, shifts: Tensor | None, n: int, k: int, paired: bool) -> Tensor:
             if own.layout != FOLDED:
-                return dequantize_weight(data[expert], scales[expert], own.layout, k, torch.float64)
-            shifted = storage.values(data[expert], scales[expert, :n], n, k, paired)
+                return dequantize_weight(data[expert], scales[expert], own.format, own.layout, k, torch.float64)
+            shifted = storage.values(data[expert], scales[expert, :n], ELEMENTS[own.format], n, k, paired)
             return shifted if shifts is None else shifted * reference.shift_factors(shifts)
 
         return (
@@ -197,7 +198,9 @@ def _report(name: str, objections: list[str | None], layout: str | None, options
     return bad
 
 
-def _fold(sources: list[_Source], layout: str | None, options: Options, dummy: bool) -> tuple[list[Tensor], str]:
+def _fold(
+    sources: list[_Source], format: str, layout: str | None, options: Options, dummy: bool
+) -> tuple[list[Tensor], str]:
     """Both matrices' tiles and scales. With no ``layout`` given, they are mixed only if an expert needs that."""
     folded, bad = [], set()
     for source in sources:
@@ -208,7 +211,9 @@ def _fold(sources: list[_Source], layout: str | None, options: Options, dummy: b
     tensors: list[Tensor] = []
     for (tiles, scales), source in zip(folded, sources, strict=True):
         if layout == MIXED:
-            scales = storage.mix(tiles, scales, source.payload, source.scales, sorted(bad), *source[4:])
+            scales = storage.mix(
+                tiles, scales, ELEMENTS[format], source.payload, source.scales, sorted(bad), *source[4:]
+            )
         tensors += tiles, scales
     return tensors, layout
 
@@ -264,7 +269,7 @@ def prepare_in_layout(
     if layout is None:
         problem = problem_of(arch, format, FOLDED, hidden, intermediate, torch.bfloat16, resolved, gated)
         dispatch.choose(problem, resolved)
-    return prepared(*_fold(sources, layout, resolved, dummy))
+    return prepared(*_fold(sources, format, layout, resolved, dummy))
 
 
 def prepare_experts(

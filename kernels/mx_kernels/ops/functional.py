@@ -83,6 +83,5 @@ def gemm(
     if weight.layout == formats.FOLDED:  # A folded activation from ``quantize`` lacks this weight's shifts.
         formats.check_choice("layout", layout, formats.LAYOUTS)
     scales = formats.scale_bytes_of(scales)
-    return ops.gemm(
-        payload, scales, weight.data, weight.scales, bias, layout, weight.layout, out_dtype, "auto", weight.options
-    )
+    tensors = payload, scales, weight.data, weight.scales, bias
+    return ops.gemm(*tensors, layout, weight.format, weight.layout, out_dtype, "auto", weight.options)

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from mx_kernels.backends.hopper import folding
-from mx_kernels.backends.hopper.layout import prepared_format, rows_of, scales_size, tiled_shape
+from mx_kernels.backends.hopper.layout import rows_of, scales_size, tiled_shape
 from mx_kernels.build import machine
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
@@ -42,7 +42,7 @@ class Weight:
         A folded weight with no residue is a meta or fake tensor, which has only a shape to give back.
         """
         if self.residue is not None:
-            return folding.unfold(self.data, self.scales, self.residue)
+            return folding.unfold(self.data, self.scales, formats.weight_format(self.format), self.residue)
         if self.format == NVFP4.name:
             data = self.data.new_empty(nvfp4.joined_size(self.n, self.k)) if self.layout == FOLDED else self.data
             return nvfp4.split(data, self.n, self.k)
@@ -52,9 +52,11 @@ class Weight:
         return self.data, reference.row_major_scales(self.data, self.scales, self.layout)
 
 
-def check_prepared(data: torch.Tensor, scales: torch.Tensor, layout: str, k: int) -> int:
+def check_prepared(data: torch.Tensor, scales: torch.Tensor, format: str, layout: str, k: int) -> int:
     """Checks a prepared weight against the activation's K, and returns N."""
-    joined = layout == "row_major" and prepared_format(data) == NVFP4 and scales.dtype == torch.float32
+    element = formats.weight_format(format, "weight_format")
+    checks.payload_dtype(data, format, "weight")
+    joined = layout == "row_major" and element == NVFP4
     if layout != FOLDED and not joined:
         if data.dim() != 2:
             raise ValueError(f"weight has shape {list(data.shape)}; expected [N, K]")
@@ -66,7 +68,7 @@ def check_prepared(data: torch.Tensor, scales: torch.Tensor, layout: str, k: int
         raise TypeError(f"weight_scales is {scales.dtype} {list(scales.shape)}; expected a vector of torch.float32")
     checks.same_device("weight_scales", scales, "weight", data)
     n = scales.shape[0] if joined else rows_of(scales, k)
-    checks.shape("weight", data, (nvfp4.joined_size(n, k),) if joined else tiled_shape(prepared_format(data), n, k))
+    checks.shape("weight", data, (nvfp4.joined_size(n, k),) if joined else tiled_shape(element, n, k))
     return n
 
 

@@ -118,25 +118,24 @@ def _gemm(
     return call
 
 
-def problem(tensors: Sequence[Any], weight_layout: str, out: Tensor) -> Problem:
-    """The problem of the ``gemm`` operator's five tensors, and its result."""
+def problem(payload: Tensor, weight_format: str, weight_layout: str, out: Tensor) -> Problem:
+    """The problem of the ``gemm`` operator's arguments, and its result."""
     arch = machine.device_arch(out.device)
-    return dispatch.problem_of(arch, tensors[0], tensors[2], weight_layout, out.shape[-1], out.dtype)
+    return dispatch.problem_of(arch, payload, weight_format, weight_layout, out.shape[-1], out.dtype)
 
 
 def gemm(
-    tensors: Sequence[Any], layout: str, weight_layout: str, out: Tensor, backend: str, options: Options
+    problem: Problem, tensors: Sequence[Any], layout: str, out: Tensor, backend: str, options: Options
 ) -> Callable[..., Tensor]:
     """The ``gemm`` operator, for five checked tensors and a result like these. Their device must be current."""
-    plan = dispatch.plan(problem(tensors, weight_layout, out), options, out.device)
-    return _gemm(plan, backend, tensors, layout, weight_layout, out)
+    return _gemm(dispatch.plan(problem, options, out.device), backend, tensors, layout, problem.weight_layout, out)
 
 
 def fused_gemm(
-    problem: Fused, tensors: Sequence[Any], layout: str, out: Tensor, options: Options
+    problem: Fused, tensors: Sequence[Any], layout: str, out: Tensor, backend: str, options: Options
 ) -> Callable[..., Tensor] | None:
     """Like ``gemm``, or None if separate kernels are faster at this M. Either way, any other M is ready afterwards."""
-    plan, spans = dispatch.fused_plan(problem, options, out.device)
-    if not any(math.prod(out.shape[:-1]) in span for span in spans):
+    (plan, spans), m = dispatch.fused_plan(problem, options, out.device), math.prod(out.shape[:-1])
+    if not any(m in span for span in spans) or backend not in ("auto", plan.buckets.at(m).name):
         return None
-    return _gemm(plan, "auto", tensors, layout, problem.weight_layout, out)
+    return _gemm(plan, backend, tensors, layout, problem.weight_layout, out)

@@ -12,7 +12,6 @@ import torch
 
 from mx_kernels.backends import Direct, Fused, Launcher, Problem
 from mx_kernels.backends.experts import Layer
-from mx_kernels.backends.hopper.layout import prepared_format
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options as settings
 from mx_kernels.plan import support, tuning
@@ -181,12 +180,12 @@ def select_backend(
 
 
 def problem_of(
-    arch: str, payload: torch.Tensor, weight: torch.Tensor, weight_layout: str, n: int, out_dtype: torch.dtype
+    arch: str, payload: torch.Tensor, weight_format: str, weight_layout: str, n: int, out_dtype: torch.dtype
 ) -> Problem:
     """The problem that the ``gemm`` operator's arguments pose."""
     stored = formats.format_of(payload)
     k = int(payload.shape[-1]) * stored.per_byte
-    return Problem(arch, prepared_format(weight).name, stored.name, int(n), k, weight_layout, out_dtype)
+    return Problem(arch, weight_format, stored.name, int(n), k, weight_layout, out_dtype)
 
 
 def load_backend(module: str) -> Any:

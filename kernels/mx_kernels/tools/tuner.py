@@ -43,7 +43,9 @@ class Tuner:
         }
         payload, scales, *overall = quantize_weight(self._random(self.n), weights)
         self.weight = folding.fold(payload, scales, overall[0].expand(self.n) if overall else None)
-        self.values = dequantize_weight(self.weight.tiles, self.weight.scales, FOLDED, self.k, torch.float32)
+        self.values = dequantize_weight(
+            self.weight.tiles, self.weight.scales, problem.weights, FOLDED, self.k, torch.float32
+        )
         count = timing.cold_copies(self.weight.tiles.numel())
         self.copies = [self.weight.tiles.clone() for _ in range(count)]
 

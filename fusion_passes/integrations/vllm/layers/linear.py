@@ -90,9 +90,11 @@ class Kernel:
             targets = targets_for(layer.weight_scale, layout)
             quantized, dtype = ops.quantize(x, self.activations, "rceil", layout, targets), x.dtype
         else:
-            return ops.linear.body(x, *held, self.activations, "rceil", layout, layout, self.settings)
+            return ops.linear.body(
+                x, *held, self.activations, "rceil", layout, self.format, layout, "auto", self.settings
+            )
         gemm = ops.gemm if traced else ops.gemm.body
-        return gemm(*quantized, *held, layout, layout, dtype, "auto", self.settings)
+        return gemm(*quantized, *held, layout, self.format, layout, dtype, "auto", self.settings)
 
 
 class MxFusionMxfp8LinearKernel(Kernel, Mxfp8LinearKernel):

@@ -48,6 +48,6 @@ def lower_mm_mxfp8(editor: Editor, node: Node, target: Target) -> Gemm | None:
         return None
     rows = editor.call(node, aten.permute.default, given["B"], [1, 0])
     operands = given["A"], given["A_scale"], rows, given["B_scale"], None
-    ours = editor.call(node, ops.gemm, *operands, LAYOUT, LAYOUT, dtype, "auto", "{}")
+    ours = editor.call(node, ops.gemm, *operands, LAYOUT, "mxfp8", LAYOUT, dtype, "auto", "{}")
     editor.replace(node, ours)
     return lower_gemm(editor, ours, target)

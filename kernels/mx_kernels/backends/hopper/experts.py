@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mx_kernels.backends.hopper import folding, packing
-from mx_kernels.backends.hopper.layout import PAIRED_ROWS, prepared_format, scales_size, tiled_shape
+from mx_kernels.backends.hopper.layout import PAIRED_ROWS, scales_size, tiled_shape
 from mx_kernels.spec import nvfp4
-from mx_kernels.spec.formats import BLOCK, MXFP8, NVFP4, Format, format_of
+from mx_kernels.spec.formats import BLOCK, MXFP8, NVFP4, Format
 
 
 def gate_first(rows: Tensor) -> Tensor:
@@ -59,9 +59,9 @@ def fold(
     return tiles, folded_scales, objections
 
 
-def values(tiles: Tensor, row_scales: Tensor, n: int, k: int, paired: bool) -> Tensor:
+def values(tiles: Tensor, row_scales: Tensor, format: Format, n: int, k: int, paired: bool) -> Tensor:
     """One folded expert in float64, with the gate's rows first and its columns still shifted."""
-    elements = packing.folded_elements(tiles, n, k)[row_order(n, paired, tiles.device).argsort()]
+    elements = packing.folded_elements(tiles, format, n, k)[row_order(n, paired, tiles.device).argsort()]
     return elements * row_scales.double().repeat_interleave(n // len(row_scales))[:, None]
 
 
@@ -69,11 +69,11 @@ def mixed_width(n: int, k: int, format: Format) -> int:
     return scales_size(n, k) + (0 if format == NVFP4 else n * k // BLOCK // 4)
 
 
-def exact_views(tiles: Tensor, scales: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
+def exact_views(tiles: Tensor, scales: Tensor, format: Format, n: int, k: int) -> tuple[Tensor, Tensor]:
     """Mixed experts as row-major ones. Only the exact ones make sense there."""
-    if prepared_format(tiles[0]) == NVFP4:
+    if format == NVFP4:
         return tiles.flatten(1)[:, : nvfp4.joined_size(n, k)], scales[:, :n]
-    payload = tiles.flatten(1)[:, : n * k // format_of(tiles).per_byte]
+    payload = tiles.flatten(1)[:, : n * k // format.per_byte]
     return payload.unflatten(1, (n, -1)), scales[:, scales_size(n, k) :].view(torch.uint8).unflatten(1, (n, -1))
 
 
@@ -84,6 +84,7 @@ def is_exact(scales: Tensor) -> Tensor:
 def mix(
     tiles: Tensor,
     folded_scales: Tensor,
+    format: Format,
     payload: Tensor,
     scales: Tensor,
     exact: list[int],
@@ -91,11 +92,10 @@ def mix(
     global_scales: Tensor | None = None,
 ) -> Tensor:
     """Puts the ``exact`` experts' own bytes in their tiles, and returns the mixed scales."""
-    format = prepared_format(tiles[0])
     n, k = scales.shape[1], scales.shape[2] * format.block
     mixed = F.pad(folded_scales, (0, mixed_width(n, k, format) - scales_size(n, k)))
     mixed[exact, :n] = -1 if global_scales is None else -global_scales[exact]
-    views = exact_views(tiles, mixed, n, k)
+    views = exact_views(tiles, mixed, format, n, k)
     for target, source in zip(
         nvfp4.split(views[0], n, k) if format == NVFP4 else views, (payload, scales), strict=True
     ):

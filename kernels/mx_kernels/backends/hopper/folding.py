@@ -15,7 +15,6 @@ from mx_kernels.backends.hopper import fidelity, packing, shifts
 from mx_kernels.backends.hopper.layout import (
     RUN,
     TILE_N,
-    prepared_format,
     rows_of,
     scales_size,
     shifts_of,
@@ -200,7 +199,7 @@ def fold(payload: Tensor, scales: Tensor, global_scales: Tensor | None = None, d
     positions, values = [], []
     for rows in _row_chunks(n, k):
         original = payload[rows].contiguous().view(torch.uint8).flatten()
-        restored = _restored(tiles, folded_scales, scales, rows).view(torch.uint8).flatten()
+        restored = _restored(tiles, folded_scales, weight.format, scales, rows).view(torch.uint8).flatten()
         altered = (restored != original).nonzero()[:, 0]
         positions.append(altered.cpu() + rows.start * payload.shape[1])
         values.append(original[altered].cpu())
@@ -230,36 +229,36 @@ def fold_stack(
     return tiles, folded_scales, fidelity.objections(torch.cat(errors))
 
 
-def shifted_values(tiles: Tensor, scales: Tensor, k: int, dtype: torch.dtype) -> Tensor:
+def shifted_values(tiles: Tensor, scales: Tensor, format: Format, k: int, dtype: torch.dtype) -> Tensor:
     """The ``[N, k]`` values by which a GEMM multiplies an activation that was folded for this weight."""
     n = rows_of(scales, k)
-    return packing.folded_elements(tiles, n, k).to(dtype) * scales[:n, None]
+    return packing.folded_elements(tiles, format, n, k).to(dtype) * scales[:n, None]
 
 
-def values(tiles: Tensor, scales: Tensor, k: int, dtype: torch.dtype) -> Tensor:
+def values(tiles: Tensor, scales: Tensor, format: Format, k: int, dtype: torch.dtype) -> Tensor:
     """The ``[N, k]`` values of a folded weight, in float32 or float64."""
-    return shifted_values(tiles, scales, k, dtype) * reference.shift_factors(shifts_of(scales, k))
+    return shifted_values(tiles, scales, format, k, dtype) * reference.shift_factors(shifts_of(scales, k))
 
 
-def _restored(tiles: Tensor, folded_scales: Tensor, scales: Tensor, rows: slice) -> Tensor:
+def _restored(tiles: Tensor, folded_scales: Tensor, format: Format, scales: Tensor, rows: slice) -> Tensor:
     """Some rows of the payload that goes with the original ``scales``, as far as the tiles hold it."""
-    format, own = prepared_format(tiles), tiles[_tile_rows(rows)]
+    own = tiles[_tile_rows(rows)]
     n, k = rows.stop - rows.start, scales.shape[1] * format.block
     of_blocks, of_elements = shifts.split(shifts_of(folded_scales, k), format)
     if format == NVFP4:
         elements = reference.decode(packing.unpack_nvfp4(own)[0])[:n, :k]
     else:
         units = (folded_scales[rows].view(torch.int32) >> 23 & 255)[:, None]
-        elements = times_powers(packing.folded_elements(own, n, k), units - scales[rows] - of_blocks)
+        elements = times_powers(packing.folded_elements(own, format, n, k), units - scales[rows] - of_blocks)
     return reference.encode(elements * reference.power_of_two(-of_elements), format)
 
 
-def unfold(tiles: Tensor, folded_scales: Tensor, residue: Residue) -> tuple[Tensor, Tensor]:
+def unfold(tiles: Tensor, folded_scales: Tensor, format: Format, residue: Residue) -> tuple[Tensor, Tensor]:
     """The row-major payload and scales that ``fold`` was given, on the tiles' device."""
-    format, scales = prepared_format(tiles), residue.scales.to(tiles.device, copy=True)
+    scales = residue.scales.to(tiles.device, copy=True)
     n, k = scales.shape[0], scales.shape[1] * format.block
     payload = tiles.new_empty(n, k // format.per_byte)
     for rows in _row_chunks(n, k):
-        payload[rows] = _restored(tiles, folded_scales, scales, rows)
+        payload[rows] = _restored(tiles, folded_scales, format, scales, rows)
     payload.view(torch.uint8).view(-1)[residue.positions.to(tiles.device)] = residue.values.to(tiles.device)
     return payload, scales

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mx_kernels.backends import DTYPE_CODES
-from mx_kernels.spec.formats import MXFP4, MXFP8, NVFP4, SEGMENT, Format, ceil_div, format_of, round_up
+from mx_kernels.spec.formats import MXFP4, MXFP8, NVFP4, SEGMENT, Format, ceil_div, round_up
 
 TILE_N, TILE_K = 64, 128
 TILE_BYTES = {MXFP8: TILE_N * TILE_K, MXFP4: TILE_N * TILE_K // 2 + TILE_N * TILE_K // 64}
@@ -78,12 +78,6 @@ def shifts_of(scales: Tensor, k: int) -> Tensor:
     """A view of the shifts in a folded weight's ``scales``, or in those of a stack."""
     start = shifts_offset(rows_of(scales, k)) // 4
     return scales[..., start : start + k // 4].view(torch.uint8)
-
-
-def prepared_format(weight: Tensor) -> Format:
-    """The format of one prepared weight. NVFP4 has MXFP4's dtype, but tiles of another size, or else one axis."""
-    is_nvfp4 = weight.dim() == 1 or (weight.dim() == 3 and weight.shape[-1] == TILE_BYTES[NVFP4])
-    return NVFP4 if is_nvfp4 and weight.dtype == NVFP4.dtype else format_of(weight, "weight")
 
 
 def declarations() -> str:

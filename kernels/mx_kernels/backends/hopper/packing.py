@@ -27,9 +27,9 @@ NVFP4, 4608 bytes: codes as for MXFP4, but that magnitudes 2 and 3 change places
 import torch
 import torch.nn.functional as F
 
-from mx_kernels.backends.hopper.layout import TILE_K, TILE_N, prepared_format
+from mx_kernels.backends.hopper.layout import TILE_K, TILE_N
 from mx_kernels.spec import nvfp4, reference
-from mx_kernels.spec.formats import BLOCK, MXFP4, MXFP8, NVFP4, ceil_div, round_up
+from mx_kernels.spec.formats import BLOCK, MXFP4, MXFP8, NVFP4, Format, ceil_div, round_up
 
 FP4_WINDOW, FP4_BIAS, FP4_RUN_LIMIT = 11, 5, 2**15
 NVFP4_WINDOW = (2.0**-5, 60.0)
@@ -118,9 +118,9 @@ def times_powers(elements: torch.Tensor, exponents: torch.Tensor) -> torch.Tenso
     return (reference.blocks(elements) * reference.power_of_two(exponents.clamp(-64, 64))[..., None]).flatten(-2)
 
 
-def folded_elements(tiles: torch.Tensor, n: int, k: int) -> torch.Tensor:
+def folded_elements(tiles: torch.Tensor, format: Format, n: int, k: int) -> torch.Tensor:
     """The ``[n, k]`` float32 values that the tensor cores multiply, before the row scales."""
-    if (format := prepared_format(tiles)) == NVFP4:
+    if format == NVFP4:
         return reference.encode(nvfp4.scaled(*unpack_nvfp4(tiles)), MXFP8)[:n, :k].float()
     if format == MXFP4:
         return _unpack_fp4(tiles)[:n, :k]
