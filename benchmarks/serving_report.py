@@ -1,12 +1,12 @@
 """A table and a plot from ``benchmarks.serving``: python -m benchmarks.serving_report RESULTS.json ..."""
 
 import json
-import statistics
 import sys
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from benchmarks.serving.engines import SIDES, SWEEP_PROMPT, SWEEP_REPLY
+from benchmarks.serving.engines import BEFORE, SIDES, SWEEP_PROMPT, SWEEP_REPLY
 from benchmarks.serving.models import LLAMA_FORMATS
 
 HOST_BOUND = 1.05
@@ -15,42 +15,64 @@ HOST_BOUND = 1.05
 Results = list[dict[str, Any]]
 
 
-def _means(results: Results) -> dict[tuple[str, str], dict[str, float]]:
-    """Over each side's runs, by model and measure. Plain FP8 joins each format of its model."""
+def _cells(results: Results) -> dict[tuple[str, str], dict[str, list[float]]]:
+    """Each side's figures, by model and measure. Plain FP8 joins each format of its model."""
     cells: dict[tuple[str, str], dict[str, list[float]]] = {}
     for result in results:
         for name, figure in result.items():
             if isinstance(figure, float):
                 cells.setdefault((result["model"], name), {}).setdefault(result["side"], []).append(figure)
-    for name in [name for model, name in cells if model == "bf16"]:
-        if formats := [cells[each, name] for each in LLAMA_FORMATS if (each, name) in cells]:
-            plain = cells.pop(("bf16", name))
-            for found in formats:
-                found |= plain
-    return {key: {side: statistics.mean(each) for side, each in found.items()} for key, found in cells.items()}
+    for model, name in [key for key in cells if key[0].startswith("bf16")]:
+        if formats := [key for each in LLAMA_FORMATS if (key := (model.replace("bf16", each), name)) in cells]:
+            plain = cells.pop((model, name))
+            for key in formats:
+                cells[key] |= plain
+    return cells
+
+
+def _gain(ours: list[float] | None, rivals: list[list[float]], power: int) -> str:
+    """Of the medians, on the best rival. With several turns, also the least and the most of a round."""
+    if not ours or not rivals:
+        return ""
+    best = max(rivals, key=lambda each: median(each) ** power)
+    rounds = [(own / theirs) ** power for own, theirs in zip(ours, best, strict=False)]
+    spread = f" ({min(rounds):.2f} to {max(rounds):.2f})" * (len(rounds) > 1)
+    return f"{(median(ours) / median(best)) ** power:.2f}x{spread}"
 
 
 def table(results: Results) -> str:
     """A ratio is above 1 where ours is better than the best of vLLM's kernels on the same checkpoint."""
-    cells, sides = _means(results), [side for side in SIDES if any(result["side"] == side for result in results)]
+    cells, sides = _cells(results), [side for side in SIDES if any(result["side"] == side for result in results)]
     same = [side for side in sides if side != "fp8" and not side.startswith("ours")]
-    ratios = {"Ratio": ("ours", same), "To FP8": ("ours", ["fp8"]), "Ratio, quantize": ("ours-quantize", same)}
+    ratios = {"Ratio": ("ours", same), "To FP8": ("ours", ["fp8"]), "To before": ("ours", [BEFORE])}
+    ratios["Ratio, quantize"] = "ours-quantize", same
     ratios = {
         title: (ours, rivals) for title, (ours, rivals) in ratios.items() if rivals and {ours, *rivals} <= {*sides}
     }
     header = ["Model", "Measure", *(side.capitalize() for side in sides), *ratios]
     rows = [header, ["---"] * len(header)]
-    for (model, name), means in cells.items():
+    for (model, name), found in cells.items():
         power, row = 1 if "tok/s" in name else -1, [model, name]
         own = cells.get((model, name.replace("decode", "GPU")), {})
-        for side, mean in ((side, means.get(side)) for side in sides):
-            shown = "" if mean is None else f"{mean:,.{0 if power > 0 else 2}f}"
-            row.append(shown + " (host)" * bool(mean and mean > HOST_BOUND * own.get(side, mean)))
+        digits = 0 if power > 0 else 3 if min(map(median, found.values())) < 1 else 2
+        for side in sides:
+            waits = side in found and side in own and median(found[side]) > HOST_BOUND * median(own[side])
+            row.append(f"{median(found[side]):,.{digits}f}{' (host)' * waits}" if side in found else "")
         for ours, rivals in ratios.values():
-            gains = [(means[ours] / means[side]) ** power for side in rivals if {side, ours} <= means.keys()]
-            row.append(f"{min(gains):.2f}x" if gains else "")
+            row.append(_gain(found.get(ours), [found[side] for side in rivals if side in found], power))
         rows.append(row)
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def text(results: Results) -> str:
+    """The table, and what each side ran or why it did not."""
+    notes = [
+        f"{result['model']}, {result['side']}{verb}{result[key]}"
+        for key, verb in {"kernels": " ran ", "error": " FAILED: "}.items()
+        for result in results
+        if key in result
+    ]
+    return "\n".join([table(results), "", *dict.fromkeys(notes)])
 
 
 def curves(results: Results) -> dict[str, dict[str, list[tuple[float, float]]]]:
@@ -58,8 +80,8 @@ def curves(results: Results) -> dict[str, dict[str, list[tuple[float, float]]]]:
     found: dict[str, dict[str, list[tuple[float, float]]]] = {}
     for result in (each for each in results if "sweep seconds" in each):
         model, side = result["model"], result["side"]
-        if model in (*LLAMA_FORMATS, "bf16"):
-            model, side = "Llama-3.1-8B", "FP8" if side == "fp8" else f"{model.upper()}, {side}"
+        if (format := model.partition(",")[0]) in (*LLAMA_FORMATS, "bf16"):
+            model, side = model.replace(format, "Llama-3.1-8B"), "FP8" if side == "fp8" else f"{format.upper()}, {side}"
         points = result["sweep seconds"].items()
         found.setdefault(model, {})[side] = [(1e3 * t / SWEEP_REPLY, int(n) * SWEEP_REPLY / t) for n, t in points]
     return found
@@ -84,5 +106,5 @@ def plot(results: Results, path: Path) -> None:
 
 if __name__ == "__main__":
     loaded = [result for name in sys.argv[1:] for result in json.loads(Path(name).read_text())]
-    print(table(loaded))
+    print(text(loaded))
     plot(loaded, Path(sys.argv[1]).with_suffix(".svg"))

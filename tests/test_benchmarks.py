@@ -1,7 +1,9 @@
 """A benchmark does not reward a wrong result, or hide a contender that did not run."""
 
+import json
 import os
-from pathlib import Path
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +12,7 @@ import transformers
 
 from benchmarks import blocks, host_time, mlp, mlp_report, serving_report
 from benchmarks.moe_layers import Shape
-from benchmarks.serving import engines, schedule
+from benchmarks.serving import engines, runs, schedule
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,7 @@ def test_a_models_mlp_comes_from_its_config(tmp_path):
 
 
 def planned(flags):
-    return schedule.plan_groups(flags.split(), Path("models"))
+    return schedule.plan_groups(flags.split())
 
 
 def test_each_side_runs_on_the_models_that_it_applies_to():
@@ -93,19 +95,80 @@ def test_groups_have_their_own_sides_and_measures_and_share_a_wave(capsys):
     assert "--length is for all the groups" in capsys.readouterr().err
 
 
-def test_engines_warm_up_together_as_memory_allows_and_one_failure_loses_no_other():
+def heard_from(flags, spare_gib, lost=None):
+    """What each engine of one wave is told, in order. Once others have ended, 16 GiB are free."""
     heard = []
 
-    def engine(name):
-        run = SimpleNamespace(name=name, began=0, job=SimpleNamespace(kv_gib=5), stop=lambda: None)
-        run.result, run.tell = {"error": "lost"} if name == "x" else {}, lambda word: heard.append(f"{word} {name}")
-        run.until = lambda key, deadline: run.result.update({key: 16 << 30})
+    def engine(job):
+        name = f"{job.name} {job.side}"
+        run = SimpleNamespace(began=0, job=job, result={"error": "lost"} if name == lost else {})
+        run.tell, run.stop = lambda word, *_: heard.append(f"{word} {name}"), lambda: heard.append(f"stop {name}")
+        run.take_turn, run.until = run.tell, lambda key, deadline: run.result.update({key: 16 << 30})
         return run
 
-    assert [run.name for run in schedule.time_in_turn([*map(engine, "axbcd")], 1, 8)] == list("xabcd")
-    assert ", ".join(heard) == (
-        "warm a, measure a, free b, warm b, warm c, measure b, measure c, free d, warm d, measure d"
+    list(runs.time_in_turn([*map(engine, planned(f"--kv-cache-gib 5 {flags}"))], 1, spare_gib))
+    return heard
+
+
+def test_a_models_engines_take_turns_in_both_directions_and_are_profiled_last():
+    heard = heard_from("--formats mxfp4 --order AB --rounds 2 --profile ours", 99)
+    assert [each.replace(" mxfp4", "") for each in heard] == [
+        *("warm stock", "warm ours", "measure stock", "measure ours", "measure ours", "measure stock"),
+        *("kernels stock", "kernels ours", "kernels ours", "kernels stock", "profile ours", "stop stock", "stop ours"),
+    ]
+
+
+def test_engines_warm_up_by_model_as_memory_allows_and_one_failure_loses_no_other():
+    flags = "--formats mxfp8 mxfp4 nvfp4 --order AB --measures decode + --formats fp8-block --sides ours --measures"
+    heard = [each for each in heard_from(flags, 23, lost="nvfp4 stock") if not each.startswith("stop mx")]
+    assert heard == [
+        *("warm mxfp8 stock", "warm mxfp8 ours", "stop fp8-block ours", "measure mxfp8 stock", "measure mxfp8 ours"),
+        *("free mxfp4 stock", "warm mxfp4 stock", "warm mxfp4 ours", "measure mxfp4 stock", "measure mxfp4 ours"),
+        *("free nvfp4 ours", "warm nvfp4 ours", "measure nvfp4 ours", "stop nvfp4 ours"),
+    ]
+
+
+def test_a_cut_model_keeps_its_heads_share_and_its_scheme(tmp_path):
+    jobs = planned("--shapes llama-8b qwen3-30b-a3b --formats fp8-channel --layers 8 --sides triton ours")
+    assert [(job.name, job.side) for job in jobs] == [
+        *(("fp8-channel, 8 layers", "ours"), ("qwen3-30b-a3b, 8 layers", "triton"), ("qwen3-30b-a3b, 8 layers", "ours"))
+    ]
+    jobs[0].random.write(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert (config["num_hidden_layers"], config["vocab_size"]) == (8, 32000)
+    assert config["quantization_config"]["config_groups"]["group_0"]["weights"]["strategy"] == "channel"
+    with pytest.raises(SystemExit, match="--layers 33 is not from 1 to the model's 32"):
+        planned("--layers 33")
+
+
+def test_another_checkout_runs_its_own_code_with_our_random_weights(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        planned(f"--sides ours-before --before {tmp_path}")
+    assert "ours-before needs --before" in capsys.readouterr().err
+    for package in (*runs.PACKAGES, "fusion_passes/compare"):
+        (tmp_path / package).mkdir(parents=True)
+        (tmp_path / package / "__init__.py").write_text("AGE = 'old'")
+    (linked := tmp_path / "linked").mkdir()
+    runs.link_checkout(tmp_path, linked)
+    script = (
+        "import fusion_passes.compare.launch as l, fusion_passes as f, mx_kernels as m; print(f.AGE, m.AGE, l.HOST)"
     )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=linked, text=True) == "old old 127.0.0.1\n"
+
+
+def test_rounds_give_the_ratio_of_medians_and_its_range():
+    rounds = {
+        "stock": (9.0, 3.0, 3.3),
+        "triton": (4.0, 4.0, 4.0),
+        "ours-before": (2.0, 2.0, 2.0),
+        "ours": (3.0, 2.0, 2.2),
+    }
+    results = [{"model": "m", "side": side, "ms": ms} for side, each in rounds.items() for ms in each]
+    assert serving_report.text([*results, {"model": "m", "side": "ours", "error": "lost"}]).splitlines()[2:] == [
+        "| m | ms | 3.30 | 4.00 | 2.00 | 2.20 | 1.50x (1.50 to 3.00) | 0.91x (0.67 to 1.00) |",
+        "",
+        "m, ours FAILED: lost",
+    ]
 
 
 def test_the_serving_table_compares_with_the_best_rival_and_with_fp8():

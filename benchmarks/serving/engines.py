@@ -1,6 +1,7 @@
 """One vLLM engine of the serving benchmark. As in a server, its front end and its core are two processes.
 
-It reports "compiled", and waits for its turn to take a KV cache. Then it reports "warm", and waits to be timed.
+It reports "compiled", and waits for its turn to take a KV cache. Then it reports "warm", and waits for each turn
+to be timed.
 """
 
 import argparse
@@ -18,15 +19,18 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
-from benchmarks.serving.models import RandomModel
+from benchmarks.serving.models import LLAMA_FORMATS, RandomModel
 from fusion_passes.compare.launch import TOGGLE
-from fusion_passes.compare.server import QUIET, plugin_lines
+from fusion_passes.compare.server import QUIET
 
 MEASURES = ("decode", "prefill", "output", "first-token", "sweep")
 BATCHES, EAGER_BATCHES = (1, 8, 32, 64), (1, 64)
 FIRST_TOKEN_PROMPTS = (600, 1024, 2048)
 SWEEP, SWEEP_PROMPT, SWEEP_REPLY = (1, 4, 8, 16, 32, 64, 128), 256, 64
 DECODE_PROMPT, GPU_STEPS, EAGER_STEPS = 16, 16, 20
+PREFILL_BATCH, PREFILL_PROMPT = 8, 1024
+"""The one step in which prefill's kernels are timed."""
+LLAMA, GPT_OSS, QWEN = LLAMA_FORMATS, ("gpt-oss-20b",), ("qwen3-30b-a3b",)
 
 
 @dataclass(frozen=True)
@@ -35,18 +39,25 @@ class Side:
     environment: dict[str, str] = field(default_factory=dict)
     marks: tuple[str, ...] = ()
     """What its kernels' names must show."""
+    models: tuple[str, ...] = LLAMA + GPT_OSS + QWEN
 
 
 OPTIONAL = ("epilogue", "prefetch", "rotary", "router")
+BEFORE = "ours-before"
 SIDES = {
     "stock": Side(),
-    "humming": Side({"moe_backend": "humming"}, marks=("Humming", "bfloat16")),
+    "triton": Side({"moe_backend": "triton"}, marks=("TritonExperts",), models=QWEN),
+    "deep_gemm": Side({"moe_backend": "deep_gemm"}, marks=("DeepGemmExperts",), models=QWEN),
+    "flashinfer_cutlass": Side({"moe_backend": "flashinfer_cutlass"}, marks=("FlashInferExperts",), models=QWEN),
+    "humming": Side({"moe_backend": "humming"}, marks=("Humming",), models=GPT_OSS + QWEN),
     "humming-fp8": Side(
         {"moe_backend": "humming"},
         {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "float8e4m3"}'},
         ("Humming", "float8e4m3"),
+        GPT_OSS,
     ),
-    "fp8": Side({"quantization": "fp8"}, marks=("Fp8",)),
+    "fp8": Side({"quantization": "fp8"}, marks=("Fp8",), models=("bf16",)),
+    BEFORE: Side(),
     "ours": Side(),
     "ours-quantize": Side({}, {"MX_FUSION_QUANTIZE": "attention,head"}, ("MxFusionQuantizeMethod",)),
     **{f"ours-no-{each}": Side({}, {"MX_FUSION_DISABLE": each}) for each in OPTIONAL},
@@ -57,12 +68,13 @@ HUMMING_SIDES = ("stock", "humming", "humming-fp8")
 @dataclass(frozen=True)
 class Job:
     name: str
-    folder: str
+    folder: Path
     side: str
     eager: bool
     random: RandomModel
     kv_gib: float
     arguments: argparse.Namespace
+    log: Path = Path()
 
     @property
     def ours(self) -> bool:
@@ -71,6 +83,13 @@ class Job:
     @property
     def measures(self) -> tuple[str, ...]:
         return ("decode",) if self.eager else tuple(self.arguments.measures)
+
+    @property
+    def turns(self) -> list[str]:
+        """A profiler slows every launch after it, so the turns that need one come last."""
+        rounds, profiled = self.arguments.rounds, self.arguments.profile
+        is_profiled = profiled == [] or self.side in (profiled or ())
+        return ["measure"] * rounds + ["kernels"] * rounds * ("prefill" in self.measures) + ["profile"] * is_profiled
 
 
 def current_job() -> Job:
@@ -93,7 +112,7 @@ def step_sizes(job: Job) -> set[int]:
     """The tokens in each kind of step that is timed."""
     sizes = {*captured_sizes(job), *(FIRST_TOKEN_PROMPTS if "first-token" in job.measures else ())}
     sizes |= {each * SWEEP_PROMPT for each in SWEEP if "sweep" in job.measures}
-    return {*(EAGER_BATCHES if job.eager else sizes), 32 * job.arguments.length}
+    return {*(EAGER_BATCHES if job.eager else sizes), 32 * job.arguments.length, PREFILL_BATCH * PREFILL_PROMPT}
 
 
 def check_kernels(job: Job, kernels: str, logged: list[str]) -> str:
@@ -157,6 +176,14 @@ class Client:
             times.append(seconds)
         return min(times)
 
+    def kernels(self, batch: int, prompt: int, output: int, times: int = 1) -> tuple[float, list[str]]:
+        """The ms of each step in which some kernel runs, and the busiest kernels."""
+        self.generate(batch, prompt, output)
+        self.ask("begin_profile")
+        for _ in range(times):
+            self.generate(batch, prompt, output)
+        return self.ask("end_profile", times * output)
+
 
 class Rehearsal(Client):
     """Runs each kind of step that will be timed, briefly."""
@@ -187,32 +214,40 @@ def figures(client: Client, job: Job) -> Iterator[dict[str, Any]]:
         yield {"sweep seconds": {each: round(client.seconds(each, SWEEP_PROMPT, SWEEP_REPLY, 1), 4) for each in SWEEP}}
 
 
-def measure(client: Client, job: Job, pipe: Connection) -> None:
+def prefill_kernels(client: Client, job: Job) -> Iterator[dict[str, Any]]:
+    ms, _ = client.kernels(PREFILL_BATCH, PREFILL_PROMPT, 1, times=2 * job.arguments.repeats)
+    yield {f"GPU ms, prefill of {PREFILL_BATCH * PREFILL_PROMPT}": ms}
+
+
+def profiles(client: Client, job: Job) -> Iterator[dict[str, Any]]:
+    for batch in BATCHES:
+        ms, busiest = client.kernels(batch, 1, 8)
+        yield {f"kernel ms/token, batch {batch}": ms, f"kernels in decode, batch {batch}": busiest}
+    yield {"kernels in prefill": client.kernels(PREFILL_BATCH, PREFILL_PROMPT, 1)[1]}
+
+
+TURNS = {"measure": figures, "kernels": prefill_kernels, "profile": profiles}
+
+
+def warm_up(client: Client, job: Job) -> None:
     for reply in client.generate(8, 64, 4, logprobs=1)[1]:
         if not all(math.isfinite(each.logprob) for step in reply.outputs[0].logprobs for each in step.values()):
             raise RuntimeError("the logits are not finite")
     list(figures(Rehearsal(client.llm, client.temperature), job))
-    pipe.send({"warm": True})
-    pipe.recv()
-    for figure in figures(client, job):
-        pipe.send(figure)
-    profiled, length = job.arguments.profile, job.arguments.length
-    shapes = {"decode, batch 1": (1, 1, 16), "decode, batch 64": (64, 1, 16), "prefill": (8, length, 1)}
-    for name, shape in shapes.items() if profiled == [] or job.side in (profiled or ()) else ():
-        client.ask("begin_profile")
-        client.generate(*shape)
-        pipe.send({f"kernels in {name}": client.ask("busiest_kernels")})
+    if "prefill" in job.measures:
+        client.generate(PREFILL_BATCH, PREFILL_PROMPT, 1)
 
 
 def settings_of(job: Job) -> dict[str, Any]:
     """The arguments of ``vllm.LLM``."""
     prompts = {"first-token": max(FIRST_TOKEN_PROMPTS), "sweep": SWEEP_PROMPT + SWEEP_REPLY}
+    longest = max(2 * job.arguments.length, PREFILL_PROMPT, *(prompts.get(each, 0) for each in job.measures))
     settings = {
         "skip_tokenizer_init": True,
         "load_format": "dummy",
         "kv_cache_memory_bytes": int(job.kv_gib * 2**30),
         "gpu_memory_utilization": 0.01,
-        "max_model_len": max(2 * job.arguments.length, 64, *(prompts.get(each, 0) for each in job.measures)) + 32,
+        "max_model_len": longest + 32,
         "max_num_seqs": max(SWEEP if "sweep" in job.measures else BATCHES),
         "enable_prefix_caching": False,
         "disable_log_stats": False,
@@ -228,7 +263,7 @@ def settings_of(job: Job) -> dict[str, Any]:
     return settings | {"compilation_config": compilation}
 
 
-def _serve(job: Job, pipe: Connection, log: Path) -> None:
+def _serve(job: Job, pipe: Connection) -> None:
     """Strict mode stops ours if any layer is on a fallback or nothing fuses, as nothing need when it is eager.
 
     A greedy random model repeats one token, which would leave most experts idle. So one with experts samples.
@@ -237,28 +272,30 @@ def _serve(job: Job, pipe: Connection, log: Path) -> None:
         QUIET | SIDES[job.side].environment | ({} if job.eager else {"MX_FUSION_STRICT": "1"}),
         VLLM_ENABLE_V1_MULTIPROCESSING=str(int(not job.arguments.in_process)),
         VLLM_ENGINE_READY_TIMEOUT_S="86400",
+        VLLM_DEEP_GEMM_WARMUP="skip",
         MX_BENCHMARK_JOB=pickle.dumps(job).hex(),
         MX_BENCHMARK_PIPE=ForkingPickler.dumps(pipe).hex(),
     )
     from vllm import LLM
 
-    client = Client(LLM(job.folder, **settings_of(job)), float(bool(job.random.top_k)))
-    kernels, memory = client.ask("describe")
-    fusion = check_kernels(job, kernels, plugin_lines(log))
-    pipe.send({"kernels": kernels, "weights GiB": memory / 2**30} | ({"fusion": fusion} if fusion else {}))
-    measure(client, job, pipe)
-    pipe.send({"done": True})
-    pipe.recv()
+    client = Client(LLM(str(job.folder), **settings_of(job)), float(bool(job.random.top_k)))
+    pipe.send(client.ask("describe"))
+    warm_up(client, job)
+    pipe.send({"warm": True})
+    while True:
+        for figure in TURNS[pipe.recv()](client, job):
+            pipe.send(figure)
+        pipe.send({"done": True})
 
 
-def serve(job: Job, pipe: Connection, log: Path) -> None:
+def serve(job: Job, pipe: Connection) -> None:
     """It ends when its session is killed."""
     os.setsid()
-    with log.open("w") as file:
+    with job.log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     try:
-        _serve(job, pipe, log)
+        _serve(job, pipe)
     except Exception as failure:
         traceback.print_exc()
         pipe.send({"error": f"{failure!r:.300}"})

@@ -3,13 +3,17 @@
 import importlib
 import statistics
 import time
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
 
+import mx_kernels
 from benchmarks import peers
 from benchmarks.serving import engines
 from fusion_passes.compare import worker
+from fusion_passes.compare.server import plugin_lines
 
 SETTLING_STEPS = 4
 CYCLES_PER_SECOND = 2e9
@@ -29,12 +33,24 @@ def kernels_of(model: torch.nn.Module) -> str:
     return ", ".join(sorted(found))
 
 
+def busy_times(spans: list[tuple[float, float, str]]) -> Counter[str]:
+    """By name, from each kernel's start and end. One that overlaps an earlier one counts only for what it adds."""
+    times: Any = Counter()
+    reached = 0.0
+    for start, end, name in sorted(spans):
+        times[name] += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return times
+
+
 class Worker(worker.Worker):
     watched, delay, current = 0, 0.0, None
 
     def load_model(self, **options: Any) -> None:
         """vLLM's warm-ups are skipped: the benchmark warms up what it will time."""
-        job = engines.current_job()
+        job, code = engines.current_job(), Path(mx_kernels.__file__).resolve()
+        if job.side == engines.BEFORE and not code.is_relative_to(job.arguments.before.resolve()):
+            raise RuntimeError(f"the side {job.side} runs {code}")
         if job.arguments.few_humming_kernels and job.side in engines.HUMMING_SIDES:
             peers.build_few_humming_kernels(engines.step_sizes(job), job.random.top_k)
         warmup: Any = importlib.import_module("vllm.model_executor.warmup.kernel_warmup")
@@ -43,6 +59,10 @@ class Worker(worker.Worker):
         super().load_model(**options)
         if hasattr(self.vllm_config.kernel_config, "enable_jit_warmup"):
             self.vllm_config.kernel_config.enable_jit_warmup = False
+        if not job.measures and self.rank == 0:
+            with engines.current_pipe() as pipe:
+                pipe.send(self.describe() | {"done": True})
+                pipe.recv()
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         if self.rank == 0:
@@ -53,8 +73,11 @@ class Worker(worker.Worker):
                     pipe.send({"free": torch.cuda.mem_get_info()[0]})
         super().initialize_from_config(kv_cache_config)
 
-    def describe(self) -> tuple[str, int]:
-        return kernels_of(self.get_model()), self.model_runner.model_memory_usage
+    def describe(self) -> dict[str, Any]:
+        job, kernels = engines.current_job(), kernels_of(self.get_model())
+        fusion = engines.check_kernels(job, kernels, plugin_lines(job.log))
+        found = {"kernels": kernels, "weights GiB": self.model_runner.model_memory_usage / 2**30}
+        return found | ({"fusion": fusion} if fusion else {})
 
     def watch(self, batch: int, delay: float) -> None:
         """Records the steps that give one token to each of ``batch`` requests.
@@ -98,7 +121,12 @@ class Worker(worker.Worker):
         self.kernel_profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self.kernel_profile.start()
 
-    def busiest_kernels(self) -> list[str]:
+    def end_profile(self, steps: int) -> tuple[float, list[str]]:
+        """For one step: the ms in which some kernel runs, and the busiest kernels."""
+        torch.cuda.synchronize()
         self.kernel_profile.stop()
-        events = sorted(self.kernel_profile.key_averages(), key=lambda event: -event.device_time_total)[:24]
-        return [f"{each.device_time_total / 1e3:8.2f} ms {each.count:6} calls  {each.key[:110]}" for each in events]
+        events = [each for each in self.kernel_profile.events() if each.device_type.name == "CUDA"]
+        times = busy_times([(each.time_range.start, each.time_range.end, each.name[:110]) for each in events])
+        if not times:
+            raise RuntimeError("the profiler saw no kernel")
+        return times.total() / steps / 1e3, [f"{us / steps:9.1f} us  {name}" for name, us in times.most_common(24)]

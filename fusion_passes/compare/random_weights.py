@@ -17,7 +17,8 @@ from mx_kernels.spec.formats import BLOCK, NVFP4
 
 DEVIATION = 0.02
 _FP8 = torch.float8_e4m3fn
-_FP8_DEVIATION = 64
+_FP8_DEVIATION = 100
+"""The largest of a block is then near 448, as a quantizer leaves it."""
 _ACTIVATION_SCALES = ("input_scale", "input_global_scale", ".q_scale", ".k_scale", ".v_scale", ".prob_scale")
 
 
@@ -42,13 +43,14 @@ def _fill_nvfp4(payload: Tensor, scales: Tensor) -> Tensor:
 
 
 def _fill_fp8(payload: Tensor, scales: Tensor) -> None:
+    """Float scales differ, and are not powers of two, for which there are faster kernels."""
     for matrix in payload if payload.dim() == 3 else [payload]:
         matrix.copy_((_FP8_DEVIATION * torch.randn(matrix.shape, device=payload.device)).clamp_(-448, 448))
     scale = torch.tensor(DEVIATION / _FP8_DEVIATION)
     if scales.itemsize == 1:
         scales.view(torch.uint8).fill_(int(scale.to(torch.float8_e8m0fnu).view(torch.uint8)))
     else:
-        scales.fill_(scale)
+        scales.uniform_(0.8 * scale.item(), 1.2 * scale.item())
 
 
 def _fill_quantized(stem: str, scales: Tensor, tensors: dict[str, Tensor]) -> None:

@@ -52,3 +52,9 @@ def test_modelopts_nvfp4_experts():
 def test_block_fp8(dtype):
     payload, scale = randomized(weight=(FP8, 128, 128), weight_scale_inv=(dtype, 1, 1))
     assert_trained_size(payload.float() * scale.float())
+
+
+def test_fp8_fills_its_range_and_float_scales_are_no_powers_of_two():
+    payload, scales = randomized(w2_weight=(FP8, 2, 128, 256), w2_weight_scale_inv=(torch.float32, 2, 1, 2))
+    assert (payload.float().view(2, 128, 2, 128).abs().amax((1, 3)) >= 352).all()
+    assert len(scales.unique()) == 4 and (scales.frexp().mantissa != 0.5).all()
