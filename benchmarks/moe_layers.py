@@ -215,7 +215,7 @@ class Checkpoint:
 
     @property
     def activations(self) -> str:
-        return "fp8" if self.recipe.format == "fp8" else self.recipe.activations
+        return self.recipe.activations if self.activation_scales is None else "fp8"
 
     def expected(self, x: Tensor, ids: Tensor, weights: Tensor, rounded: bool = False, **more: Any) -> Tensor:
         """What ``fused_experts`` should give, when it is passed ``**shape.gating._asdict()``."""

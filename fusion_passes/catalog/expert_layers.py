@@ -70,8 +70,6 @@ def layers(
             experts=local,
             mapped=total * whole,
             top_k=size(config, *_TOP_K, needed=True),
-            scale_counts=(problem.n, problem.k),
-            per_tensor_activations=False,
             weight_on_input=is_family(config, "llama4"),
             gating=gate,
             routing_dtypes=(ids, torch.float32, torch.int32 if whole else ids),

@@ -17,10 +17,11 @@ from mx_kernels.plan import options
 from mx_kernels.spec import experts as reference
 from mx_kernels.spec import nvfp4
 from mx_kernels.spec.experts import Gating
-from mx_kernels.spec.formats import FOLDED, ROUNDINGS, weight_format
+from mx_kernels.spec.formats import FOLDED, ROUNDINGS, gemm_format
 from tests.gpu.test_hopper_gemms import BOUND, folded_for, random, uneven
 from tests.matrix import matrix
 from tests.moe.cases import RECIPES, assert_matches
+from tests.runtime import fp8_cases
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +30,7 @@ KINDS = {
     "mxfp8": ("mxfp8", torch.bfloat16),
     "mxfp4": ("mxfp4", torch.bfloat16),
     "nvfp4": ("nvfp4", torch.bfloat16),
+    "fp8_block": ("fp8_block", torch.bfloat16),
     "mxfp4-fp16": ("mxfp4", torch.float16),
 }
 DENSE_GATES = [Gating(), Gating("silu", 1.5, 1.702, 1.0), Gating("gelu"), Gating("gelu_tanh")]
@@ -43,10 +45,14 @@ class Dense:
         if weights == "nvfp4":
             payload, scales, whole = nvfp4.quantize(values)
             self.weight = mx.prepare_weight(payload, scales, weights, global_scale=whole)
+        elif weights == "fp8_block":
+            self.weight = mx.prepare_weight(
+                *fp8_cases.quantized(fp8_cases.patchy(n, k, DEVICE), (8, 128))[:2], "fp8", block=(8, 128)
+            )
         else:
             self.weight = mx.prepare_weight(*mx.quantize(values, weights), weights)
         self.values = folding.values(
-            self.weight.data, self.weight.scales, weight_format(self.weight.format), k, torch.float64
+            self.weight.data, self.weight.scales, gemm_format(self.weight.format), k, torch.float64
         )
         self.problem = Problem("sm_90", weights, "mxfp8", n, k, FOLDED, self.dtype)
 
@@ -151,11 +157,17 @@ class Experts:
         tensors = []
         for name, each in zip(("gate_up", "down"), matrices, strict=True):
             if format == "nvfp4":
-                *quantized, more[f"{name}_global_scales"] = map(
-                    torch.stack, zip(*map(nvfp4.quantize, each), strict=True)
+                *stored, more[f"{name}_global_scales"] = map(torch.stack, zip(*map(nvfp4.quantize, each), strict=True))
+            elif format == "fp8_block":
+                more["block"], patched = (
+                    (8, 128),
+                    (fp8_cases.quantized(fp8_cases.patchy(*one.shape, DEVICE), (8, 128)) for one in each),
                 )
-            tensors += quantized if format == "nvfp4" else mx.quantize(each, format)
-        self.experts = mx.prepare_experts(*tensors, format, **more)
+                stored = list(map(torch.stack, zip(*patched, strict=True)))[:2]
+            else:
+                stored = mx.quantize(each, format)
+            tensors += stored
+        self.experts = mx.prepare_experts(*tensors, format.removesuffix("_block"), **more)
 
     def check(self, x, ids, weights, expert_map=None, on_input=False):
         """Runs the rule's tile and some others, each also in place."""

@@ -23,6 +23,7 @@ from tests.moe.test_compiles import layer_of
 
 pytestmark = pytest.mark.skipif(machine.cutlass_headers() is None, reason="the Hopper compilers install on Linux only")
 
+WEIGHTS = ["mxfp8", "mxfp4", "nvfp4", "fp8_block"]
 VARIANTS = [
     ("mxfp8", 0),
     ("mxfp4", -1),
@@ -44,7 +45,7 @@ def cutlass_builds(weights):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("weights", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("weights", WEIGHTS)
 def test_every_cutlass_variant_loads_and_spills_no_registers(weights):
     assert_no_spills(cutlass_builds(weights))
 
@@ -58,8 +59,9 @@ def test_the_cutlass_variants_with_the_fewest_spare_registers_spill_none():
         ),
         *("mxfp8-tilestore-gated-product-silu-256x1", "mxfp8-rowstore-plain-256x1"),
         *("nvfp4-tilestore-plain-256x1", "nvfp4-rowstore-plain-256x1", "nvfp4-rowstore-plain-64x2"),
+        "fp8block-tilestore-gated-product-silu-256x1",
     )
-    builds = {each.name: each for weights in ("mxfp8", "mxfp4", "nvfp4") for each in cutlass_builds(weights)}
+    builds = {each.name: each for weights in WEIGHTS for each in cutlass_builds(weights)}
     assert_no_spills([builds[f"cutlass-{name}"] for name in names])
 
 
@@ -68,7 +70,7 @@ def test_the_cutlass_variants_with_the_fewest_spare_registers_spill_none():
 def test_no_gate_spills_registers(activation):
     gating = Gating(activation, 7.0)
     builds = grouped.builds(replace(layer_of("sm_90", "mxfp4", FOLDED, intermediate=4096), gating=gating))
-    for weights in ("mxfp8", "mxfp4", "nvfp4"):
+    for weights in WEIGHTS:
         builds += cutlass_sm90.builds(Fused("sm_90", weights, "mxfp8", 4096, 4096, FOLDED, gating=gating))
     assert_no_spills(builds)
 
@@ -91,7 +93,7 @@ def test_cutedsl(weights, which, dtype):
 
 
 @pytest.mark.parametrize(
-    "weights", ["nvfp4", *(pytest.param(each, marks=pytest.mark.full) for each in ("mxfp8", "mxfp4"))]
+    "weights", ["nvfp4", "fp8_block", *(pytest.param(each, marks=pytest.mark.full) for each in ("mxfp8", "mxfp4"))]
 )
 def test_cutedsl_with_fusions_and_for_experts(weights):
     problem = Fused("sm_90", weights, "mxfp8", 4096, 4096, FOLDED, gating=SILU, rounding="rceil")

@@ -94,7 +94,7 @@ def test_which_layers_of_experts_have_a_path_for_few_tokens():
     assert chosen(layer).few_tokens and "cutedsl" in chosen(layer).for_experts()
     assert not chosen(layer, batch_invariant=True).few_tokens and not chosen(layer, gemm_backend="cutlass").few_tokens
     assert chosen(layer, "not installed").passed_over == ("cutedsl: not installed",)
-    others = {"top_k": 9}, {"n": 1 << 17}, {"activations": "mxfp4"}, {"weights": "fp8-experts"}, {"arch": "sm_100"}
+    others = {"top_k": 9}, {"n": 1 << 17}, {"activations": "mxfp4"}, {"activations": "fp8"}, {"arch": "sm_100"}
     for change in others:
         other = chosen(dataclasses.replace(layer, **change), "not installed")
         assert not other.few_tokens and not other.fell_back

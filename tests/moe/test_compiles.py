@@ -15,23 +15,28 @@ CPU = torch.device("cpu")
 
 
 def layer_of(arch, format, layout, mapped=0, top_k=1, activation="silu", intermediate=96):
-    problem = problem_of(arch, format, layout, 4096 + 160, intermediate, torch.bfloat16, Options())
+    problem = problem_of(
+        arch, format, layout, 4096 + 160, intermediate, torch.bfloat16, Options(), static=format == "fp8"
+    )
     dtypes = (torch.int64 if mapped else torch.int32, torch.float32, torch.int32)
-    sizes = {"experts": 128, "mapped": mapped, "top_k": top_k, "scale_counts": (2 * intermediate, 4096 + 160)}
-    flags = {"per_tensor_activations": False, "weight_on_input": bool(mapped)}
-    return Layer(**vars(problem), **sizes, **flags, gating=SILU._replace(activation=activation), routing_dtypes=dtypes)
+    sizes = {"experts": 128, "mapped": mapped, "top_k": top_k, "weight_on_input": bool(mapped)}
+    return Layer(**vars(problem), **sizes, gating=SILU._replace(activation=activation), routing_dtypes=dtypes)
 
 
 @pytest.mark.parametrize(
     ("arch", "format", "layout"),
     [
         ("sm_90", "mxfp4", FOLDED),
-        ("gfx950", "fp8", FOLDED),
+        ("gfx950", "fp8_block", "row_major"),
         *(
             pytest.param(arch, format, layout, marks=pytest.mark.full)
             for arch in ("sm_80", "sm_90", "sm_100", "sm_120", "gfx950")
-            for format, layout in (("fp8", FOLDED), ("mxfp8", "row_major"), ("mxfp4", "row_major"))
-            if (arch, format) != ("gfx950", "fp8")
+            for format, layout in (
+                ("fp8", FOLDED),
+                ("fp8_block", FOLDED),
+                ("mxfp8", "row_major"),
+                ("mxfp4", "row_major"),
+            )
         ),
     ],
 )

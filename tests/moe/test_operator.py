@@ -55,7 +55,6 @@ def test_the_ranks_of_expert_parallelism_add_up():
 def test_gate_and_up_may_each_have_a_scale():
     checkpoint, scales = checkpoint_of("fp8-token-tensor"), torch.rand(SMALL.experts, 2)
     experts = dataclasses.replace(checkpoint, gate_up_scales=scales).prepare()
-    assert experts.gate_up_scales.shape == (SMALL.experts, 2) and experts.down_scales.shape == (SMALL.experts, 1)
     for half, values, scale in zip(
         experts.values(3)[0].chunk(2), checkpoint.gate_up[3].chunk(2), scales[3], strict=True
     ):
@@ -86,7 +85,7 @@ def test_it_is_a_well_formed_operator_and_compiles_once_for_every_batch():
 @pytest.mark.parametrize(
     ("recipe", "name", "change", "message"),
     [
-        ("w8a8", "format", lambda _: "int8", "format='int8' is not one of fp8, mxfp8, mxfp4"),
+        ("w8a8", "format", lambda _: "int8", "format='int8' is not one of mxfp8, mxfp4, nvfp4, fp8"),
         ("w8a8", "format", lambda _: "mxfp4", "gate_up has dtype torch.float8_e4m3fn"),
         ("w8a8", "gate_up", lambda w: w[0], r"gate_up has shape \[192, 160\]"),
         ("w8a8", "gate_up", lambda w: w[:, 1:], r"gate_up has shape \[5, 191, 160\]; expected \[5, 192, 160\]"),

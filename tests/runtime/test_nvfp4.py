@@ -129,7 +129,7 @@ def scales_with(byte):
         ({"scales": scales_with(0x7F)}, r"scales\[2, 1\] is nan"),
         ({"payload": torch.ones(4, 24).byte()}, "K=48"),
         ({"layout": "swizzle_128x4"}, "layout='swizzle_128x4' does not apply"),
-        ({"format": "mxfp4"}, "global_scale and widths apply to format='nvfp4' only"),
+        ({"format": "mxfp4"}, "global_scale applies to format='nvfp4' only"),
     ],
 )
 def test_a_bad_weight_is_refused_by_name(given, message):

@@ -7,7 +7,7 @@ import torch
 from mx_kernels.backends import Fused, Launcher, Operands, Problem, Settings
 from mx_kernels.backends.hopper import folding
 from mx_kernels.backends.hopper.layout import shifts_of
-from mx_kernels.spec import formats, nvfp4, reference
+from mx_kernels.spec import formats, fp8, nvfp4, reference
 from mx_kernels.spec.experts import Gating, activate
 from mx_kernels.spec.formats import FOLDED, MXFP8, NVFP4
 
@@ -18,7 +18,9 @@ def dequantize_weight(
     """The ``[N, k]`` values of a prepared weight."""
     if layout == FOLDED:
         wide = torch.promote_types(dtype, torch.float32)
-        return folding.values(data, scales, formats.weight_format(format), k, wide).to(dtype)
+        return folding.values(data, scales, formats.gemm_format(format), k, wide).to(dtype)
+    if format in formats.FP8_FORMATS:
+        return fp8.values(data, scales, formats.gemm_format(format), dtype)
     if format == NVFP4.name:
         # A mixed layer of experts marks its exact ones by the sign.
         return nvfp4.dequantize(*nvfp4.split(data, scales.shape[0], k), scales.abs(), dtype)
@@ -33,7 +35,7 @@ def _launch(format: str, gating: Gating | None, rounding: str | None, call: Oper
     x = reference.dequantize(*quantized, call.layout, torch.float64)
     held, k = (call.weight, call.weight_scales), x.shape[1]
     if call.weight_layout == FOLDED:
-        weight = folding.shifted_values(*held, formats.weight_format(format), k, torch.float64)
+        weight = folding.shifted_values(*held, formats.gemm_format(format), k, torch.float64)
     else:
         weight = dequantize_weight(*held, format, call.weight_layout, k, torch.float64)
     result = reference.gemm(x, weight, call.bias, call.out.dtype)

@@ -14,9 +14,7 @@ from torch import Tensor
 
 from mx_kernels.backends import Problem
 from mx_kernels.spec.experts import Gating
-from mx_kernels.spec.formats import FOLDED, MXFP8, WEIGHT_FORMATS, ceil_div
-
-ELEMENTS = {"fp8": MXFP8, **WEIGHT_FORMATS}
+from mx_kernels.spec.formats import FOLDED, ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +25,6 @@ class Layer(Problem):
     mapped: int
     """The length of the expert map, or 0."""
     top_k: int
-    scale_counts: tuple[int, int]
-    """How many scales an expert's gate_up and down have along N."""
-    per_tensor_activations: bool
     weight_on_input: bool
     gating: Gating
     routing_dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]
@@ -49,7 +44,7 @@ class Layer(Problem):
 
     @property
     def has_shifts(self) -> bool:
-        return self.weight_layout == FOLDED and self.format != "fp8"
+        return self.weight_layout == FOLDED and self.activations != "fp8"
 
     def shape(self, down: bool) -> tuple[int, int]:
         """The N and K of one of the two GEMMs."""

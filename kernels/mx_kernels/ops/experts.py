@@ -8,7 +8,6 @@ from torch import Tensor
 
 from mx_kernels.backends import Problem, aligned
 from mx_kernels.backends.cpu import dequantize_weight
-from mx_kernels.backends.experts import ELEMENTS
 from mx_kernels.backends.hopper import experts as storage
 from mx_kernels.backends.hopper.layout import scales_size, shifts_of
 from mx_kernels.build import machine
@@ -16,8 +15,8 @@ from mx_kernels.ops.weights import keep_exact, refuse_reload
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
 from mx_kernels.plan.options import Options
-from mx_kernels.spec import checks, formats, nvfp4, reference
-from mx_kernels.spec.formats import FOLDED, MIXED
+from mx_kernels.spec import checks, formats, fp8, nvfp4, reference
+from mx_kernels.spec.formats import FOLDED, FP8, GEMM_FORMATS, MIXED
 
 LAYOUTS = (FOLDED, MIXED, "row_major")
 MAX_EXPERTS, MAX_WIDTH = 4096, 1 << 16
@@ -48,7 +47,7 @@ class Experts:
 
     def halves(self) -> "tuple[Experts, Experts]":
         """Mixed experts as folded ones and as row-major ones. Each expert is right in one of the two."""
-        format = ELEMENTS[self.format]
+        format = GEMM_FORMATS[self.format]
         first = storage.exact_views(self.gate_up, self.gate_up_scales, format, self.width, self.hidden)
         second = storage.exact_views(self.down, self.down_scales, format, self.hidden, self.intermediate)
         first_scales = self.gate_up_scales[:, : scales_size(self.width, self.hidden)]
@@ -63,8 +62,8 @@ class Experts:
         return self.halves()[int(storage.is_exact(self.down_scales)[expert])] if self.layout == MIXED else self
 
     def shifts(self, expert: int) -> tuple[Tensor | None, Tensor | None]:
-        """Those of an expert's gate_up and down, if they are folded MX weights."""
-        if (own := self._half_with(expert)).layout != FOLDED or self.format == "fp8":
+        """Those of an expert's gate_up and down, if they are folded and take MX activations."""
+        if (own := self._half_with(expert)).layout != FOLDED or self.activation_scales is not None:
             return None, None
         return shifts_of(own.gate_up_scales[expert], self.hidden), shifts_of(own.down_scales[expert], self.intermediate)
 
@@ -75,7 +74,7 @@ class Experts:
         def dequantize(data: Tensor, scales: Tensor, shifts: Tensor | None, n: int, k: int, paired: bool) -> Tensor:
             if own.layout != FOLDED:
                 return dequantize_weight(data[expert], scales[expert], own.format, own.layout, k, torch.float64)
-            shifted = storage.values(data[expert], scales[expert, :n], ELEMENTS[own.format], n, k, paired)
+            shifted = storage.values(data[expert], scales[expert, :n], GEMM_FORMATS[own.format], n, k, paired)
             return shifted if shifts is None else shifted * reference.shift_factors(shifts)
 
         return (
@@ -96,7 +95,7 @@ class _Source(NamedTuple):
     """NVFP4's, as ``[E, N]`` with the gate's first."""
 
     def in_order(self, rows: Tensor) -> Tensor:
-        return aligned(storage.gate_first(rows) if self.interleaved and rows.shape[1] > 1 else rows)
+        return aligned(storage.gate_first(rows) if self.interleaved else rows)
 
     def row_major(self) -> list[Tensor]:
         payload, scales = self.in_order(self.payload), self.in_order(self.scales)
@@ -112,22 +111,26 @@ def problem_of(
     dtype: torch.dtype,
     options: Options,
     gated: bool = True,
+    static: bool = False,
 ) -> Problem:
-    """A layer as plans and tuning tables know it: by the N and K of its gate_up, and its folded experts' layout."""
-    activations = "fp8" if format == "fp8" else "mxfp4" if options.activations == "mxfp4" else "mxfp8"
+    """A layer as plans and tuning tables know it: by the N and K of its gate_up, and its folded experts' layout.
+
+    ``static`` activations are plain FP8, with a scale that was given.
+    """
+    activations = "fp8" if static else "mxfp4" if options.activations == "mxfp4" else "mxfp8"
     layout = FOLDED if layout == MIXED else layout
     return Problem(arch, f"{format}-experts", activations, (1 + gated) * intermediate, hidden, layout, dtype)
 
 
 def mx_layout(arch: str, options: Options) -> str:
-    """The layout in which MX experts are prepared, unless folding would harm one."""
+    """The layout in which experts are prepared, unless folding would harm one."""
     return FOLDED if arch == "sm_90" and options.gemm_backend != "triton" else "row_major"
 
 
 def _sizes(gate_up: Tensor, down: Tensor, format: str, gated: bool) -> tuple[int, int]:
     """Checks the payloads, and returns the hidden and the intermediate size."""
-    formats.check_choice("format", format, ELEMENTS)
-    element, widths = ELEMENTS[format], []
+    formats.check_choice("format", format, (*formats.WEIGHT_FORMATS, FP8.name))
+    element, widths = GEMM_FORMATS[format], []
     for name, payload in (("gate_up", gate_up), ("down", down)):
         if payload.dtype != element.dtype:
             raise TypeError(f"{name} has dtype {payload.dtype}; format={format!r} is stored as {element.dtype}")
@@ -144,15 +147,16 @@ def _sizes(gate_up: Tensor, down: Tensor, format: str, gated: bool) -> tuple[int
 
 
 def _float_scales(source: _Source, name: str, scales: Tensor) -> Tensor:
-    """From one for each expert, for each of its projections or for each of its rows."""
+    """A scale for each row as it was given, from one for each expert, for each of its projections or for each row."""
     experts, n, _ = source.payload.shape
-    checks.float_dtype(name, scales.dtype)
     checks.same_device(name, scales, source.name, source.payload)
     counts = dict.fromkeys((1, 1 + source.paired, n))
     if scales.shape[:1] != (experts,) or scales[0].numel() not in counts or any(size != 1 for size in scales.shape[2:]):
         choices = " or ".join(str([experts, count]) for count in counts)
         raise ValueError(f"{name} has shape {list(scales.shape)}; expected {choices}")
-    return source.in_order(scales.detach().float().reshape(experts, -1))
+    given = scales.reshape(experts, -1)
+    copies = n // given.shape[1]
+    return given.repeat(1, copies) if source.interleaved else given.repeat_interleave(copies, 1)
 
 
 def _checked(source: _Source, format: str, global_scales: Tensor | None) -> _Source:
@@ -161,12 +165,33 @@ def _checked(source: _Source, format: str, global_scales: Tensor | None) -> _Sou
     if format == "nvfp4":
         nvfp4.check(source.payload, source.scales, names)
         given = _float_scales(source, name, nvfp4.check_global(name, global_scales).to(source.payload.device))
-        return source._replace(global_scales=given.repeat_interleave(source.payload.shape[1] // given.shape[1], 1))
+        return source._replace(global_scales=source.in_order(given))
     if global_scales is not None:
         raise ValueError(f"{name} applies to format='nvfp4' only, not to format={format!r}")
-    if format != "fp8":
-        checks.quantized(source.payload, source.scales, "row_major", names)
-    return source
+    if format == FP8.name:
+        return source
+    checks.quantized(source.payload, scales := formats.scale_bytes_of(source.scales), "row_major", names)
+    return source._replace(scales=scales)
+
+
+def _with_fp8_scales(
+    sources: list[_Source], block: fp8.Block | None, powers_of_two: bool | None, dummy: bool
+) -> tuple[list[_Source], str]:
+    """Both matrices with the scales of the format that suits them, and its name."""
+    given = {f"{each.name}_scales": each.scales for each in sources}
+    checked = {name: fp8.check_scales(name, scales, dummy) for name, scales in given.items()}
+    element, found = fp8.format_for(given, block, powers_of_two, dummy), []
+    for source, (name, scales) in zip(sources, checked.items(), strict=True):
+        checks.same_device(name, scales, source.name, source.payload)
+        if block is None:
+            scales = _float_scales(source, name, scales)
+        elif source.interleaved:
+            raise ValueError("interleaved=True does not go with a block, since gate and up have blocks of their own")
+        else:
+            widths = [source.payload.shape[1] // 2] * 2 if source.paired else None
+            scales = fp8.block_scales(name, scales, element, source.payload.shape, block, widths)
+        found.append(source._replace(scales=scales))
+    return found, element.name
 
 
 def _bias(source: _Source, bias: Tensor | None) -> Tensor | None:
@@ -178,9 +203,7 @@ def _bias(source: _Source, bias: Tensor | None) -> Tensor | None:
     return source.in_order(bias.detach().float())
 
 
-def _per_tensor_scales(scales: Tensor, format: str, gate_up: Tensor) -> Tensor:
-    if format != "fp8":
-        raise ValueError(f"activation_scales applies to format='fp8' only, not to format={format!r}")
+def _per_tensor_scales(scales: Tensor, gate_up: Tensor) -> Tensor:
     checks.vector("activation_scales", scales, 2, "gate_up", gate_up)
     if not (scales.isfinite() & (scales >= 2.0**-126) & (scales > 0)).all():
         raise ValueError(f"activation_scales={scales.tolist()} are not both positive and finite")
@@ -204,7 +227,7 @@ def _fold(
     """Both matrices' tiles and scales. With no ``layout`` given, they are mixed only if an expert needs that."""
     folded, bad = [], set()
     for source in sources:
-        tiles, scales, objections = storage.fold(*source[1:], dummy)
+        tiles, scales, objections = storage.fold(GEMM_FORMATS[format], *source[1:], dummy)
         folded.append((tiles, scales))
         bad.update(_report(source.name, objections, layout, options))
     layout = layout or (MIXED if bad else FOLDED)
@@ -212,7 +235,7 @@ def _fold(
     for (tiles, scales), source in zip(folded, sources, strict=True):
         if layout == MIXED:
             scales = storage.mix(
-                tiles, scales, ELEMENTS[format], source.payload, source.scales, sorted(bad), *source[4:]
+                tiles, scales, GEMM_FORMATS[format], source.payload, source.scales, sorted(bad), *source[4:]
             )
         tensors += tiles, scales
     return tensors, layout
@@ -233,43 +256,48 @@ def prepare_in_layout(
     gated: bool = True,
     gate_up_global_scales: Tensor | None = None,
     down_global_scales: Tensor | None = None,
+    block: fp8.Block | None = None,
+    powers_of_two: bool | None = None,
     dummy: bool = False,
     **options: object,
 ) -> Experts:
     """``prepare_experts`` with shapes that do not depend on the values, for reloads and for ranks that must agree.
 
     Values that the layout cannot hold are refused, unless they are a ``dummy`` for some that will come later.
+    ``powers_of_two`` is as for a dense weight.
     """
     overrides = settings.encode(**options)
     resolved, (hidden, intermediate) = settings.from_json(overrides), _sizes(gate_up, down, format, gated)
     dispatch.follow_table(resolved)
+    for name, given in (("activation_scales", activation_scales), ("block", block)):
+        if given is not None and format != FP8.name:
+            raise ValueError(f"{name} applies to format='fp8' only, not to format={format!r}")
     if layout is not None:
-        formats.check_choice("layout", layout, (FOLDED,) if format == "fp8" else LAYOUTS)
+        formats.check_choice("layout", layout, LAYOUTS if activation_scales is None else (FOLDED,))
     if interleaved and not gated:
         raise ValueError("interleaved=True needs gate and up rows, which gated=False leaves out")
     if activation_scales is not None:
-        activation_scales = _per_tensor_scales(activation_scales, format, gate_up)
+        # One scale for a whole input is folded for no weight, so there are no shifts to choose or to judge.
+        activation_scales, layout, powers_of_two = _per_tensor_scales(activation_scales, gate_up), FOLDED, False
     sources = [
-        _Source("gate_up", gate_up.detach(), formats.scale_bytes_of(gate_up_scales), gated, interleaved),
-        _Source("down", down.detach(), formats.scale_bytes_of(down_scales), False, False),
+        _Source("gate_up", gate_up.detach(), gate_up_scales, gated, interleaved),
+        _Source("down", down.detach(), down_scales, False, False),
     ]
     sources = [_checked(sources[0], format, gate_up_global_scales), _checked(sources[1], format, down_global_scales)]
+    if format == FP8.name:
+        sources, format = _with_fp8_scales(sources, block, powers_of_two, dummy)
     biases = _bias(sources[0], gate_up_bias), _bias(sources[1], down_bias)
 
     def prepared(tensors: list[Tensor], layout: str) -> Experts:
         fields = *tensors, activation_scales, format, layout, hidden, intermediate, overrides, *biases, bool(gated)
         return Experts(*fields)  # type: ignore[arg-type]
 
-    if format == "fp8":
-        scales = [_float_scales(each, f"{each.name}_scales", each.scales) for each in sources]
-        tiles = [storage.tile_fp8(each.payload, each.paired, each.interleaved) for each in sources]
-        return prepared([tiles[0], scales[0], tiles[1], scales[1]], FOLDED)
     if (layout or mx_layout(arch := machine.device_arch(gate_up.device), resolved)) == "row_major":
         return prepared([*sources[0].row_major(), *sources[1].row_major()], "row_major")
     if layout is None:
         problem = problem_of(arch, format, FOLDED, hidden, intermediate, torch.bfloat16, resolved, gated)
         dispatch.choose(problem, resolved)
-    return prepared(*_fold(sources, format, layout, resolved, dummy))
+    return prepared(*_fold(sources, format, layout, resolved, dummy or activation_scales is not None))
 
 
 def prepare_experts(
@@ -286,6 +314,7 @@ def prepare_experts(
     gated: bool = True,
     gate_up_global_scales: Tensor | None = None,
     down_global_scales: Tensor | None = None,
+    block: fp8.Block | None = None,
     **options: object,
 ) -> Experts:
     """Prepares ``[E, 2I, H]`` and ``[E, H, I]`` weights for ``fused_experts`` on their device.
@@ -293,8 +322,9 @@ def prepare_experts(
     The gate's rows come first, or with ``interleaved`` alternate with up's, in the scales and the bias too. With
     ``gated=False`` the first weight is ``[E, I, H]``. A bias has a number for each row of each expert.
 
-    "mxfp8" and "mxfp4" take row-major E8M0 scales. "fp8" takes a scale for each expert or for each of its rows, and
-    quantizes each token with its own scale unless ``activation_scales`` holds one for each of the two GEMMs' inputs.
+    "mxfp8" and "mxfp4" take row-major E8M0 scales. "fp8" takes a scale for each expert, for each of its rows, or for
+    each ``block`` of rows and columns, of which the gate and up have their own. Its activations are MXFP8 too, unless
+    ``activation_scales`` holds one scale for each of the two GEMMs' inputs.
     "nvfp4" takes e4m3 block scales, and global scales that multiply: ``[E]``, or ``[E, 2]`` for the gate and up.
     """
     return prepare_in_layout(
@@ -311,6 +341,8 @@ def prepare_experts(
         gated=gated,
         gate_up_global_scales=gate_up_global_scales,
         down_global_scales=down_global_scales,
+        block=block,
+        powers_of_two=None,
         dummy=False,
         **options,
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mx_kernels.backends import aligned, on_device
-from mx_kernels.backends.experts import ELEMENTS, Call, Layer
+from mx_kernels.backends.experts import Call, Layer
 from mx_kernels.backends.hopper import experts as storage
 from mx_kernels.backends.hopper.layout import scales_size, tiled_shape
 from mx_kernels.build import machine
@@ -17,7 +17,7 @@ from mx_kernels.ops import dense
 from mx_kernels.ops.experts import LAYOUTS, Experts, problem_of
 from mx_kernels.plan import calls, dispatch
 from mx_kernels.plan import options as settings
-from mx_kernels.spec import checks, formats, nvfp4
+from mx_kernels.spec import checks, formats, fp8, nvfp4
 from mx_kernels.spec import experts as reference
 from mx_kernels.spec.experts import SITU, Gating
 from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, NVFP4
@@ -52,22 +52,27 @@ def _check_experts(x: Tensor, experts: Experts) -> None:
     checks.float_dtype("x", x.dtype)
     if x.dim() != 2 or x.shape[1] != experts.hidden:
         raise ValueError(f"x has shape {list(x.shape)}; expected [tokens, {experts.hidden}]")
-    formats.check_choice("format", experts.format, ELEMENTS)
-    formats.check_choice("layout", layout := experts.layout, (FOLDED,) if experts.format == "fp8" else LAYOUTS)
-    element, count, tiled = ELEMENTS[experts.format], len(experts.gate_up), layout != "row_major"
+    formats.check_choice("format", experts.format, formats.GEMM_FORMATS)
+    formats.check_choice(
+        "layout", layout := experts.layout, LAYOUTS if experts.activation_scales is None else (FOLDED,)
+    )
+    element, count, tiled = formats.GEMM_FORMATS[experts.format], len(experts.gate_up), layout != "row_major"
     for name, n, k in (("gate_up", experts.width, experts.hidden), ("down", experts.hidden, experts.intermediate)):
         data, scales, bias = (getattr(experts, name + suffix) for suffix in ("", "_scales", "_bias"))
         checks.same_device(name, data, "x", x)
         checks.same_device(f"{name}_scales", scales, "x", x)
         checks.payload_dtype(data, element.name, name)
-        if scales.dtype != (dtype := torch.float32 if tiled or element == NVFP4 else torch.uint8):
+        if scales.dtype != (dtype := torch.float32 if tiled or element.name not in formats.FORMATS else torch.uint8):
             raise TypeError(f"{name}_scales has dtype {scales.dtype}; expected {dtype}")
         plain = (nvfp4.joined_size(n, k),) if element == NVFP4 else (n, k // element.per_byte)
         checks.shape(name, data, (count, *(tiled_shape(element, n, k) if tiled else plain)))
-        along_n = {FOLDED: scales_size(n, k), MIXED: storage.mixed_width(n, k, element)}.get(layout, n)
-        if experts.format == "fp8":
-            along_n = scales.shape[-1] if scales.shape[-1] in (1, 2) else n
-        checks.shape(f"{name}_scales", scales, (count, along_n) if dtype == torch.float32 else (count, n, k // BLOCK))
+        if tiled:
+            own: tuple[int, ...] = (scales_size(n, k) if layout == FOLDED else storage.mixed_width(n, k, element),)
+        elif element.name in formats.FP8_FORMATS:
+            own = fp8.scale_shape(element, n, k)
+        else:
+            own = (n,) if element == NVFP4 else (n, k // BLOCK)
+        checks.shape(f"{name}_scales", scales, (count, *own))
         if bias is not None:
             checks.same_device(f"{name}_bias", bias, "x", x)
             checks.shape(f"{name}_bias", bias, (count, n))
@@ -118,15 +123,10 @@ def layer_of(
     arch, options = machine.device_arch(x.device), settings.from_json(experts.options)
     form = experts.format, experts.layout, experts.hidden, experts.intermediate
     return Layer(
-        **vars(problem_of(arch, *form, x.dtype, options, experts.gated)),
+        **vars(problem_of(arch, *form, x.dtype, options, experts.gated, experts.activation_scales is not None)),
         experts=len(experts.gate_up),
         mapped=0 if expert_map is None else len(expert_map),
         top_k=ids.shape[1],
-        scale_counts=(
-            min(experts.gate_up_scales.shape[1], experts.width),
-            min(experts.down_scales.shape[1], experts.hidden),
-        ),
-        per_tensor_activations=experts.activation_scales is not None,
         weight_on_input=weight_on_input,
         gating=gating,
         routing_dtypes=(ids.dtype, weights.dtype, (ids if expert_map is None else expert_map).dtype),

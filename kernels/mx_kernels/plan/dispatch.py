@@ -168,7 +168,7 @@ def select_backend(
     This depends on its arguments and the settings alone, and needs no GPU.
     """
     arch, resolved = support.canonical_arch(arch), settings.resolve(activations=activations, **options)
-    formats.weight_format(weights)
+    formats.gemm_format(weights)
     for name, value, least in (("m", m, 0), ("n", n, 1), ("k", k, 1)):
         if not isinstance(value, int) or value < least:
             raise ValueError(f"{name}={value!r} is not a whole number of {least} or more")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mx_kernels.backends import Problem
 from mx_kernels.backends.experts import Layer
-from mx_kernels.spec.formats import EXPERT_FORMATS, FOLDED, WEIGHT_FORMATS
+from mx_kernels.spec.formats import EXPERT_FORMATS, FOLDED, GEMM_FORMATS
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Candidate:
     """Why it cannot take a problem, or None."""
     layout: str | None = None
     """The layout in which it reads both operands; None if it reads any, and prefers row_major."""
-    formats: tuple[str, ...] = tuple(WEIGHT_FORMATS)
+    formats: tuple[str, ...] = tuple(GEMM_FORMATS)
     """The weight formats for which it has a kernel."""
     kernels: str | None = None
     """The module that ``plan`` loads, if that is one inside ``module``."""
@@ -82,7 +82,7 @@ FEW_TOKENS = Candidate(
     "hopper.cutedsl",
     _half_output,
     FOLDED,
-    tuple(f"{name}-experts" for name in WEIGHT_FORMATS),
+    EXPERT_FORMATS,
     "hopper.cutedsl.grouped",
 )
 """Takes a layer of experts up to ``few_tokens``. It cannot take more, and so cannot be forced."""

@@ -58,6 +58,11 @@ class Table:
     gpu: str
     entries: dict[Shape, Entry]
 
+    def entry(self, shape: Shape) -> Entry | None:
+        """An FP8 weight that was not measured follows MXFP8's of its size, whose tiles it shares."""
+        alike = (formats.MXFP8.name, *shape[1:]) if shape[0] in formats.FP8_FORMATS else shape
+        return self.entries.get(shape) or self.entries.get(alike)
+
 
 _followed: dict[str, tuple[bytes, Table]] = {}
 """The tables that this process has used, as they were when last read."""
@@ -88,7 +93,7 @@ def _parse(document: dict[str, Any]) -> Table:
     entries = {}
     for row in document["shapes"]:
         grouped = row["weights"] in formats.EXPERT_FORMATS
-        weights = row["weights"] if grouped else formats.weight_format(row["weights"]).name
+        weights = row["weights"] if grouped else formats.gemm_format(row["weights"]).name
         shape = (weights, _whole(row["n"], "n", 1), _whole(row["k"], "k", 1))
         if shape in entries:
             raise ValueError(f"it lists {shape} twice")
@@ -147,7 +152,7 @@ def to_extend(path: Path, arch: str, gpu: str) -> Table:
 def shipped_entry(shape: Shape, arch: str, gpu: str) -> Entry | None:
     """What dispatch takes from the shipped table on a GPU, for as long as the user's table lacks the shape."""
     table = follow(_SHIPPED)
-    if table.arch != arch or (entry := table.entries.get(shape)) is None:
+    if table.arch != arch or (entry := table.entry(shape)) is None:
         return None
     return entry if table.gpu == gpu else Entry(entry.low_m_max)
 
@@ -178,7 +183,7 @@ def _measured(problem: Problem, options: Options) -> tuple[Table, Entry] | None:
     for path in filter(None, (options.tuning_table, _SHIPPED)):
         table = follow(path)
         if table.arch == problem.arch:
-            if entry := table.entries.get((problem.weights, problem.n, problem.k)):
+            if entry := table.entry((problem.weights, problem.n, problem.k)):
                 return table, entry
         elif path != _SHIPPED:
             raise _unusable(path, f"it was measured on {table.arch}, not {problem.arch}")

@@ -1,8 +1,10 @@
 """Argument checks that the operators and their fakes share. None of them guards on a symbolic row count."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from mx_kernels.spec import formats
@@ -14,6 +16,10 @@ MAX_ROWS = (1 << 31) - 1024
 
 def _differ(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
     return len(left) != len(right) or any(guard_or_false(a != b) for a, b in zip(left, right, strict=True))
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or is_fake(tensor))
 
 
 def float_dtype(argument: str, dtype: torch.dtype) -> None:
@@ -59,6 +65,26 @@ def width(argument: str, tensor: torch.Tensor, per_byte: int = 1) -> int:
     return k
 
 
+def widths(given: Sequence[int], n: int) -> Sequence[int]:
+    """The rows of each of the projections that a weight joins."""
+    if sum(given) != n or min(given) < 1:
+        raise ValueError(f"widths={list(given)} are not positive numbers that add up to the weight's {n} rows")
+    return given
+
+
+def per_row(name: str, scales: torch.Tensor, n: int, fused: Sequence[int] | None = None) -> torch.Tensor:
+    """The scale of each of ``n`` rows, from one for all, for each row, or for each projection of ``fused`` rows."""
+    counts = dict.fromkeys((1, n) if fused is None else (1, len(widths(fused, n)), n))
+    if scales.numel() not in counts or any(size != 1 for size in scales.shape[1:]):
+        hint = ", or one for each projection with their rows in `widths`" if fused is None else ""
+        raise ValueError(
+            f"{name} has shape {list(scales.shape)}; expected {' or '.join(map(str, counts))} numbers{hint}"
+        )
+    flat = scales.flatten()
+    parts = zip(flat, fused, strict=True) if fused and len(flat) == len(fused) else [(flat, n)]
+    return torch.cat([each.expand(rows) for each, rows in parts])
+
+
 def layout_name(layout: str, argument: str = "layout") -> None:
     if layout != FOLDED:
         formats.check_choice(argument, layout, LAYOUTS)
@@ -96,5 +122,5 @@ def quantized(
 
 
 def payload_dtype(payload: torch.Tensor, format: str, argument: str = "payload") -> None:
-    if payload.dtype != (expected := formats.weight_format(format, "format").dtype):
+    if payload.dtype != (expected := formats.gemm_format(format, "format").dtype):
         raise TypeError(f"{argument} has dtype {payload.dtype}; format={format!r} is stored as {expected}")

@@ -1,7 +1,7 @@
 """The element formats, scale rules and scale layouts, as data and index formulas."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -28,7 +28,14 @@ FORMATS = {format.name: format for format in (MXFP8, MXFP4)}
 NVFP4 = Format("nvfp4", torch.uint8, per_byte=2, largest=6.0, max_exponent=2, mantissa_bits=1, block=16)
 """For weights only. ``spec.nvfp4`` describes its scales."""
 WEIGHT_FORMATS = {**FORMATS, NVFP4.name: NVFP4}
-EXPERT_FORMATS = ("fp8-experts", "mxfp8-experts", "mxfp4-experts", "nvfp4-experts")
+"""Those to which a weight can be quantized."""
+FP8 = replace(MXFP8, name="fp8")
+FP8_BLOCK = replace(MXFP8, name="fp8_block", block=128)
+"""For weights only, and both are "fp8" to a user. ``spec.fp8`` describes their scales."""
+FP8_FORMATS = {format.name: format for format in (FP8, FP8_BLOCK)}
+GEMM_FORMATS = {**WEIGHT_FORMATS, **FP8_FORMATS}
+"""Those that a prepared weight can have."""
+EXPERT_FORMATS = tuple(f"{name}-experts" for name in GEMM_FORMATS)
 """What dispatch and tuning tables call the weights of a mixture-of-experts layer."""
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -57,7 +64,7 @@ def check_choice(argument: str, value: object, choices: Collection[str]) -> None
 
 
 def get_format(name: str, argument: str = "format") -> Format:
-    if name == NVFP4.name:
+    if name in (NVFP4.name, FP8.name):
         raise ValueError(f"{argument}={name!r} is not one of {', '.join(FORMATS)}; it is a format for weights only")
     check_choice(argument, name, FORMATS)
     return FORMATS[name]
@@ -66,6 +73,11 @@ def get_format(name: str, argument: str = "format") -> Format:
 def weight_format(name: str, argument: str = "weights") -> Format:
     check_choice(argument, name, WEIGHT_FORMATS)
     return WEIGHT_FORMATS[name]
+
+
+def gemm_format(name: str, argument: str = "weights") -> Format:
+    check_choice(argument, name, GEMM_FORMATS)
+    return GEMM_FORMATS[name]
 
 
 def format_of(payload: torch.Tensor, argument: str = "payload") -> Format:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from mx_kernels.spec import checks, reference
 from mx_kernels.spec.formats import MXFP8, NVFP4, empty_quantized
@@ -22,10 +21,6 @@ def _blocks(x: Tensor) -> Tensor:
     return reference.blocks(x, NVFP4.block)
 
 
-def _has_values(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or is_fake(tensor))
-
-
 def check(payload: Tensor, scales: Tensor, names: tuple[str, str] = ("payload", "scales")) -> int:
     """Checks that a payload and its block scales belong together, and returns K."""
     checks.payload_dtype(payload, NVFP4.name, names[0])
@@ -35,7 +30,7 @@ def check(payload: Tensor, scales: Tensor, names: tuple[str, str] = ("payload", 
     checks.same_device(names[1], scales, names[0], payload)
     checks.shape(names[1], scales, (*payload.shape[:-1], k // NVFP4.block))
     codes = scales.view(torch.uint8)
-    if _has_values(scales) and (bad := (codes > 0x80) | (codes == 0x7F)).any():
+    if checks.has_values(scales) and (bad := (codes > 0x80) | (codes == 0x7F)).any():
         at = bad.nonzero()[0].tolist()
         raise ValueError(f"{names[1]}{at} is {scales[tuple(at)].item()}; a block scale may not be negative or NaN")
     return k
@@ -51,24 +46,14 @@ def check_global(name: str, scale: object) -> Tensor:
     if not given.is_floating_point() or given.itemsize == 1:
         raise TypeError(f"{name} has dtype {given.dtype}; expected torch.float32")
     values = given.detach().float()
-    if _has_values(values) and (bad := ~((values >= GLOBAL_RANGE[0]) & (values <= GLOBAL_RANGE[1]))).any():
+    if checks.has_values(values) and (bad := ~((values >= GLOBAL_RANGE[0]) & (values <= GLOBAL_RANGE[1]))).any():
         raise ValueError(f"{name} holds {given[bad][0].item()}; a global scale is positive, from 2^-100 to 2^100")
     return values
 
 
 def row_scales(name: str, scale: object, n: int, widths: Sequence[int] | None = None) -> Tensor:
     """The global scale of each of ``n`` rows, from one for all, for each row, or for each run of ``widths`` rows."""
-    values = check_global(name, scale)
-    if widths is not None and (sum(widths) != n or min(widths) < 1):
-        raise ValueError(f"widths={list(widths)} are not positive numbers that add up to the weight's {n} rows")
-    counts = dict.fromkeys((1, n if widths is None else len(widths)))
-    if values.numel() not in counts or any(size != 1 for size in values.shape[1:]):
-        hint = ", or one for each projection with their rows in `widths`" if widths is None else ""
-        raise ValueError(
-            f"{name} has shape {list(values.shape)}; expected {' or '.join(map(str, counts))} numbers{hint}"
-        )
-    parts = zip(values.flatten(), widths, strict=True) if widths and values.numel() > 1 else [(values.flatten(), n)]
-    return torch.cat([each.expand(rows) for each, rows in parts])
+    return checks.per_row(name, check_global(name, scale), n, widths)
 
 
 def global_scale_for(weights: Iterable[tuple[str, Tensor]]) -> Tensor:
@@ -80,7 +65,7 @@ def global_scale_for(weights: Iterable[tuple[str, Tensor]]) -> Tensor:
     for name, weight in weights:
         checks.float_dtype(name, weight.dtype)
         sizes.append(torch.stack(weight.detach().aminmax()).abs().amax().float())
-        if _has_values(weight) and not sizes[-1].isfinite():
+        if checks.has_values(weight) and not sizes[-1].isfinite():
             raise ValueError(f"{name} holds NaN or Inf")
     largest, limit = torch.stack([each.to(sizes[0].device) for each in sizes]).amax(), MXFP8.largest * NVFP4.largest
     return torch.where(largest > 0, limit / largest, 1).reciprocal().clamp(*GLOBAL_RANGE)
@@ -89,7 +74,7 @@ def global_scale_for(weights: Iterable[tuple[str, Tensor]]) -> Tensor:
 def quantize(x: Tensor, global_scale: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """A weight's payload, block scales and global scale. Scales and elements round to nearest, and saturate."""
     overall = global_scale_for([("weight", x)]) if global_scale is None else global_scale.to(x.device)
-    if not _has_values(x):
+    if not checks.has_values(x):
         return *empty_quantized(x, NVFP4, "row_major"), overall
 
     def rows(x: Tensor) -> reference.Quantized:

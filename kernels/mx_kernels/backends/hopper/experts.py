@@ -3,23 +3,24 @@
 In the tiles of gate_up, gate and up rows are paired: row ``16 j + i`` is gate row ``8 j + i``, and the eight after
 those are the same rows of up. Scales and biases always have the gate's rows first.
 
-Each expert has the scales of a folded weight, shifts included. FP8 has only as many as were given, ``[E, S]``, and each
-covers N / S rows.
+Each expert has the scales of a folded weight, shifts included.
 
-In the mixed layout an expert's scales are followed by room for its block scales. An exact expert has negative row
-scales, its block scales there, and its row-major payload at the start of its tiles. So everything about an expert lies
-in its own row of each tensor, and moves with it. NVFP4 needs no room: an exact expert's block scales follow its
+In the mixed layout an expert's scales are followed by room for those that it was given. An exact expert has negative
+row scales, its own scales there, and its row-major payload at the start of its tiles. So everything about an expert
+lies in its own row of each tensor, and moves with it. NVFP4 needs no room: an exact expert's block scales follow its
 payload, and its row scales are its global scales, negated.
 """
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mx_kernels.backends.hopper import folding, packing
-from mx_kernels.backends.hopper.layout import PAIRED_ROWS, scales_size, tiled_shape
-from mx_kernels.spec import nvfp4
-from mx_kernels.spec.formats import BLOCK, MXFP8, NVFP4, Format
+from mx_kernels.backends.hopper import folding, fp8_tiles, packing
+from mx_kernels.backends.hopper.layout import PAIRED_ROWS, scales_size
+from mx_kernels.spec import fp8, nvfp4
+from mx_kernels.spec.formats import BLOCK, FP8_FORMATS, NVFP4, Format, round_up
 
 
 def gate_first(rows: Tensor) -> Tensor:
@@ -38,34 +39,36 @@ def _source_order(n: int, paired: bool, interleaved: bool, device: torch.device)
     return gate_first(torch.arange(n, device=device)[None])[0, order] if interleaved else order
 
 
-def tile_fp8(payload: Tensor, paired: bool, interleaved: bool) -> Tensor:
-    count, n, k = payload.shape
-    tiles = payload.new_empty(count, *tiled_shape(MXFP8, n, k))
-    order = _source_order(n, paired, interleaved, payload.device)
-    for expert, rows in enumerate(payload):
-        tiles[expert] = packing.tile_e4m3(rows.view(torch.uint8)[order])
-    return tiles
-
-
 def fold(
-    payload: Tensor, scales: Tensor, paired: bool, interleaved: bool, global_scales: Tensor | None, dummy: bool
+    format: Format,
+    payload: Tensor,
+    scales: Tensor,
+    paired: bool,
+    interleaved: bool,
+    global_scales: Tensor | None,
+    dummy: bool,
 ) -> tuple[Tensor, Tensor, list[str | None]]:
     """The tiles, the scales, and any objection to each expert. NVFP4's ``global_scales`` have the gate's first."""
     n, device = payload.shape[1], payload.device
     order, source_order = row_order(n, paired, device), _source_order(n, paired, interleaved, device)
-    overall = None if global_scales is None else global_scales[:, order]
-    tiles, folded_scales, objections = folding.fold_stack(payload, scales, source_order, overall, dummy)
+    if format.name in FP8_FORMATS:
+        tiles, folded_scales, _, objections = fp8_tiles.pack_stack(payload, scales, format, source_order, not dummy)
+    else:
+        overall = None if global_scales is None else global_scales[:, order]
+        tiles, folded_scales, objections = folding.fold_stack(payload, scales, source_order, overall, dummy)
     folded_scales[:, :n] = folded_scales[:, order.argsort()]
     return tiles, folded_scales, objections
 
 
 def values(tiles: Tensor, row_scales: Tensor, format: Format, n: int, k: int, paired: bool) -> Tensor:
     """One folded expert in float64, with the gate's rows first and its columns still shifted."""
-    elements = packing.folded_elements(tiles, format, n, k)[row_order(n, paired, tiles.device).argsort()]
-    return elements * row_scales.double().repeat_interleave(n // len(row_scales))[:, None]
+    elements = packing.folded_elements(tiles, format, n, k, torch.float64)[row_order(n, paired, tiles.device).argsort()]
+    return elements * row_scales[:, None]
 
 
 def mixed_width(n: int, k: int, format: Format) -> int:
+    if format.name in FP8_FORMATS:
+        return scales_size(n, k) + round_up(math.prod(fp8.scale_shape(format, n, k)), 4)
     return scales_size(n, k) + (0 if format == NVFP4 else n * k // BLOCK // 4)
 
 
@@ -73,8 +76,14 @@ def exact_views(tiles: Tensor, scales: Tensor, format: Format, n: int, k: int) -
     """Mixed experts as row-major ones. Only the exact ones make sense there."""
     if format == NVFP4:
         return tiles.flatten(1)[:, : nvfp4.joined_size(n, k)], scales[:, :n]
-    payload = tiles.flatten(1)[:, : n * k // format.per_byte]
-    return payload.unflatten(1, (n, -1)), scales[:, scales_size(n, k) :].view(torch.uint8).unflatten(1, (n, -1))
+    payload, room = (
+        tiles.flatten(1)[:, : n * k // format.per_byte].unflatten(1, (n, -1)),
+        scales[:, scales_size(n, k) :],
+    )
+    if format.name in FP8_FORMATS:
+        shape = fp8.scale_shape(format, n, k)
+        return payload, room[:, : math.prod(shape)].unflatten(1, shape)
+    return payload, room.view(torch.uint8).unflatten(1, (n, -1))
 
 
 def is_exact(scales: Tensor) -> Tensor:
@@ -92,7 +101,7 @@ def mix(
     global_scales: Tensor | None = None,
 ) -> Tensor:
     """Puts the ``exact`` experts' own bytes in their tiles, and returns the mixed scales."""
-    n, k = scales.shape[1], scales.shape[2] * format.block
+    n, k = payload.shape[1], payload.shape[2] * format.per_byte
     mixed = F.pad(folded_scales, (0, mixed_width(n, k, format) - scales_size(n, k)))
     mixed[exact, :n] = -1 if global_scales is None else -global_scales[exact]
     views = exact_views(tiles, mixed, format, n, k)

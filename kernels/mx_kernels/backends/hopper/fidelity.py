@@ -49,6 +49,12 @@ def _concentration(row_squares: Tensor) -> Tensor:
     return (((row_squares > 0).sum(-1) / 8).clamp(max=_FEWEST_ROWS) * shares.square().sum(-1)).nan_to_num(0)
 
 
+def exact_errors(norms: Tensor, row_squares: Tensor) -> Tensor:
+    """The errors of a stack in which no element was rounded, given the norms of its shifted columns."""
+    unchanged = norms.new_zeros(len(norms))
+    return torch.stack([unchanged, unchanged, shifts.error(norms), _concentration(row_squares)], -1)
+
+
 def no_errors(count: int) -> Tensor:
     """The errors of a stack that is not judged."""
     return torch.zeros(count, len(_LIMITS))

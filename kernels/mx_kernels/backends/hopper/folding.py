@@ -5,7 +5,7 @@ is its unit times its global scale.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,8 @@ from mx_kernels.backends.hopper.layout import (
     TILE_N,
     rows_of,
     scales_size,
+    set_shifts,
     shifts_of,
-    shifts_offset,
     tiled_shape,
 )
 from mx_kernels.backends.hopper.packing import FP4_BIAS, FP4_RUN_LIMIT, FP4_WINDOW, NVFP4_WINDOW, times_powers
@@ -37,6 +37,7 @@ from mx_kernels.spec.formats import (
 )
 
 _CHUNK_ELEMENTS = 1 << 23
+_Residue = TypeVar("_Residue")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +50,10 @@ class Residue:
 
 
 @dataclass(frozen=True, eq=False)
-class Folded:
+class Folded(Generic[_Residue]):
     tiles: Tensor
     scales: Tensor
-    residue: Residue
+    residue: _Residue
     objection: str | None
     """Why it may not be used, in words that follow "folding this weight"."""
 
@@ -72,7 +73,7 @@ class _Rows(NamedTuple):
         count, n, width = self.payload.shape
         return [
             (rows, _Rows(*(None if each is None else each[:, rows] for each in self)))  # type: ignore[arg-type]
-            for rows in _row_chunks(n, count * width * self.format.per_byte)
+            for rows in row_chunks(n, count * width * self.format.per_byte)
         ]
 
     def values(self, elements: Tensor) -> Tensor:
@@ -84,13 +85,19 @@ class _Rows(NamedTuple):
         return (reference.blocks(elements, self.format.block) * sizes[..., None]).flatten(-2).nan_to_num_(0)
 
 
-def _row_chunks(n: int, k: int) -> list[slice]:
+def row_chunks(n: int, k: int) -> list[slice]:
     """Whole tiles of rows, few enough at a time that the temporaries stay small."""
     step = round_up(max(1, _CHUNK_ELEMENTS // k), TILE_N)
     return [slice(start, min(n, start + step)) for start in range(0, n, step)]
 
 
-def _tile_rows(rows: slice) -> slice:
+def stack_chunks(count: int, n: int, k: int) -> list[slice]:
+    """The weights of a stack that share a chunk. A large one is alone."""
+    step = max(1, _CHUNK_ELEMENTS // (round_up(n, TILE_N) * k))
+    return [slice(first, first + step) for first in range(0, count, step)]
+
+
+def tile_rows(rows: slice) -> slice:
     return slice(rows.start // TILE_N, ceil_div(rows.stop, TILE_N))
 
 
@@ -172,13 +179,12 @@ def _fold_into(tiles: Tensor, scales: Tensor, weights: _Rows, dummy: bool) -> Te
         column_shifts = scales.new_full((len(scales), k), NO_SHIFT, dtype=torch.uint8)
     else:
         column_shifts, row_squares = _survey(weights)
-    shifts_of(scales, k).copy_(column_shifts)
-    scales[:, (shifts_offset(n) + k) // 4] = (column_shifts != NO_SHIFT).any(-1)
+    set_shifts(scales, column_shifts)
     growth = torch.where(column_shifts == 0, 0, reference.shift_factors(column_shifts).double().reciprocal())[:, None]
     for rows, some in weights.chunks():
         elements = reference.decode(some.payload)
         own_tiles, row_scales, held = _fold_rows(some, elements, column_shifts)
-        tiles[:, _tile_rows(rows)] = own_tiles.unflatten(0, (len(tiles), -1))
+        tiles[:, tile_rows(rows)] = own_tiles.unflatten(0, (len(tiles), -1))
         scales[:, :n][:, rows] = row_scales[:, : n - rows.start]
         if not dummy:
             given = some.values(elements).mul_(growth)
@@ -186,7 +192,7 @@ def _fold_into(tiles: Tensor, scales: Tensor, weights: _Rows, dummy: bool) -> Te
     return fidelity.no_errors(len(scales)) if dummy else tally.errors(row_squares)
 
 
-def fold(payload: Tensor, scales: Tensor, global_scales: Tensor | None = None, dummy: bool = False) -> Folded:
+def fold(payload: Tensor, scales: Tensor, global_scales: Tensor | None = None, dummy: bool = False) -> Folded[Residue]:
     """Folds a row-major ``[N, K]`` weight on its own device. It is NVFP4 if its rows have ``global_scales``.
 
     The values of a ``dummy`` mean nothing, so it gets neither shifts nor an objection.
@@ -197,7 +203,7 @@ def fold(payload: Tensor, scales: Tensor, global_scales: Tensor | None = None, d
     folded_scales = payload.new_zeros(scales_size(n, k), dtype=torch.float32)
     errors = _fold_into(tiles[None], folded_scales[None], weight, dummy)
     positions, values = [], []
-    for rows in _row_chunks(n, k):
+    for rows in row_chunks(n, k):
         original = payload[rows].contiguous().view(torch.uint8).flatten()
         restored = _restored(tiles, folded_scales, weight.format, scales, rows).view(torch.uint8).flatten()
         altered = (restored != original).nonzero()[:, 0]
@@ -218,8 +224,8 @@ def fold_stack(
     k, padding = width * format.per_byte, -n % TILE_N
     tiles = payload.new_empty(count, *tiled_shape(format, n, k))
     folded_scales = payload.new_zeros(count, scales_size(n, k), dtype=torch.float32)
-    errors, step = [], max(1, _CHUNK_ELEMENTS // ((n + padding) * k))
-    for some in (slice(first, first + step) for first in range(0, count, step)):
+    errors = []
+    for some in stack_chunks(count, n, k):
         own, own_scales = (
             F.pad(each[some].view(torch.uint8)[:, order], (0, 0, 0, padding)).view(each.dtype)
             for each in (payload, scales)
@@ -232,7 +238,7 @@ def fold_stack(
 def shifted_values(tiles: Tensor, scales: Tensor, format: Format, k: int, dtype: torch.dtype) -> Tensor:
     """The ``[N, k]`` values by which a GEMM multiplies an activation that was folded for this weight."""
     n = rows_of(scales, k)
-    return packing.folded_elements(tiles, format, n, k).to(dtype) * scales[:n, None]
+    return packing.folded_elements(tiles, format, n, k, dtype) * scales[:n, None]
 
 
 def values(tiles: Tensor, scales: Tensor, format: Format, k: int, dtype: torch.dtype) -> Tensor:
@@ -242,7 +248,7 @@ def values(tiles: Tensor, scales: Tensor, format: Format, k: int, dtype: torch.d
 
 def _restored(tiles: Tensor, folded_scales: Tensor, format: Format, scales: Tensor, rows: slice) -> Tensor:
     """Some rows of the payload that goes with the original ``scales``, as far as the tiles hold it."""
-    own = tiles[_tile_rows(rows)]
+    own = tiles[tile_rows(rows)]
     n, k = rows.stop - rows.start, scales.shape[1] * format.block
     of_blocks, of_elements = shifts.split(shifts_of(folded_scales, k), format)
     if format == NVFP4:
@@ -258,7 +264,7 @@ def unfold(tiles: Tensor, folded_scales: Tensor, format: Format, residue: Residu
     scales = residue.scales.to(tiles.device, copy=True)
     n, k = scales.shape[0], scales.shape[1] * format.block
     payload = tiles.new_empty(n, k // format.per_byte)
-    for rows in _row_chunks(n, k):
+    for rows in row_chunks(n, k):
         payload[rows] = _restored(tiles, folded_scales, format, scales, rows)
     payload.view(torch.uint8).view(-1)[residue.positions.to(tiles.device)] = residue.values.to(tiles.device)
     return payload, scales

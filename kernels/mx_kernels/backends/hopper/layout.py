@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 
 from mx_kernels.backends import DTYPE_CODES
-from mx_kernels.spec.formats import MXFP4, MXFP8, NVFP4, SEGMENT, Format, ceil_div, round_up
+from mx_kernels.spec import fp8
+from mx_kernels.spec.formats import FP8, FP8_BLOCK, MXFP4, MXFP8, NO_SHIFT, NVFP4, SEGMENT, Format, ceil_div, round_up
 
 TILE_N, TILE_K = 64, 128
 TILE_BYTES = {MXFP8: TILE_N * TILE_K, MXFP4: TILE_N * TILE_K // 2 + TILE_N * TILE_K // 64}
 TILE_BYTES[NVFP4] = TILE_N * TILE_K // 2 + TILE_N * TILE_K // NVFP4.block
+FACTOR_BYTES = 4 * TILE_N // fp8.BLOCK_ROWS
+"""Those of a tile's block scales in FP8."""
+TILE_BYTES |= {FP8: TILE_BYTES[MXFP8], FP8_BLOCK: TILE_BYTES[MXFP8] + FACTOR_BYTES}
 RUN = 2 * TILE_K
 """Columns between restarts of the tensor cores' accumulator."""
 PAIRED_ROWS = 8
@@ -39,7 +43,6 @@ _FIELDS = {
     "out_dtype": "int",
     "n": "int",
     "k": "int",
-    "scales": "int",  # of a weight: 1, 2 or n
     "paired": "int",  # whether its rows are gate and up
     "pair": "int",  # blocks of a cluster that share their tokens by multicast: 1 or 2
     "split": "int",  # blocks of a cluster that share a tile's K; above 1, a cluster has one tile
@@ -49,6 +52,11 @@ _FIELDS = {
 }
 ARGUMENTS = struct.Struct("".join({"int": "i", "float": "f"}.get(kind, "P") for kind in _FIELDS.values()) + "0P")
 """Packs the CUTLASS kernel's arguments, in the order above."""
+
+
+def kernel_format(weights: str) -> str:
+    """The format whose kernels read these weights. Folded MXFP8 is FP8 with a scale for each row."""
+    return MXFP8.name if weights == FP8.name else weights
 
 
 def tiled_shape(format: Format, n: int, k: int) -> tuple[int, int, int]:
@@ -80,12 +88,19 @@ def shifts_of(scales: Tensor, k: int) -> Tensor:
     return scales[..., start : start + k // 4].view(torch.uint8)
 
 
+def set_shifts(scales: Tensor, shifts: Tensor) -> None:
+    """Writes the ``[E, K]`` shifts of a stack of weights, and the word that follows them."""
+    k = shifts.shape[1]
+    shifts_of(scales, k).copy_(shifts)
+    scales[:, (shifts_offset(rows_of(scales, k)) + k) // 4] = (shifts != NO_SHIFT).any(-1)
+
+
 def declarations() -> str:
     """All of this as C++, with no comma, at which nvcc would split it."""
     constants = {"TileN": TILE_N, "TileK": TILE_K, "Run": RUN // TILE_K, "Segment": SEGMENT, "Chunk": CHUNK}
     constants |= {"Rows": BLOCK_ROWS}
     constants |= {"PairedRows": PAIRED_ROWS, "Fp8TileBytes": TILE_BYTES[MXFP8], "Fp4TileBytes": TILE_BYTES[MXFP4]}
-    constants |= {"Nvfp4TileBytes": TILE_BYTES[NVFP4]}
+    constants |= {"Nvfp4TileBytes": TILE_BYTES[NVFP4], "FactorBytes": FACTOR_BYTES}
     constants |= {str(dtype).removeprefix("torch.").title(): code for dtype, code in DTYPE_CODES.items()}
     fields = " ".join(f"{kind} {name};" for name, kind in _FIELDS.items())
     numbers = " ".join(f"constexpr int k{name} = {value};" for name, value in constants.items())

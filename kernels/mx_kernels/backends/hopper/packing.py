@@ -6,6 +6,9 @@ with zeros, so that a pipeline stage is one bulk copy.
 MXFP8, 8192 bytes: the folded e4m3 elements as wgmma reads them from shared memory. Element (r, k) is at
 ``r * 128 + (k // 16 ^ r % 8) * 16 + k % 16``.
 
+FP8 is the same. With block scales, a weight's tiles are followed by eight float32 *factors* for each, in the same
+order: one for every eight of its rows. The shape counts them as 32 more bytes a tile, though they do not lie in it.
+
 MXFP4, 4224 bytes: e2m1 codes in the order of wgmma's register fragments, then 4-bit block exponents. With
 ``r = 16 * warp + 8 * half + group`` and ``k = 32 * block + 16 * high + 4 * quad + i``:
 
@@ -27,9 +30,9 @@ NVFP4, 4608 bytes: codes as for MXFP4, but that magnitudes 2 and 3 change places
 import torch
 import torch.nn.functional as F
 
-from mx_kernels.backends.hopper.layout import TILE_K, TILE_N
-from mx_kernels.spec import nvfp4, reference
-from mx_kernels.spec.formats import BLOCK, MXFP4, MXFP8, NVFP4, Format, ceil_div, round_up
+from mx_kernels.backends.hopper.layout import FACTOR_BYTES, TILE_BYTES, TILE_K, TILE_N
+from mx_kernels.spec import fp8, nvfp4, reference
+from mx_kernels.spec.formats import BLOCK, FP8, FP8_BLOCK, MXFP4, MXFP8, NVFP4, Format, ceil_div, round_up
 
 FP4_WINDOW, FP4_BIAS, FP4_RUN_LIMIT = 11, 5, 2**15
 NVFP4_WINDOW = (2.0**-5, 60.0)
@@ -56,6 +59,18 @@ def _swizzle(tiles: torch.Tensor) -> torch.Tensor:
 
 def tile_e4m3(elements: torch.Tensor) -> torch.Tensor:
     return _swizzle(_to_tiles(elements.view(torch.uint8), TILE_K).flatten(2)).view(MXFP8.dtype)
+
+
+def elements_of(tiles: torch.Tensor, format: Format) -> torch.Tensor:
+    """A view of the tiles of one FP8 weight or of a stack, without any factors."""
+    grid, size = tiles.shape[-3:-1], TILE_BYTES[FP8]
+    return tiles if format == FP8 else tiles.flatten(-3)[..., : grid.numel() * size].unflatten(-1, (*grid, size))
+
+
+def factors_of(tiles: torch.Tensor) -> torch.Tensor:
+    """A view of the factors, as ``[..., row tiles, column tiles, 8]``."""
+    grid = tiles.shape[-3:-1]
+    return tiles.flatten(-3)[..., -grid.numel() * FACTOR_BYTES :].view(torch.float32).unflatten(-1, (*grid, -1))
 
 
 def _fp4_bit_positions(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -118,11 +133,16 @@ def times_powers(elements: torch.Tensor, exponents: torch.Tensor) -> torch.Tenso
     return (reference.blocks(elements) * reference.power_of_two(exponents.clamp(-64, 64))[..., None]).flatten(-2)
 
 
-def folded_elements(tiles: torch.Tensor, format: Format, n: int, k: int) -> torch.Tensor:
-    """The ``[n, k]`` float32 values that the tensor cores multiply, before the row scales."""
+def folded_elements(
+    tiles: torch.Tensor, format: Format, n: int, k: int, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """The ``[n, k]`` values that a GEMM sums, before the row scales. Those with factors are exact only in float64."""
     if format == NVFP4:
-        return reference.encode(nvfp4.scaled(*unpack_nvfp4(tiles)), MXFP8)[:n, :k].float()
+        return reference.encode(nvfp4.scaled(*unpack_nvfp4(tiles)), MXFP8)[:n, :k].to(dtype)
     if format == MXFP4:
-        return _unpack_fp4(tiles)[:n, :k]
+        return _unpack_fp4(tiles)[:n, :k].to(dtype)
+    if format == FP8_BLOCK:
+        elements = folded_elements(elements_of(tiles, format), FP8, n, k, FP8.dtype)
+        return fp8.values(elements, factors_of(tiles).transpose(1, 2).flatten(0, 1), format, dtype)
     rows = _from_tiles(_swizzle(tiles.view(torch.uint8)).unflatten(-1, (TILE_N, TILE_K)))
-    return rows[:n, :k].view(MXFP8.dtype).float()
+    return rows[:n, :k].view(MXFP8.dtype).to(dtype)

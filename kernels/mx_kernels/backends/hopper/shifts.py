@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mx_kernels.spec import reference
-from mx_kernels.spec.formats import MXFP8, NO_SHIFT, SEGMENT, Format
+from mx_kernels.spec.formats import FP8, MXFP8, NO_SHIFT, SEGMENT, Format
 
 MOST_ERROR = 5e-3
 """What folding an activation may add to a token's relative error."""
@@ -41,13 +41,16 @@ def error(norms: Tensor) -> Tensor:
 def choose(norms: Tensor, peaks: Tensor, format: Format) -> Tensor:
     """The shift of each column. ``peaks`` holds the largest magnitude among a column's elements, without their scales.
 
-    An element can grow only as far as its format has room. A column that needs more takes its whole block along.
+    An element can grow only as far as its format has room. A column that needs more takes its whole block along, or
+    where only rows have scales, goes without.
     """
     strongest = norms.amax(-1, keepdim=True)
     live = norms > strongest * _NEGLIGIBLE
     needed = live & (error(norms * live)[..., None] > _HARMLESS)
     wanted = torch.where(needed, (strongest * _LEVEL / norms).log2().ceil().clamp(min=0), 0)
     room = _FP8_ROOM if format == MXFP8 else (format.largest / peaks).log2().floor()
+    if format == FP8:
+        wanted = wanted.clamp(max=room)
     shared = reference.blocks(wanted - room, format.block).amax(-1).repeat_interleave(format.block, -1)
     return torch.where(live, NO_SHIFT - torch.maximum(wanted, shared), 0).to(torch.uint8)
 
@@ -56,4 +59,5 @@ def split(shifts: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """The exponents by which a weight grows: those of its blocks' scales, and what is left for its elements."""
     exponents = reference.blocks(NO_SHIFT - shifts.int(), format.block)
     shared = exponents.amin(-1, keepdim=True) % NO_SHIFT  # It is NO_SHIFT for a block of zeros.
+    shared = torch.zeros_like(shared) if format == FP8 else shared
     return shared[..., 0], torch.where(exponents == NO_SHIFT, 0, exponents - shared).flatten(-2)

@@ -32,6 +32,9 @@ def tilings(problem: Problem, batch_invariant: bool) -> list[Tiling]:
     while splits < 8 and splits * ceil_div(problem.n, 64) < _ENOUGH_PROGRAMS and problem.k >= 2048 * splits:
         splits *= 2
     stages = 3 if problem.arch.startswith("sm_") else 2
+    if problem.weights == formats.FP8_BLOCK.name:  # A step has one scale, and its product waits beside the total.
+        narrow = [Tiling(most, m, 64, 128, 4, stages, splits) for most, m in ((16, 16), (256, 64))]
+        return [*narrow, Tiling(0, 128, 128, 128, 8, 2)]
     return [
         Tiling(16, 16, 64, 256, 4, stages, splits),
         Tiling(256, 64, 64, 128, 4, stages, splits),
@@ -44,7 +47,9 @@ def _multiplier(problem: Problem, tiling: Tiling) -> Variant:
         "*fp32:16" if tiling.splits > 1 else f"*{TYPES[problem.out_dtype]}:16",
         "*bf16:16",
         "*u8:16",
-        "*fp32:16" if problem.weights == "nvfp4" else f"*{TYPES[formats.scale_dtype(problem.weight_layout)]}:16",
+        f"*{TYPES[formats.scale_dtype(problem.weight_layout)]}:16"
+        if problem.weights in formats.FORMATS
+        else "*fp32:16",
         "*u8",
         "i32",
         "i32",

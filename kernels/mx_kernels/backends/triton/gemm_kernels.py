@@ -1,7 +1,7 @@
 """The portable GEMM's kernels. MX values are exact in bfloat16, so they multiply there and add in float32.
 
-So is an NVFP4 element times its block scale, and the global scale multiplies the sum. The activation is decoded once.
-The weight is decoded as it streams, and takes the matrix unit's long side.
+So is an NVFP4 element times its block scale, and the global scale multiplies the sum. FP8's scales multiply
+sums too. The activation is decoded once. The weight is decoded as it streams, and takes the matrix unit's long side.
 """
 
 import triton
@@ -23,6 +23,7 @@ from mx_kernels.spec import formats
 LAYOUTS = ("row_major", "swizzle_128x4", "swizzle_8x4", "aiter_shuffle", formats.FOLDED)
 _FP4_TILE_BYTES = tl.constexpr(TILE_BYTES[formats.MXFP4])
 _NVFP4_TILE_BYTES = tl.constexpr(TILE_BYTES[formats.NVFP4])
+_FP8_TILE_BYTES = tl.constexpr(TILE_BYTES[formats.FP8])
 _GROUP = tl.constexpr(8)
 
 
@@ -110,10 +111,10 @@ def _folded_weight(
     block = (step * BLOCKS + tl.arange(0, BLOCKS))[None, :, None]
     r, inside = (n & 63)[:, None, None], block < blocks
     tile = (n >> 6).to(tl.int64)[:, None, None] * tl.cdiv(blocks, 4) + (block >> 2)
-    if FORMAT == "mxfp8":
+    if FORMAT != "mxfp4" and FORMAT != "nvfp4":
         chunk = ((block & 3) * 2 + tl.arange(0, 2)) ^ (r & 7)
         offsets = (tile * 8192 + r * 128 + chunk * 16)[:, :, :, None] + tl.arange(0, 16)
-        return decode(tl.load(weight + offsets, inside[:, :, :, None], 0), FORMAT, SM)
+        return decode(tl.load(weight + offsets, inside[:, :, :, None], 0), "mxfp8", SM)
     else:
         BYTES: tl.constexpr = _FP4_TILE_BYTES if FORMAT == "mxfp4" else _NVFP4_TILE_BYTES
         start, half, pair = weight + tile * BYTES, r >> 3 & 1, (r >> 4) * 8 + (r & 7)
@@ -126,6 +127,31 @@ def _folded_weight(
         # (row, block, quad, high) -> (row, block, high, quad)
         words = tl.reshape(tl.permute(tl.join(low, high), (0, 1, 3, 2)), (n.shape[0], BLOCKS * 8))
         return decode(bytes_of(words), "mxfp8", SM)
+
+
+@triton.jit
+def _fp8_weight(
+    weight: tl.tensor, n: tl.tensor, step: tl.tensor, blocks: tl.tensor, BLOCKS: tl.constexpr, SM: tl.constexpr
+) -> tl.tensor:
+    return decode(_payload(weight, n, step, blocks, BLOCKS, 32), "mxfp8", SM)
+
+
+@triton.jit
+def _fp8_factors(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    n: tl.tensor,
+    step: tl.tensor,
+    rows: tl.tensor,
+    steps: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:
+    """The block scales of rows ``n``, for one of the ``steps`` of 128 columns in a weight of so many ``rows``."""
+    if LAYOUT == FOLDED:
+        start = weight + tl.cast((rows + 63) // 64, tl.int64) * steps * _FP8_TILE_BYTES
+        return tl.load(start.to(tl.pointer_type(tl.float32)) + (((n >> 6) * steps + step) * 8 + (n >> 3 & 7)))
+    else:
+        return tl.load(scales + ((n >> 3) * steps + step))
 
 
 @triton.jit
@@ -179,11 +205,18 @@ def mx_gemm(
         elif FORMAT == "nvfp4":
             block_scales = weight + columns.to(tl.int64) * blocks * 16
             tile = _nvfp4_weight(weight, block_scales, weight_rows, step, blocks, BLOCKS, SM)
+        elif FORMAT == "fp8" or FORMAT == "fp8_block":
+            tile = _fp8_weight(weight, weight_rows, step, blocks, BLOCKS, SM)
         else:
             tile = _block_scaled_weight(weight, scales, weight_rows, step, blocks, BLOCKS, FORMAT, LAYOUT, SM)
-        total = tl.dot(tl.reshape(tile.to(tl.bfloat16), (TILE_N, BLOCKS * 32)), values, total)
+        elements = tl.reshape(tile.to(tl.bfloat16), (TILE_N, BLOCKS * 32))
+        if FORMAT == "fp8_block":
+            factors = _fp8_factors(weight, scales, weight_rows, step, columns, steps, LAYOUT)
+            total += tl.dot(elements, values) * factors[:, None]
+        else:
+            total = tl.dot(elements, values, total)
 
-    if LAYOUT == FOLDED or FORMAT == "nvfp4":
+    if LAYOUT == FOLDED or FORMAT == "nvfp4" or FORMAT == "fp8":
         total *= tl.load(scales + weight_rows)[:, None]
     total += _load_bias(bias, tl.where(split == 0, bias_kind, -1), weight_rows)[:, None]
     offsets = ((split * rows + m).to(tl.int64) * columns)[None, :] + n[:, None]

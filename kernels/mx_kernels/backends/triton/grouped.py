@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from mx_kernels.backends import Settings
-from mx_kernels.backends.experts import ELEMENTS, Layer, Matrix, Scratch, most_tiles
+from mx_kernels.backends.experts import Layer, Matrix, Scratch, most_tiles
 from mx_kernels.backends.pipeline import Pipeline
 from mx_kernels.backends.triton import grouped_kernels, launch
 from mx_kernels.backends.triton.launch import TYPES, Variant
@@ -35,7 +35,11 @@ def _variant(layer: Layer, tile: Tile, down: bool) -> Variant:
     signature = (
         f"*{TYPES[layer.out_dtype]}:16",
         *operand,
-        *(("*u8:16", "*fp32:16") if layer.format == "nvfp4" else operand),
+        *(
+            operand
+            if layer.format in formats.FORMATS
+            else ("*u8:16", "*fp32:16" if layer.format == "nvfp4" else "*fp32")
+        ),
         "*fp32",
         "i32",
         "i64:16",
@@ -46,14 +50,13 @@ def _variant(layer: Layer, tile: Tile, down: bool) -> Variant:
     )
     sizes = (
         *layer.shape(down),
-        layer.scale_counts[down],
         down,
         layer.gating.gated and not down,
         tile.tokens,
         tile.rows,
     )
-    activations = formats.payload_format(ELEMENTS[layer.activations], layout)
-    constants = (*sizes, ELEMENTS[layer.format].name, activations.name, layout)
+    activations = formats.payload_format(formats.GEMM_FORMATS[layer.activations], layout)
+    constants = (*sizes, layer.format, activations.name, layout)
     return Variant(grouped_kernels.mx_grouped_gemm, signature, constants, tile.warps, tile.stages, True)
 
 

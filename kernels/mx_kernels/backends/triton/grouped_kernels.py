@@ -9,7 +9,7 @@ import triton.language as tl
 
 from mx_kernels.backends.hopper.layout import PAIRED_ROWS, TILE_BYTES, TILE_K
 from mx_kernels.backends.triton.elements import FOLDED, SEGMENT, bytes_of, decode, expand_codes
-from mx_kernels.backends.triton.gemm_kernels import _block_scaled_weight, _nvfp4_weight
+from mx_kernels.backends.triton.gemm_kernels import _block_scaled_weight, _fp8_factors, _fp8_weight, _nvfp4_weight
 from mx_kernels.backends.triton.producer_kernels import _start
 from mx_kernels.spec.formats import MXFP4, MXFP8, NVFP4
 
@@ -52,6 +52,7 @@ def _folded_product(
     real: tl.tensor,
     weight: tl.tensor,
     n: tl.tensor,
+    N: tl.constexpr,
     K: tl.constexpr,
     FORMAT: tl.constexpr,
     SM: tl.constexpr,
@@ -59,7 +60,7 @@ def _folded_product(
     STEPS: tl.constexpr = triton.cdiv(K, _STEP)
     SEGMENTS: tl.constexpr = triton.cdiv(K, SEGMENT)
     BYTES: tl.constexpr = (
-        _FP8_TILE_BYTES if FORMAT == "mxfp8" else _FP4_TILE_BYTES if FORMAT == "mxfp4" else _NVFP4_TILE_BYTES
+        _NVFP4_TILE_BYTES if FORMAT == "nvfp4" else _FP4_TILE_BYTES if FORMAT == "mxfp4" else _FP8_TILE_BYTES
     )
     tiles, r, k = weight + (n >> 6).to(tl.int64) * (STEPS * BYTES), n & 63, tl.arange(0, _STEP)
     swizzled = r[:, None] * _STEP + (k[None, :] ^ (r[:, None] & 7) << 4)
@@ -72,11 +73,14 @@ def _folded_product(
         for step in range(segment * (SEGMENT // _STEP), tl.minimum((segment + 1) * (SEGMENT // _STEP), STEPS)):
             inside = real[None, :] if K == STEPS * _STEP else real[None, :] & (k[:, None] < K - step * _STEP)
             values = _load_e4m3(columns + step * _STEP, inside, SM)
-            if FORMAT != "mxfp8":
+            if FORMAT == "mxfp4" or FORMAT == "nvfp4":
                 elements = _decode_fp4(tiles + step * BYTES, r, FORMAT)
             else:
                 elements = _load_e4m3(tiles[:, None] + swizzled + step * BYTES, None, SM)
-            total += tl.dot(elements, values) * scale
+            product = tl.dot(elements, values)
+            if FORMAT == "fp8_block":
+                product *= _fp8_factors(weight, weight, n, step, N, STEPS, FOLDED)[:, None]
+            total += product * scale
     return total
 
 
@@ -96,7 +100,6 @@ def mx_grouped_gemm(
     factors: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
-    SCALES: tl.constexpr,
     DOWN: tl.constexpr,
     PAIRED: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -120,27 +123,32 @@ def mx_grouped_gemm(
         row, n = first + tl.minimum(token, size - 1), tl.minimum(column, N - 1)
         weight, weight_scales = weight + expert * weight_stride, weight_scales + expert * scale_stride
         if LAYOUT == FOLDED:
-            total = _folded_product(x, x_scales, row, token < size, weight, n, K, WEIGHTS, SM)
+            total = _folded_product(x, x_scales, row, token < size, weight, n, N, K, WEIGHTS, SM)
             inside = column < N
             if PAIRED:
                 first_column = column // _PAIRED // 2 * _PAIRED + column // _PAIRED % 2 * (N // 2)
                 column = tl.max_contiguous(tl.multiple_of(first_column + column % _PAIRED, _PAIRED), _PAIRED)
                 n = tl.minimum(column, N - 1)
-            total *= tl.load(weight_scales + n // (N // SCALES))[:, None]
+            total *= tl.load(weight_scales + n)[:, None]
         else:
             total, inside = tl.zeros((ROWS, TOKENS), tl.float32), column < N
             for step in range(triton.cdiv(K, _STEP)):
                 if WEIGHTS == "nvfp4":
                     left = _nvfp4_weight(weight, weight + N * (K // 2), n, step, K // 32, 4, SM)
+                elif WEIGHTS == "fp8" or WEIGHTS == "fp8_block":
+                    left = _fp8_weight(weight, n, step, K // 32, 4, SM)
                 else:
                     left = _block_scaled_weight(weight, weight_scales, n, step, K // 32, 4, WEIGHTS, LAYOUT, SM)
                 right = _block_scaled_weight(x, x_scales, row, step, K // 32, 4, ACTIVATIONS, LAYOUT, SM)
                 values = tl.reshape(right.to(tl.bfloat16), (TOKENS, _STEP))
-                total = tl.dot(tl.reshape(left.to(tl.bfloat16), (ROWS, _STEP)), tl.trans(values), total)
-            if WEIGHTS == "nvfp4":
-                total *= tl.abs(tl.load(weight_scales + n))[
-                    :, None
-                ]  # A mixed layer marks its exact experts by the sign.
+                elements = tl.reshape(left.to(tl.bfloat16), (ROWS, _STEP))
+                if WEIGHTS == "fp8_block":
+                    own = _fp8_factors(weight, weight_scales, n, step, N, triton.cdiv(K, _STEP), LAYOUT)
+                    total += tl.dot(elements, tl.trans(values)) * own[:, None]
+                else:
+                    total = tl.dot(elements, tl.trans(values), total)
+            if WEIGHTS == "nvfp4" or WEIGHTS == "fp8":  # A mixed layer marks its exact NVFP4 experts by the sign.
+                total *= tl.abs(tl.load(weight_scales + n))[:, None]
         total += tl.load(bias + expert * N + n, biased != 0, 0.0)[:, None]
         if DOWN:
             total *= tl.load(factors + row, biased == 0, 1.0)[None, :]

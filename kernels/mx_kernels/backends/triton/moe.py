@@ -19,9 +19,8 @@ _FEW_PAIRS = moe_kernels.FEW_PAIRS.value
 _SORT_CHUNK, _SORT_LANES, _SUM_TILE = 4096, 512, 1024
 
 
-def _tile(layer: Layer, k: int) -> int:
-    whole_row = max(256, triton.next_power_of_2(k))
-    return whole_row if layer.format == "fp8" else min(whole_row, SEGMENT)
+def _tile(k: int) -> int:
+    return min(max(256, triton.next_power_of_2(k)), SEGMENT)
 
 
 def _slots(layer: Layer, few: bool) -> int:
@@ -31,7 +30,7 @@ def _slots(layer: Layer, few: bool) -> int:
 
 def _rows(layer: Layer, few: bool) -> int:
     """How many rows share a program of the activation. Short rows would end faster than programs can start."""
-    return 1 if few else ceil_div(1024, _tile(layer, layer.intermediate))
+    return 1 if few else ceil_div(1024, _tile(layer.intermediate))
 
 
 def variants(layer: Layer, activated: bool = False) -> dict[Hashable, Variant]:
@@ -46,9 +45,9 @@ def variants(layer: Layer, activated: bool = False) -> dict[Hashable, Variant]:
     sorting, shifts = ("*i32", "*i32", *lookup), ("*u8:16", "i64:16")
 
     def producer(kernel: Any, k: int, few: bool, more_types: tuple[str, ...], more: tuple[object, ...]) -> Variant:
-        tile = _tile(layer, k)
+        tile = _tile(k)
         signature = ("*i32:16", scales, "*fp32", values, "*i32:16", "*i32", *shifts, *more_types)
-        constants = (k, tile // BLOCK, layer.activations, layer.weight_layout, layer.per_tensor_activations)
+        constants = (k, tile // BLOCK, layer.activations, layer.weight_layout)
         return step(kernel, signature, (*constants, *more), min(16, max(1, tile // (32 * (8 if few else 32)))))
 
     found: dict[Hashable, Variant] = {
@@ -74,7 +73,7 @@ class Steps:
         self.layer = layer
         self.kernels = {name: launch.load(each, device) for name, each in variants(layer, activated).items()}
         self.slots, self.rows = ([share(layer, few) for few in (False, True)] for share in (_slots, _rows))
-        self.hidden_tiles, self.inner_tiles = (ceil_div(k, _tile(layer, k)) for k in (layer.k, layer.intermediate))
+        self.hidden_tiles, self.inner_tiles = (ceil_div(k, _tile(k)) for k in (layer.k, layer.intermediate))
         self.offsets = [shifts_offset(layer.shape(down)[0]) for down in (False, True)]
 
     @staticmethod

@@ -106,12 +106,11 @@ def _quantize_row(
     K: tl.constexpr,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
-    PER_TENSOR: tl.constexpr,
     SM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The packed elements and the scales of a tile, which in FP8 is a whole row."""
+    """The packed elements and the scales of a tile. Plain FP8 has the scale that was given."""
     if FORMAT == "fp8":
-        scale = tl.load(given_scale) if PER_TENSOR else tl.maximum(tl.max(tl.abs(values)) * (1 / 448), 2.0**-126)
+        scale = tl.load(given_scale)
         return pack_e4m3(values * tl.div_rn(1.0, scale), SM), scale
     else:
         return quantize(values, shifts, tile, _CARRY_FP8 if FORMAT == "mxfp8" else _CARRY_FP4, K, FORMAT, LAYOUT, SM)
@@ -129,12 +128,10 @@ def _store_row(
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
-    """An FP8 row's scale is stored for each segment, so that GEMMs read the row as a folded one."""
+    """Plain FP8's scale is stored for each segment, so that GEMMs read the row as a folded one."""
     if FORMAT == "fp8":
         store_words(payload, words, row, tile, K)
-        SEGMENTS: tl.constexpr = triton.cdiv(K, SEGMENT)
-        for segment in tl.static_range(SEGMENTS):
-            tl.store(scales + row * SEGMENTS + segment, scale)
+        tl.store(scales + row * triton.cdiv(K, SEGMENT) + tile, scale)
     else:
         store_quantized(payload, scales, words, scale, row, tile, K, LAYOUT, K // 32)
 
@@ -165,7 +162,6 @@ def mx_moe_group(
     BLOCKS: tl.constexpr,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
-    PER_TENSOR: tl.constexpr,
     DOWN_K: tl.constexpr,
     EXPERTS: tl.constexpr,
     MAPPED: tl.constexpr,
@@ -222,7 +218,7 @@ def mx_moe_group(
                         own_words, unit = fold(halves, own, SM)
                         _store_row(payload, scales, own_words, unit, place, tile, K, FORMAT, LAYOUT)
             else:
-                words, scale = _quantize_row(values, lone, tile, given_scales, K, FORMAT, LAYOUT, PER_TENSOR, SM)
+                words, scale = _quantize_row(values, lone, tile, given_scales, K, FORMAT, LAYOUT, SM)
                 for slot in tl.static_range(SLOTS):
                     if experts[slot] < EXPERTS:
                         _store_row(payload, scales, words, scale, places[slot], tile, K, FORMAT, LAYOUT)
@@ -263,7 +259,6 @@ def mx_moe_activate(
     BLOCKS: tl.constexpr,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
-    PER_TENSOR: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -298,7 +293,7 @@ def mx_moe_activate(
                 values = tl.where(values < 0, 0.0, values * values)
             if ACTIVATION is not None:
                 values = _round_to(values, gate_up.dtype.element_ty, SM)
-            words, scale = _quantize_row(values, own, tile, given_scales + 1, K, FORMAT, LAYOUT, PER_TENSOR, SM)
+            words, scale = _quantize_row(values, own, tile, given_scales + 1, K, FORMAT, LAYOUT, SM)
             _store_row(payload, scales, words, scale, row, tile, K, FORMAT, LAYOUT)
 
 

@@ -23,7 +23,7 @@ def fuses(problem: Fused) -> range:
         return range(1, 1 + min(4, tiles.most_quantized(problem.k, 1 << 15)))
     # A gate halves the number of tiles. That costs FP8 all that it saves, and a large weight with few rows more.
     narrow = problem.n < _GATED_ROWS and problem.n * problem.k > _SMALL_WEIGHT
-    return range(0) if problem.weights == "mxfp8" or narrow else range(1, 1 + tiles.widths(problem)[-1])
+    return range(0) if narrow or not problem.weights.endswith("fp4") else range(1, 1 + tiles.widths(problem)[-1])
 
 
 def builds(problem: Problem) -> list[jit.Build]:

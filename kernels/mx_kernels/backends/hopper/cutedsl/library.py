@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from mx_kernels.backends.hopper.layout import kernel_format
 from mx_kernels.build import jit
 from mx_kernels.spec.experts import ACTIVATIONS, Gating
 
@@ -19,7 +20,7 @@ _SCRIPT = "import sys; sys.path.insert(0, sys.argv[1]); from device.build import
 
 
 def build(name: str, weights: str, dtype: torch.dtype, **more: int) -> jit.Build:
-    half = dtype == torch.float16
+    half, weights = dtype == torch.float16, kernel_format(weights)
     variant = json.dumps({"weights": weights, "half": half, **more})
     versions = map(importlib.metadata.version, ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
     return jit.Build(

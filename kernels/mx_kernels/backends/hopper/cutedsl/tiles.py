@@ -1,12 +1,12 @@
 """How the low-M GEMM divides a problem among ``sms`` multiprocessors."""
 
 import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.hopper.layout import TILE_BYTES, TILE_K, TILE_N
-from mx_kernels.spec.formats import ceil_div, round_up, weight_format
+from mx_kernels.spec.formats import FP8_FORMATS, ceil_div, gemm_format, round_up
 
 TOKENS = (8, 16, 32, 64)
 _HEADER_BYTES, _DEPTH, _WARPS = 1024, 2, 4  # as in device/streaming.py, which is too slow to import
@@ -34,7 +34,7 @@ def steps_of(k: int) -> int:
 
 
 def stage_bytes(weights: str) -> int:
-    return _DEPTH * TILE_BYTES[weight_format(weights)]
+    return _DEPTH * TILE_BYTES[gemm_format(weights)]
 
 
 def held_bytes(k: int, split: int, m: int) -> int:
@@ -115,7 +115,8 @@ def _make(problem: Problem, m: int, sms: int, tokens: int, policy: Policy) -> Ti
 
 
 def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
-    """The rule's tile comes first."""
+    """The rule's tile comes first. FP8 has MXFP8's, since the policies leave room for its few bytes of block scales."""
+    problem = replace(problem, weights="mxfp8") if problem.weights in FP8_FORMATS else problem
     gated, quantizes = fusions(problem)
     tokens = next((each for each in widths(problem) if m <= each), widths(problem)[-1])
     rules = _QUANTIZING if quantizes else _GATED if gated else _POLICIES

@@ -39,7 +39,8 @@ def _variants(problem: Problem) -> dict[tuple[int, str], Variant]:
     A narrow MXFP4 tile waits for its own decoding. So where there are tiles enough, two blocks share a multiprocessor.
     """
     output, widths = f"TileStore<{gates.values(_gating(problem))}>", (_WIDEST,) if _gating(problem) else tiles.TOKENS
-    found = {(tokens, "plain"): Variant(problem.weights.title(), "DenseOrder", output, tokens) for tokens in widths}
+    format = library.format_class(problem.weights)
+    found = {(tokens, "plain"): Variant(format, "DenseOrder", output, tokens) for tokens in widths}
     if problem.weights == "mxfp4" and _NARROWEST in widths:
         found[_NARROWEST, "doubled"] = found[_NARROWEST, "plain"]._replace(blocks=2)
     if problem.weights == "nvfp4":
@@ -83,7 +84,7 @@ class Gemm:
         clusters = tile.clusters(self.problem, m, self.kernels[tile.tokens, form].capacities)
         dtype, settled = DTYPE_CODES[self.problem.out_dtype], form != "expanded"
         grid = m, n // 2 if gating else round_up(n, 8), clusters, BAND // tile.tokens, True, settled
-        return *grid, dtype, n, k, n, gating is not None, tile.pair, tile.split, *gates.arguments(gating)
+        return *grid, dtype, n, k, gating is not None, tile.pair, tile.split, *gates.arguments(gating)
 
     def bind(self, tile: Tile, m: int, bias_dtype: torch.dtype | None) -> Direct:
         if (tile.tokens, "plain") not in self.kernels:

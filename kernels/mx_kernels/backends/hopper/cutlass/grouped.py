@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from mx_kernels.backends import DTYPE_CODES, Problem, Settings
-from mx_kernels.backends.experts import ELEMENTS, Layer, Matrix, Scratch, most_tiles
+from mx_kernels.backends.experts import Layer, Matrix, Scratch, most_tiles
 from mx_kernels.backends.hopper.cutlass import gates, library
 from mx_kernels.backends.hopper.cutlass.library import Variant
 from mx_kernels.backends.hopper.cutlass.tiles import BAND
@@ -42,17 +42,17 @@ def activates(problem: Problem) -> bool:
 
 def _blocks(format: str, tile: Tile, k: int) -> int:
     """Two blocks share a multiprocessor where one would wait on its own decoding, or on the ends of short tiles."""
-    return 1 + (format != "mxfp8" and (tile.tokens == 64 or (tile.tokens == 32 and k <= 512)))
+    return 1 + (format.endswith("fp4") and (tile.tokens == 64 or (tile.tokens == 32 and k <= 512)))
 
 
 def _variants(problem: Problem, activate: bool) -> dict[tuple[Tile, bool], Variant]:
-    """For each tile, gate_up's and down's. FP8 and MXFP8 experts have the same."""
-    format = ELEMENTS[problem.weights.removesuffix("-experts")].name
+    """For each tile, gate_up's and down's."""
+    format = library.format_class(problem.weights.removesuffix("-experts"))
     found, inner = {}, problem.intermediate if isinstance(problem, Layer) else problem.n // 2
     for tile, down in itertools.product(TILES, (False, True)):
         gating = problem.gating if isinstance(problem, Layer) and activate and not down and tile == TILES[-1] else None
         k, output = inner if down else problem.k, f"RowStore<{gates.values(gating)}>"
-        found[tile, down] = Variant(format.title(), "ExpertTable", output, tile.tokens, _blocks(format, tile, k))
+        found[tile, down] = Variant(format, "ExpertTable", output, tile.tokens, _blocks(format, tile, k))
     return found
 
 
@@ -91,7 +91,7 @@ class Gemm(Pipeline):
         streaming = not down or rows * n * layer.out_dtype.itemsize <= self.l2_bytes
         activating = not down and tile in self.activating
         grid = rows, n // 2 if activating else n, min(kernel.capacities[0], count), band, streaming, True
-        weight = n, k, layer.scale_counts[down], gating.gated and not down
+        weight = n, k, gating.gated and not down
         return kernel, (*grid, DTYPE_CODES[layer.out_dtype], *weight, 1, 1, *gates.arguments(gating))
 
     def multiply(self, tile: Tile, down: bool, matrix: Matrix, scratch: Scratch, rows: int, out: int) -> None:

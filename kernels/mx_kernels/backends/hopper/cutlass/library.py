@@ -18,6 +18,11 @@ _SOURCES = Path(__file__).with_name("csrc")
 _OPERANDS = struct.Struct("6P")
 
 
+def format_class(weights: str) -> str:
+    """The ``Format`` that reads these weights."""
+    return layout.kernel_format(weights).title().replace("_", "")
+
+
 class Variant(NamedTuple):
     """The template arguments of ``Gemm``."""
 

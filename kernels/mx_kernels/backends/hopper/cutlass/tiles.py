@@ -41,7 +41,7 @@ def candidates(problem: Problem, m: int, capacities: Sequence[int]) -> list[Tile
 
 def _cost(tile: Tile, problem: Problem, m: int, capacities: Sequence[int]) -> float:
     """Roughly microseconds. The constants are fitted to rank the candidates of a dozen shapes as an H100 does."""
-    fp4, size = problem.weights != "mxfp8", tile.pair * tile.split
+    fp4, size = problem.weights.endswith("fp4"), tile.pair * tile.split
     count, capacity = tile.count(problem, m), capacities[size - 1]
     weight_bytes, k_tiles = 8448 if fp4 else 16384, ceil_div(problem.k, TILE_K)
     multiply = max(0.16 + 0.0016 * tile.tokens, 0.0023 * tile.tokens) if fp4 else 0.046 + 0.0023 * tile.tokens

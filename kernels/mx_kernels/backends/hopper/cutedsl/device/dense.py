@@ -84,7 +84,8 @@ class LowMGemm(Streamer):
         stages: Int32,
         prefetch: Int32,
     ) -> None:
-        block = self.place(given.k, cute.arch.block_idx_in_cluster(), split, split, stages, 1 << given.group_bits)
+        n, piece = given.n * (1 + self.gated), cute.arch.block_idx_in_cluster()
+        block = self.place(n, given.k, piece, split, split, stages, 1 << given.group_bits)
         self.make_barriers(block)
         cute.arch.griddepcontrol_launch_dependents()
         if warp_index() == WARPS:

@@ -189,8 +189,16 @@ class LowMExperts(Streamer):
         self.start(kernel, tokens, top_k * down_split, cute.ceil_div(hidden, TILE_N), down_bytes, stream)
 
     def produce_expert(self, block: Block, matrix: Matrix, expert: Int32) -> None:
-        tile = expert * cute.arch.grid_dim()[1] + cute.arch.block_idx()[1]
-        self.produce(_for_expert(block, expert), matrix.weight, tile, tile + 1, Int32(1), matrix.prefetch, None)
+        tile, size = cute.arch.block_idx()[1], self.count_tiles(block) * (self.tile_bytes + self.factor_bytes)
+        self.produce(
+            _for_expert(block, expert),
+            matrix.weight + Int64(expert) * size,
+            tile,
+            tile + 1,
+            Int32(1),
+            matrix.prefetch,
+            None,
+        )
         self.meet_cluster(block)
 
     @cute.kernel
@@ -198,7 +206,8 @@ class LowMExperts(Streamer):
         self, mma: cute.TiledMma, routing: Routing, matrix: Matrix, gate: Gate, sizes: tuple[Float32, Float32]
     ) -> None:
         pair, warp, lane = cute.arch.cluster_idx()[0], warp_index(), cute.arch.lane_idx()
-        block = self.place(matrix.k, cute.arch.block_idx_in_cluster(), matrix.split, matrix.split, matrix.stages, 1)
+        piece = cute.arch.block_idx_in_cluster()
+        block = self.place(matrix.n, matrix.k, piece, matrix.split, matrix.split, matrix.stages, 1)
         self.make_barriers(block)
         cute.arch.griddepcontrol_wait()
         _let_next_start(matrix, 0)
@@ -255,7 +264,7 @@ class LowMExperts(Streamer):
         part, parts = cute.arch.block_idx_in_cluster(), routing.top_k * matrix.split
         pair, piece = token * routing.top_k + part // matrix.split, part % matrix.split
         expert = _expert_of(routing, pair)
-        block = self.place(matrix.k, piece, matrix.split, parts, matrix.stages, 1)
+        block = self.place(matrix.n, matrix.k, piece, matrix.split, parts, matrix.stages, 1)
         self.make_barriers(block)
         _let_next_start(matrix, 0)
         if warp == WARPS:

@@ -27,7 +27,9 @@ from .quantizer import quantize
 
 E4M3 = cutlass.Float8E4M3FN
 TILE_N, TILE_K, SEGMENT = 64, 128, 4096
-TILE_BYTES = {"mxfp8": 8192, "mxfp4": 4224, "nvfp4": 4608}
+TILE_BYTES = {"mxfp8": 8192, "mxfp4": 4224, "nvfp4": 4608, "fp8_block": 8192}
+FACTOR_BYTES = 32
+"""Those of a tile's block scales in FP8, which follow all the tiles of their weight."""
 DEPTH = 2
 """The K tiles in a pipeline stage."""
 STAGE_K = DEPTH * TILE_K
@@ -46,8 +48,9 @@ Position = tuple[Int32, Int32]
 
 @dataclass(frozen=True)
 class Block:
-    """A block's steps of K, its place among the ``parts`` of its cluster, and its shared memory."""
+    """A weight's size, a block's steps of K, its place among the ``parts`` of its cluster, and its shared memory."""
 
+    n: Int32
     k: Int32
     begin: Int32
     end: Int32
@@ -59,6 +62,7 @@ class Block:
     empty: cute.Pointer
     x: Int32
     weights: Int32
+    factors: Int32
     units: Int32
     exchange: Int32
 
@@ -99,6 +103,7 @@ class Streamer:
         self.dtype = cutlass.Float16 if half else cutlass.BFloat16
         self.tile_bytes = TILE_BYTES[weights]
         self.slot_bytes = DEPTH * self.tile_bytes  # the weights in a stage
+        self.factor_bytes = FACTOR_BYTES if weights == "fp8_block" else 0
         self.sums = (1 + gated) * tokens // 2  # of a thread
         # Caps the registers, at the most blocks to a multiprocessor that need no spill.
         residents = {8: 4 + quantizes, 16: 4, 32: 3, 64: 2} if self.decode else {8: 6, 16: 6, 32: 5, 64: 3}
@@ -133,18 +138,21 @@ class Streamer:
         pointer = cute.make_ptr(E4M3, address, cute.AddressSpace.smem, assumed_align=1024)
         return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype=E4M3), layout.outer)
 
-    def place(self, k: Int32, piece: Int32, split: Int32, parts: Int32, stages: Int32, group: Int32 | int) -> Block:
+    def place(
+        self, n: Int32, k: Int32, piece: Int32, split: Int32, parts: Int32, stages: Int32, group: Int32 | int
+    ) -> Block:
         """A block that takes one ``piece`` of ``split`` along K. ``tiles.shared_bytes`` adds up the same sizes."""
         steps = cute.ceil_div(k, STAGE_K)
         slots = (cute.ceil_div(steps, split) * group + 7) >> 3 if self.quantizes else stages
         barriers = cute.arch.get_dyn_smem(Int64, alignment=1024)
         x = Int32(barriers.toint()) + HEADER_BYTES
         weights = x + slots * (self.tokens * STAGE_K)
-        units = weights + stages * self.slot_bytes
+        factors = weights + stages * self.slot_bytes
+        units = factors + stages * (DEPTH * self.factor_bytes)
         exchange = units + slots * 32 if self.quantizes else units
         span, part = (steps * piece // split, steps * (piece + 1) // split), cute.arch.block_idx_in_cluster()
         pointers = barriers, barriers + 1, barriers + 1 + stages
-        return Block(k, *span, part, parts, stages, *pointers, x, weights, units, exchange)
+        return Block(n, k, *span, part, parts, stages, *pointers, x, weights, factors, units, exchange)
 
     @cute.jit
     def make_barriers(self, block: Block) -> None:
@@ -175,20 +183,40 @@ class Streamer:
             stage, phase = Int32(0), phase ^ 1
         return stage, phase
 
-    def weight_address(self, block: Block, weight: Int64, tile: Int32, step: Int32) -> Int64:
-        return weight + (Int64(tile) * cute.ceil_div(block.k, TILE_K) + step * DEPTH) * self.tile_bytes
+    def count_tiles(self, block: Block) -> Int64:
+        return Int64(cute.ceil_div(block.n, TILE_N)) * cute.ceil_div(block.k, TILE_K)
+
+    def pieces(
+        self, block: Block, weight: Int64, stage: Any, tile: Int32, step: Int32
+    ) -> list[tuple[Int32, Int64, int]]:
+        """What a stage copies: for its weights and for any factors, the target, the source and the bytes a tile."""
+        index = Int64(tile) * cute.ceil_div(block.k, TILE_K) + step * DEPTH
+        found = [(block.weights + stage * self.slot_bytes, weight + index * self.tile_bytes, self.tile_bytes)]
+        if size := self.factor_bytes:
+            source = weight + self.count_tiles(block) * self.tile_bytes + index * size
+            found.append((block.factors + stage * (DEPTH * size), source, size))
+        return found
+
+    def copy_pieces(self, pieces: list[tuple[Int32, Int64, int]], barrier: cute.Pointer, lone: bool) -> None:
+        """A ``lone`` last tile fills both halves. The second meets zeros, but stale bytes there could be NaN."""
+        for target, source, size in pieces:
+            for half in range(DEPTH if lone else 1):
+                copy_bulk(target + half * size, source, size if lone else DEPTH * size, barrier)
+
+    def prefetch_pieces(self, pieces: list[tuple[Int32, Int64, int]]) -> None:
+        for _, source, size in pieces:
+            ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r", source, Int32(DEPTH * size))
 
     @cute.jit
     def load_weights(self, block: Block, weight: Int64, stage: Int32, tile: Int32, step: Int32) -> None:
-        source, target = self.weight_address(block, weight, tile, step), block.weights + stage * self.slot_bytes
+        pieces = self.pieces(block, weight, stage, tile, step)
         barrier, x_bytes = block.full + stage, 0 if cutlass.const_expr(self.quantizes) else self.tokens * STAGE_K
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(barrier, self.slot_bytes + x_bytes)
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, self.slot_bytes + DEPTH * self.factor_bytes + x_bytes)
             if block.k - step * STAGE_K > TILE_K:
-                copy_bulk(target, source, self.slot_bytes, barrier)
-            else:  # A lone last tile fills both halves. The second meets zeros, but stale bytes there could be NaN.
-                for half in cutlass.range_constexpr(DEPTH):
-                    copy_bulk(target + half * self.tile_bytes, source, self.tile_bytes, barrier)
+                self.copy_pieces(pieces, barrier, False)
+            else:
+                self.copy_pieces(pieces, barrier, True)
 
     @cute.jit
     def locate(self, block: Block, tile: Int32, tiles: Int32, step: Int32) -> tuple[Int32, Int32]:
@@ -210,9 +238,9 @@ class Streamer:
             self.load_weights(block, weight, index, *self.locate(block, first, tiles, begin + index))
         # What shared memory cannot hold yet goes to L2, so that memory stays busy until the tokens come.
         for index in range(begin + early, cutlass.min(begin + early + prefetch, end - 1), unroll=1):
-            address = self.weight_address(block, weight, *self.locate(block, first, tiles, index))
+            pieces = self.pieces(block, weight, 0, *self.locate(block, first, tiles, index))
             with cute.arch.elect_one():
-                ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r", address, Int32(self.slot_bytes))
+                self.prefetch_pieces(pieces)
         if cutlass.const_expr(not self.quantizes):
             cute.arch.griddepcontrol_wait()
 
@@ -303,7 +331,9 @@ class Streamer:
         shared_vector(Float32, block.units + 4 * row, 1)[0] = unit
 
     def multiply_stage(self, block: Block, mma: cute.TiledMma, product: cute.Tensor, stage: Int32, slot: Int32) -> None:
-        """``slot`` is that of the tokens."""
+        """``slot`` is that of the tokens. Tiles that have factors are summed apart, and joined in float32."""
+        apart = self.factor_bytes > 0
+        sums = [product, cute.make_rmem_tensor(product.shape, Float32) if apart else product]
         whole = mma.get_slice(0)
         x_fragments = mma.make_fragment_B(whole.partition_B(self.staged(block.x, self.tokens, STAGE_K)))
         atom = cute.make_mma_atom(mma.op)
@@ -317,11 +347,17 @@ class Streamer:
                 fragments = mma.make_fragment_A(tiles)[None, None, None, stage * DEPTH + tile]
             warpgroup.fence()
             for part in range(4):
-                atom.set(warpgroup.Field.ACCUMULATE, tile + part > 0)
+                atom.set(warpgroup.Field.ACCUMULATE, part > 0 or (tile > 0 and not apart))
                 x_fragment = x_fragments[None, None, 4 * tile + part, slot]
-                cute.gemm(atom, product, fragments[None, None, part], x_fragment, product)
+                cute.gemm(atom, sums[tile], fragments[None, None, part], x_fragment, sums[tile])
             warpgroup.commit_group()
+        if apart:
+            own = block.factors + stage * (DEPTH * self.factor_bytes) + 8 * warp_index()
+            factors = [shared_vector(Float32, own + tile * self.factor_bytes, 2).load() for tile in range(DEPTH)]
         warpgroup.wait_group(0)
+        for index in range(self.tokens // 2 if apart else 0):
+            half = index // 2 % 2
+            product[index] = sums[0][index] * factors[0][half] + sums[1][index] * factors[1][half]
 
     @cute.jit
     def take_stage(

@@ -56,7 +56,8 @@ struct Config {
   static constexpr int kTeams = Scheduler::scale_teams(Tokens), kSlots = kTeams == 1 ? 2 : kTeams,
                        kBuffers = Output::template buffers<Format>(kChunks);
   static constexpr int kTeam = kTeams == 1 ? kScaleThreads : 32;
-  static constexpr int kStageBytes = kGroups * Format::kTileBytes + Tokens * kTileK;
+  static constexpr int kFactors = Format::kHasFactors ? kGroups * kFactorBytes / 4 : 0;  // of a stage
+  static constexpr int kStageBytes = kGroups * Format::kTileBytes + 4 * kFactors + Tokens * kTileK;
   static constexpr int kMostBytes = (228 / Blocks - 1) * 1024, kMostAhead = kMostBytes / kStageBytes + 2 + kSlots;
   using Ring = WorkRing<kMostAhead <= 8 ? 8 : kMostAhead <= 16 ? 16 : 32>;
   static constexpr int kOtherBytes = kGroups * kBuffers * kChunkBytes + kSlots * (sizeof(Slot) + 16) + sizeof(Ring) +
@@ -73,6 +74,7 @@ struct Config {
     typename Scheduler::Shared scheduler;
     TransactionBarrier full[kStages];
     Barrier empty[kStages], scales_full[kSlots], scales_empty[kSlots];
+    alignas(kFactors ? 16 : 4) float factors[kFactors ? kStages : 1][kFactors ? kFactors : 1];
   };
   static_assert(sizeof(Storage) <= kMostBytes);
 };

@@ -10,7 +10,7 @@ constexpr uint32_t kSigns = 0x80808080u;
 template <class Format, class Value>
 struct Decoded {
   static constexpr int kCodeBytes = kTileN * kTileK / 2;
-  static constexpr bool kInRegisters = true;
+  static constexpr bool kInRegisters = true, kHasFactors = false;
 
   using Fragment = decltype(cute::make_tensor<Value>(cute::Shape<cute::_16, cute::_1, cute::_4>{}));
   template <int Width, class Sum>

@@ -9,7 +9,7 @@ struct Mxfp8 {
   static constexpr int kTileBytes = kFp8TileBytes;
   static constexpr float kMeanMagnitude = 448;  // at most, over a run
   static constexpr float kUnit = 1;             // what the tensor cores' 1 stands for
-  static constexpr bool kRunFitsHalf = false, kInRegisters = false;
+  static constexpr bool kRunFitsHalf = false, kInRegisters = false, kHasFactors = false;
 
   template <int Width, class Sum>
   using Atom = decltype(cute::GMMA::ss_op_selector<Element, Element, Sum, MmaShape<Width>>());

@@ -1,6 +1,7 @@
 // The C interface of one variant of the GEMM. Both functions return null, or what went wrong.
 #include <cutlass/device_kernel.h>
 
+#include "format_fp8_block.cuh"
 #include "format_mxfp4.cuh"
 #include "format_mxfp8.cuh"
 #include "format_nvfp4.cuh"

@@ -24,7 +24,8 @@ struct Stages {
   CUTLASS_DEVICE void await(const State& at) const { s.full[at.index()].wait(at.phase()); }
 
   CUTLASS_DEVICE void release(const State& at) const {
-    if constexpr (T::Format::kInRegisters) __syncwarp();  // one lane releases what all have read
+    // One lane releases what all have read.
+    if constexpr (T::Format::kInRegisters || T::Format::kHasFactors) __syncwarp();
     if (partner >= 0) s.empty[at.index()].arrive(partner, true);
   }
 };
@@ -106,6 +107,25 @@ struct Mainloop {
     warpgroup_wait<0>();
     warpgroup_fence_operand(acc);
     stages.release(last);
+  }
+
+  // Adds the next stage's product to `acc`, which is first brought from the last stage's factors to this one's.
+  template <int Width, class Accumulator>
+  CUTLASS_DEVICE void extend(Accumulator& acc) {
+    const State at = stages.take();
+    const float2 earlier = weight.factors;
+    weight.template load<1>(stages, at, at);
+    weight.factors = {fmaxf(weight.factors.x, 0x1p-60f), fmaxf(weight.factors.y, 0x1p-60f)};
+    const float ratios[] = {__fdividef(earlier.x, weight.factors.x), __fdividef(earlier.y, weight.factors.y)};
+#pragma unroll
+    for (int index = 0; index < Width / 2; ++index) acc(index) *= ratios[index / 2 % 2];
+    cute::warpgroup_fence_operand(acc);
+    await_turn();
+    issue<1, Width>(acc, at);
+    pass_turn();
+    cute::warpgroup_wait<0>();
+    cute::warpgroup_fence_operand(acc);
+    stages.release(at);
   }
 };
 

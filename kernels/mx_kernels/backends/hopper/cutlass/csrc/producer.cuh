@@ -12,6 +12,7 @@ struct Source {
   // The tensor cores read FP8 where it lies, so the copy must pair it. A line of the map is eight rows of a tile.
   static constexpr bool kByMap = T::kPairsRows && !T::Format::kInRegisters;
   unsigned tile, second;  // the next, and how far on the second warpgroup's is
+  unsigned earlier;       // with factors, which follow each expert's tiles: the tiles of the experts before
   int first, map;         // -1 once no tiles are left
   bool streaming;
 
@@ -23,7 +24,8 @@ struct Source {
 
   // Past N the last rows are read again, and nothing is stored.
   CUTLASS_DEVICE Source(const Sizes& p, const Work& work, int k_tile)
-      : first(work.first),
+      : earlier(T::Format::kHasFactors && T::Scheduler::kRagged ? work.expert * p.row_tiles * p.k_tiles : 0),
+        first(work.first),
         map(work.size ? T::Scheduler::map(T::kTokens, work.size) : -1),
         streaming(p.streaming && work.sole) {
     const unsigned count = p.row_tiles >> T::kPairsRows;
@@ -37,18 +39,24 @@ struct Source {
   // Begins to fill a stage, which the caller completes with the activation.
   CUTLASS_DEVICE void load_weights(const typename T::Params& p, typename T::Storage& s, int stage) {
     const auto hint = uint64_t(streaming ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-    s.full[stage].arrive_and_expect_tx(kGroups * kBytes + tokens() * kTileK);
+    const auto copy = [&](void* target, uint64_t offset, int bytes) {
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+          "%4;" ::"r"(cute::cast_smem_ptr_to_uint(target)),
+          "l"(p.weight + offset), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&s.full[stage])), "l"(hint)
+          : "memory");
+    };
+    s.full[stage].arrive_and_expect_tx(kGroups * kBytes + 4 * T::kFactors + tokens() * kTileK);
     if constexpr (kByMap) {
       cute::SM90_TMA_LOAD_3D::copy(&p.paired_map, raw(s.full[stage]), hint, s.weight[stage], 0, 0, 8 * tile);
-    } else {
+    }
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        asm volatile(
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
-            "%4;" ::"r"(cute::cast_smem_ptr_to_uint(s.weight[stage][group])),
-            "l"(p.weight + uint64_t(tile + group * second) * kBytes), "n"(kBytes),
-            "r"(cute::cast_smem_ptr_to_uint(&s.full[stage])), "l"(hint)
-            : "memory");
+    for (int group = 0; group < kGroups; ++group) {
+      const uint64_t own = tile + group * second;
+      if constexpr (!kByMap) copy(s.weight[stage][group], own * kBytes + uint64_t(earlier) * kFactorBytes, kBytes);
+      if constexpr (T::Format::kHasFactors) {
+        const uint64_t through = earlier + p.row_tiles * p.k_tiles;
+        copy(s.factors[stage] + group * kFactorBytes / 4, through * kBytes + own * kFactorBytes, kFactorBytes);
       }
     }
   }
@@ -110,8 +118,7 @@ CUTLASS_DEVICE void copy_operands(const typename T::Params& p, typename T::Stora
 // The scale and the bias of a row of a block's weights.
 CUTLASS_DEVICE float2 load_row(const Sizes& p, const Work& work, int offset) {
   const int row = unpaired(p, min(work.first_row + offset, p.n - 1)), at = work.expert * p.n + row;
-  const float scale =
-      p.weight_scales[int64_t(work.expert) * p.scale_stride + (p.scales == p.n ? row : row * p.scales >= p.n)];
+  const float scale = p.weight_scales[int64_t(work.expert) * p.scale_stride + row];
   switch (p.bias_dtype) {
     case kBfloat16:
       return {scale, __bfloat162float(static_cast<const __nv_bfloat16*>(p.bias)[at])};

@@ -40,22 +40,41 @@ struct Total {
       }
     };
     const auto keep = [&] {
+      float2 factors = {1.f, 1.f};
+      if constexpr (T::Format::kHasFactors) factors = mainloop.weight.factors;
       if constexpr (kInFloat) {
 #pragma unroll
-        for (int index = 0; index < Width / 2; ++index) sums[index] += acc(index);
+        for (int index = 0; index < Width / 2; ++index) sums[index] += acc(index) * (index & 2 ? factors.y : factors.x);
       } else if constexpr (T::kHoldsRatios) {
-        add<Width>(acc, [&](int chunk) { return held[chunk]; });
+        add<Width>(acc, factors, [&](int chunk) { return held[chunk]; });
       } else if (T::kSparesRatios && p.segments == 1) {
-        add<Width>(acc, [](int) { return uint4{kOnes, kOnes, kOnes, kOnes}; });
+        add<Width>(acc, factors, [](int) { return uint4{kOnes, kOnes, kOnes, kOnes}; });
       } else {
-        add<Width>(acc, stored);
+        add<Width>(acc, factors, stored);
       }
     };
     mainloop.prepare();
+    if constexpr (T::Format::kHasFactors) {
+      if constexpr (T::Format::kRescales && !kInFloat) {
 #pragma unroll 1
-    for (; left >= kRun; left -= kRun) {
-      mainloop.template multiply<Width, kRun>(acc, left > kRun, await_scales);
-      keep();
+        for (; left >= kRun; left -= kRun) {
+          mainloop.template multiply<Width, 1>(acc, false, await_scales);
+          mainloop.template extend<Width>(acc);
+          keep();
+        }
+      } else {
+#pragma unroll 1
+        for (; left > 0; --left) {
+          mainloop.template multiply<Width, 1>(acc, false, await_scales);
+          keep();
+        }
+      }
+    } else {
+#pragma unroll 1
+      for (; left >= kRun; left -= kRun) {
+        mainloop.template multiply<Width, kRun>(acc, left > kRun, await_scales);
+        keep();
+      }
     }
     if (T::kSparesPadding && left > 0 && (p.k - 1) % kTileK < kTileK / 2) {
       mainloop.template multiply<Width, 1, 2>(acc, false, await_scales);
@@ -66,13 +85,14 @@ struct Total {
     }
     if constexpr (kInFloat) {
       ready.wait(phase);
-      add<Width>(sums, stored);
+      add<Width>(sums, {1.f, 1.f}, stored);
     }
   }
 
-  // `ratios_of` a chunk are those of this thread's eight tokens in it.
+  // `ratios_of` a chunk are those of this thread's eight tokens in it, and `factors` are those of its two rows.
   template <int Width, class Sums, class Ratios>
-  CUTLASS_DEVICE void add(const Sums& sums, Ratios ratios_of) {
+  CUTLASS_DEVICE void add(const Sums& sums, float2 factors, Ratios ratios_of) {
+    [[maybe_unused]] const float shrink[] = {p.shrink * factors.x, p.shrink * factors.y};
 #pragma unroll
     for (int chunk = 0; chunk * kChunk < Width; ++chunk) {
       const uint4 ratios = ratios_of(chunk);
@@ -83,7 +103,7 @@ struct Total {
         if constexpr (T::kHalfRuns) {
           product = reinterpret_cast<const __half2&>(cute::recast<uint32_t>(sums)(pair));
         } else {
-          product = __floats2half2_rn(sums[2 * pair] * p.shrink, sums[2 * pair + 1] * p.shrink);
+          product = __floats2half2_rn(sums[2 * pair] * shrink[pair % 2], sums[2 * pair + 1] * shrink[pair % 2]);
         }
         pairs[pair] = __hfma2(product, reinterpret_cast<const __half2*>(&ratios)[inside / 2], pairs[pair]);
       }
