@@ -20,7 +20,7 @@ class UnknownLayoutError(ValueError):
 
 
 def read_config(model: str) -> dict[str, Any]:
-    """All of ``config.json``. ModelOpt may keep its ``quantization_config`` in a file beside it."""
+    """All of ``config.json``, with ModelOpt's ``quantization_config`` if that lies beside it."""
     path = Path(model).expanduser()
     if (path.is_absolute() or model.startswith(".") or path.suffix == ".json") and not path.exists():
         raise FileNotFoundError(f"{model} does not exist; give a Hugging Face name, a folder or a config file")
@@ -28,10 +28,8 @@ def read_config(model: str) -> dict[str, Any]:
         download = transformers().utils.cached_file
         path = Path(download(model, files.CONFIG))
         download(model, files.MODELOPT, _raise_exceptions_for_missing_entries=False)
-    config = files.read_json(path := path / files.CONFIG if path.is_dir() else path)
-    if not config.get("quantization_config") and path.name == files.CONFIG and path.with_name(files.MODELOPT).exists():
-        config["quantization_config"] = files.read_json(path.with_name(files.MODELOPT))
-    return config
+    path = path / files.CONFIG if path.is_dir() else path
+    return files.read_config(path.parent) if path.name == files.CONFIG else files.read_json(path)
 
 
 def has_class(config: dict[str, Any]) -> bool:

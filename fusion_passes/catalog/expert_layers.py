@@ -4,14 +4,12 @@ from typing import Any
 
 import torch
 
-from fusion_passes import schemes
 from fusion_passes.catalog import families
 from fusion_passes.catalog.configs import is_family, size
 from mx_kernels.backends.experts import Layer
 from mx_kernels.ops import experts
 from mx_kernels.plan.options import Options
 from mx_kernels.spec import formats
-from mx_kernels.spec.experts import Gating
 
 _TOP_K = ("top_k_experts", "moe_k", "moe_top_k", "moe_topk", "num_experts_per_token", "num_experts_per_tok")
 
@@ -38,14 +36,6 @@ def shard(config: Any, ranks: int, expert_parallel: bool) -> int:
     return part
 
 
-def gating(config: Any) -> Gating:
-    name = schemes.GATES[families.activation(config)][0]
-    if name != "situ":
-        return Gating(name, *families.clamp(config))
-    gate, up = (getattr(config, f"activation_situ_{each}", None) for each in ("beta", "linear_beta"))
-    return Gating(name, situ=(float(gate or 1), up and float(up)))
-
-
 def layers(
     config: Any,
     ranks: int,
@@ -57,7 +47,7 @@ def layers(
     ids: torch.dtype = torch.int32,
 ) -> list[Layer]:
     """What vLLM hands ``fused_experts`` on ``ranks`` GPUs, which split either each expert or their number."""
-    total, whole, gate = families.expert_count(config), expert_parallel and ranks > 1, gating(config)
+    total, whole, gate = families.expert_count(config), expert_parallel and ranks > 1, families.gate(config)
     if (part := shard(config, ranks, whole)) % (block := formats.weight_format(weights).block):
         raise ValueError(f"tp={ranks} does not split an expert's {width(config)} columns into multiples of {block}")
     part = formats.round_up(part, formats.BLOCK)

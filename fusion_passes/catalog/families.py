@@ -7,15 +7,8 @@ from typing import Any, NamedTuple
 from fusion_passes import schemes
 from fusion_passes.catalog.configs import is_family, size
 from mx_kernels.spec import formats
+from mx_kernels.spec.experts import Gating
 
-_ACTIVATIONS = {
-    "swish": "silu",
-    "gelu_python": "gelu",
-    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"], "gelu_tanh"),
-    "relu2": "relu2_no_mul",
-    "swigluoai": "swigluoai_uninterleave",
-}
-"""vLLM's names for those that configs name otherwise."""
 _NOT_COMPILED = (
     "deepseek_v32",
     "deepseek_v4",
@@ -78,23 +71,24 @@ def activation(config: Any) -> str:
         return "swigluoai_uninterleave"
     fields = "mlp_hidden_act", "hidden_activation", "hidden_act"
     name = next(filter(None, (getattr(config, field, None) for field in fields)), "silu")
-    return _ACTIVATIONS.get(name, name)
+    return schemes.gate_named(name)
 
 
-def clamp(config: Any) -> tuple[float | None, float, float]:
-    """The gate's limit, alpha and beta."""
-    limit = getattr(config, "swiglu_limit", None)
-    if activation(config) == "swigluoai":
-        return 7.0, 1.702, 1.0
-    if activation(config) == "swigluoai_uninterleave":
-        return float(limit or 7), float(getattr(config, "swiglu_alpha", 1.702)), 1.0
-    return float(limit) if limit and activation(config) == "silu" else None, 1.0, 0.0
+def gate(config: Any) -> Gating:
+    """The activation with its constants. It must be one of ``schemes.GATES``."""
+    name, limit = activation(config), getattr(config, "swiglu_limit", None) or None
+    if name == "swigluoai":
+        return schemes.GATES[name].usual
+    if name == "swigluoai_uninterleave":
+        return schemes.GATES[name].given(limit=limit or 7, alpha=getattr(config, "swiglu_alpha", 1.702), beta=1)
+    most, up = (getattr(config, f"activation_situ_{each}", None) for each in ("beta", "linear_beta"))
+    return schemes.GATES[name].given(limit=limit, situ=(float(most or 1), up and float(up)))
 
 
 def gating(config: Any) -> tuple[str, float | None, float, float] | None:
     """The arguments with which ``act_mul_and_quant`` does a dense MLP's activation, if it can."""
-    name = schemes.GATES.get(activation(config), [None])[0]
-    return (name, *clamp(config)) if name in formats.ACTIVATIONS else None
+    found = gate(config) if activation(config) in schemes.GATES else None
+    return found[:4] if found and found.activation in formats.ACTIVATIONS else None
 
 
 def expert_count(config: Any) -> int:

@@ -1,4 +1,4 @@
-"""Finds a config's ``quantization_config``, and answers for one layer at a time."""
+"""Reads a config's ``quantization_config``, and answers for one layer at a time."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from fusion_passes.schemes import dialects
 from fusion_passes.schemes.dialects import Config, Dialect, Projection
 from fusion_passes.schemes.scheme import UNQUANTIZED, Scheme
+from mx_kernels.models.files import quantization_in
 from mx_kernels.models.names import JOINED
 
 _ROOTS = ("language_model.model.", "model.language_model.", "model.", "backbone.")
@@ -76,9 +77,7 @@ class Quantization:
 def read(config: Config) -> Quantization:
     """``config`` is all of a ``config.json``, as ``hf_config.to_dict()`` gives it."""
     with _well_formed():
-        levels = config, config.get("text_config") or {}
-        keys = "quantization_config", "compression_config"
-        if not (found := next((level[key] for level in levels for key in keys if level.get(key)), None)):
+        if not (found := quantization_in(config)):
             return Quantization(None, Dialect(lambda matrix: UNQUANTIZED, []))
         method = (found.get("quant_method") or "").lower().replace("compressed_tensors", "compressed-tensors")
         if method.startswith("modelopt") or (not method and "quant_algo" in found.get("quantization", found)):
@@ -88,4 +87,6 @@ def read(config: Config) -> Quantization:
         reader = dialects.READERS.get(method, dialects.other)
         if config.get("model_type") == "kimi_k3" and found.get("format") == "mxfp4-pack-quantized":
             reader = dialects.mxfp4
-        return Quantization(method, reader({**found, "quant_method": method}, {**levels[1], **config}))
+        return Quantization(
+            method, reader({**found, "quant_method": method}, {**(config.get("text_config") or {}), **config})
+        )

@@ -3,23 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from fusion_passes.schemes.gates import GATES
 from fusion_passes.schemes.scheme import UNQUANTIZED, Scheme
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.formats import BLOCK, weight_format
 
 WEIGHT_ONLY = "the checkpoint is weight-only; set MX_FUSION_ACTIVATIONS=mxfp8 to quantize its activations"
 _ASKED_16_BIT = "16-bit activations were asked for"
-
-GATES = {
-    "silu": ("silu", True),
-    "swigluoai": ("silu", True),
-    "swigluoai_uninterleave": ("silu", True),
-    "gelu": ("gelu", True),
-    "gelu_tanh": ("gelu_tanh", True),
-    "situ": ("situ", True),
-    "relu2_no_mul": ("relu2", False),
-}
-"""vLLM's activations that ``fused_experts`` computes, with its ``activation`` and whether the experts are gated."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,14 +55,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def quantization_config(folder: Path) -> Any:
-    """A multimodal model may have it in its language model's config, and ModelOpt in a file of its own. Or None."""
+def quantization_in(config: Mapping[str, Any]) -> Any:
+    """A multimodal model may have it in its language model's config, and an old one under another key. Or None."""
+    places = (each for each in (config, config.get("text_config")) if isinstance(each, Mapping))
+    found = (each.get(key) for each in places for key in ("quantization_config", "compression_config"))
+    return next(filter(None, found), None)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """All of ``config.json``, with the ``quantization_config`` that ModelOpt may keep in a file beside it."""
     config = read_json(folder / CONFIG)
-    places = (each for each in (config, config.get("text_config")) if isinstance(each, dict))
-    found = next(filter(None, (each.get("quantization_config") for each in places)), None)
-    if found is None and (folder / MODELOPT).exists():
-        return {"quant_method": "modelopt", **read_json(folder / MODELOPT)}
-    return found
+    if quantization_in(config) is None and (folder / MODELOPT).exists():
+        config["quantization_config"] = {"quant_method": "modelopt", **read_json(folder / MODELOPT)}
+    return config
+
+
+def quantization_config(folder: Path) -> Any:
+    return quantization_in(read_config(folder))
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

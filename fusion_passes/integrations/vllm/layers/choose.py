@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from fusion_passes import schemes
 from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import linear, moe_method
-from fusion_passes.integrations.vllm.layers.moe_kernel import INTERLEAVED
+from fusion_passes.integrations.vllm.layers.moe_kernel import is_interleaved
 from fusion_passes.schemes import Refusal
 from mx_kernels.plan import dispatch
 from mx_kernels.spec.formats import BLOCK, round_up
@@ -101,7 +101,7 @@ def _experts_scheme(load: state.Load, layer: Any, format: str) -> schemes.Scheme
 def _experts_refusal(load: state.Load, layer: Any, name: str, method: Any, format: str) -> Refusal | None:
     moe, requested = layer.moe_config, compat.requested_activations(load.config, layer, name, "moe")
     shard = moe.intermediate_size_per_partition
-    if compat.is_online(method) != (moe.activation.value == INTERLEAVED) and format != "nvfp4":
+    if compat.is_online(method) != is_interleaved(layer) and format != "nvfp4":
         shard = round_up(shard, BLOCK)  # 16-bit weights are padded first, and gpt-oss's loader shards in whole blocks.
     by_rule = schemes.experts_refusal(
         _as_asked(load, _experts_scheme(load, layer, format), method, requested),

@@ -18,7 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import nvfp4_scales
-from fusion_passes.integrations.vllm.layers.moe_kernel import INTERLEAVED
+from fusion_passes.integrations.vllm.layers.moe_kernel import is_interleaved
 
 _NAN_BYTE, _FP4_ZEROS = 0xFF, 0x80
 _GLOBAL_SCALES = nvfp4_scales.MULTIPLIER, nvfp4_scales.DIVISOR
@@ -96,7 +96,7 @@ def _experts_gap(layer: Any, name: str, tensor: Tensor, mark: float) -> tuple[li
         part = index[-1] if index and tensor.dim() > 1 else 0
     else:
         rows, columns = ((own, padded), hidden) if matrix == "w13" else (hidden, (own, padded))
-        if matrix == "w13" and moe.activation.value == INTERLEAVED:
+        if matrix == "w13" and is_interleaved(layer):
             rows = 2 * own, 2 * padded
         parts = tensor.view(len(tensor), tensor.shape[1] // rows[1], rows[1], -1)
         width = 1 if kind == "bias" else max(0, parts.shape[-1] * columns[0] // columns[1])

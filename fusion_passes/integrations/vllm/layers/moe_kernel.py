@@ -20,22 +20,20 @@ PARAMETERS = {
     "w2_bias": "down_bias",
 }
 """vLLM's names for a layer's tensors, and ours."""
-INTERLEAVED = "swigluoai"
-"""gpt-oss's activation. Its rows alternate, and vLLM's kernels have its constants built in."""
 
 
-def gate_of(layer: Any) -> dict[str, Any]:
-    """A layer's activation, as arguments of ``fused_experts``."""
-    name, moe = layer.activation.value, layer.moe_config
-    gate: dict[str, Any] = {"activation": schemes.GATES[name][0]}
-    given = {"limit": layer.swiglu_limit, "alpha": layer.swiglu_alpha, "beta": layer.swiglu_beta}
-    if name == "situ":
-        up = moe.activation_situ_linear_beta
-        return gate | {"situ": (moe.activation_situ_beta, up if up and up > 0 else None)}
-    if name == INTERLEAVED:
-        gate |= {"limit": 7.0, "alpha": 1.702, "beta": 1.0}
-    used = given if name.startswith("swigluoai") else ["limit"] if name == "silu" else []
-    return gate | {key: float(given[key]) for key in used if given[key] is not None}
+def is_interleaved(layer: Any) -> bool:
+    """Whether the rows of gate and up alternate, as gpt-oss's do."""
+    gate = schemes.GATES.get(layer.moe_config.activation.value)
+    return gate is not None and gate.interleaved
+
+
+def gate_of(layer: Any) -> Gating:
+    moe = layer.moe_config
+    up = moe.activation_situ_linear_beta
+    situ = moe.activation_situ_beta, up if up and up > 0 else None
+    clamp = {"limit": layer.swiglu_limit, "alpha": layer.swiglu_alpha, "beta": layer.swiglu_beta}
+    return schemes.GATES[layer.activation.value].given(situ=situ, **clamp)
 
 
 class MxFusionExperts(FusedMoEExpertsModular):
@@ -43,7 +41,7 @@ class MxFusionExperts(FusedMoEExpertsModular):
 
     def __init__(self, layer: Any, quant_config: Any, prepared: Experts, is_offloaded: bool) -> None:
         super().__init__(layer.moe_config, quant_config)
-        self.layer, self.gating, self.gated = layer, Gating(**gate_of(layer)), prepared.gated
+        self.layer, self.gating, self.gated = layer, gate_of(layer), prepared.gated
         self.format, self.form = prepared.format, (prepared.hidden, prepared.intermediate, prepared.options)
         self.is_offloaded = is_offloaded
         self.bound: dict[bool, BoundExperts] = {}

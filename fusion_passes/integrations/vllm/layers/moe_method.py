@@ -17,12 +17,11 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from fusion_passes import schemes
 from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import loaded, nvfp4_scales, weights
-from fusion_passes.integrations.vllm.layers.moe_kernel import INTERLEAVED, PARAMETERS, MxFusionExperts, gate_of
+from fusion_passes.integrations.vllm.layers.moe_kernel import PARAMETERS, MxFusionExperts, gate_of, is_interleaved
 from mx_kernels.backends.hopper.experts import mixed_width
 from mx_kernels.ops.experts import Experts, mx_layout, prepare_in_layout
 from mx_kernels.ops.moe import layer_of
 from mx_kernels.plan import dispatch
-from mx_kernels.spec.experts import Gating
 from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, round_up, weight_format
 
 
@@ -78,14 +77,10 @@ class Mixin(FusedMoEMethodBase):
 
     def _prepared(self, layer: Any) -> Experts:
         """The first weights choose the layout. Later ones must keep it, for the graphs that were captured."""
-        load, activation = self.mx_load, layer.activation.value
+        load = self.mx_load
         held = {ours: getattr(layer, theirs, None) for theirs, ours in PARAMETERS.items()}
         given: dict[str, Any] = {name: each.data for name, each in held.items() if each is not None}
-        given |= {
-            "format": self.mx_format,
-            "interleaved": activation == INTERLEAVED,
-            "gated": schemes.GATES[activation][1],
-        }
+        given |= {"format": self.mx_format, "interleaved": is_interleaved(layer), "gated": gate_of(layer).gated}
         is_dummy = self.mx_experts is None and load.has_dummy_weights
         for ours, theirs in (("gate_up", "w13_"), ("down", "w2_")) if self.mx_format == "nvfp4" else ():
             names = ours, f"{ours}_scales", f"{ours}_global_scales"
@@ -105,7 +100,7 @@ class Mixin(FusedMoEMethodBase):
         if self.mx_experts is not None:
             return
         like = experts.gate_up.new_empty((0, layer.moe_config.experts_per_token), dtype=layer.params_dtype)
-        problem = layer_of(like, experts, like.int(), like.float(), layer.expert_map, gating=Gating(**gate_of(layer)))
+        problem = layer_of(like, experts, like.int(), like.float(), layer.expert_map, gating=gate_of(layer))
         self.mx_buckets = dispatch.buckets(problem, load.options)
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         self.mx_experts = MxFusionExperts(layer, self.moe_quant_config, experts, compat.offloads(load.config))

@@ -7,17 +7,11 @@ import torch
 from torch.fx import Node
 
 from fusion_passes.graph import arguments, aten, look_through, results, same, value
+from fusion_passes.schemes import GATES
 from fusion_passes.sites import Half, Miss, Produced, gated, normed
 
 FUNCTIONALIZED = (torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.auto_functionalized_v2)
-_GATED: dict[str, dict[str, Any]] = {
-    "_C::silu_and_mul": {},
-    "_C::mul_and_silu": {},
-    "_C::silu_and_mul_with_clamp": {},
-    "_C::gelu_and_mul": {"activation": "gelu"},
-    "_C::gelu_tanh_and_mul": {"activation": "gelu_tanh"},
-    "_C::swigluoai_and_mul": {"beta": 1.0},
-}
+_GATED = {f"_C::{name}": gate for gate in GATES.values() for name in gate.operators}
 
 
 def operator_name(target: Any) -> str | None:
@@ -36,11 +30,12 @@ def custom_activation(node: Node, dtype: torch.dtype) -> Produced | Miss | None:
     if (name := operator_name(call.args[0]) or "") not in _GATED:
         return Miss("act", f"{name} is not an activation that can be fused") if "_and_mul" in name else None
     given = {each.name: call.kwargs.get(each.name, each.default_value) for each in call.args[0]._schema.arguments}
-    scalars = {key: given[key] for key in ("limit", "alpha", "beta") if key in given} | _GATED[name]
-    if not scalars.get("limit", 1) > 0:
-        return Miss("act", f"the clamp's limit is {scalars['limit']}")
-    gate, up = (Half(given["input"], index, interleaved=name == "_C::swigluoai_and_mul") for index in (0, 1))
-    return gated([node, call], *((up, gate) if name == "_C::mul_and_silu" else (gate, up)), **scalars)
+    gating = _GATED[name].given(**given)
+    if gating.limit is not None and not gating.limit > 0:
+        return Miss("act", f"the clamp's limit is {gating.limit}")
+    gate, up = (Half(given["input"], index, interleaved=_GATED[name].interleaved) for index in (0, 1))
+    gate, up = (up, gate) if name == "_C::mul_and_silu" else (gate, up)
+    return gated([node, call], gate, up, *gating[:4])
 
 
 def in_place_norm(node: Node, dtype: torch.dtype) -> Produced | Miss | None:

@@ -12,15 +12,19 @@ from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import linear
+from fusion_passes.schemes import GATES
 from mx_kernels import ops
 from mx_kernels.ops.dense import targets_for
 
-_GATES: dict[type, Callable[[Any], tuple[Any, ...]]] = {
-    layers.SiluAndMul: lambda act: ("silu", None, 1.0, 0.0),
-    layers.SiluAndMulWithClamp: lambda act: ("silu", act.swiglu_limit, act.alpha, act.beta),
-    layers.GeluAndMul: lambda act: ("gelu_tanh" if act.approximate == "tanh" else "gelu", None, 1.0, 0.0),
-}
-"""vLLM's activation layers, with their arguments of ``act_mul_and_quant``."""
+_GATES = {(getattr(layers, gate.layer[0]), gate.layer[1]): gate for gate in GATES.values() if gate.layer}
+"""By the class of vLLM's activation layer, and its ``approximate``."""
+
+
+def _gating(act: nn.Module) -> tuple[Any, ...] | None:
+    """A layer's arguments of ``act_mul_and_quant``, if it is an activation that has any."""
+    gate = _GATES.get((type(act), getattr(act, "approximate", None)))
+    limit, alpha, beta = (getattr(act, name, None) for name in ("swiglu_limit", "alpha", "beta"))
+    return gate.given(limit=limit, alpha=alpha, beta=beta)[:4] if gate else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +57,7 @@ def _register() -> Any:
     theirs = quant_utils.kMxfp8Dynamic
     ours = dataclasses.replace(theirs, scale2=quant_utils.kDynamicTokenScale)
     table, conditions = compat.manual_table()
-    for key in ((act, each) for act in _GATES for each in (theirs, ours)):
+    for key in ((act, each) for act, _ in _GATES for each in (theirs, ours)):
         if key not in table:
             table[key], conditions[key] = lambda x, layer: layer.mx_producer(x), _is_marked
     return ours
@@ -62,7 +66,7 @@ def _register() -> Any:
 def _mark(mlp: nn.Module, layer: Any, kernel: Any) -> bool:
     """Tells the table what a layer's kernel reads, if it takes a quantized input in a layout that we know."""
     own_key, is_ours = _register(), isinstance(kernel, linear.Kernel)
-    act = next((each for each in mlp.modules() if type(each) in _GATES), None)
+    act, gating = next(((each, found) for each in mlp.modules() if (found := _gating(each))), (None, ()))
     if act is None or compat.reads_16_bit_input(layer) or (is_ours and kernel.padding):
         return False
     if is_ours:
@@ -72,7 +76,7 @@ def _mark(mlp: nn.Module, layer: Any, kernel: Any) -> bool:
         takes_it = getattr(kernel, "supports_quantized_input", bool)(layer)
         if layout is None or key != quant_utils.kMxfp8Dynamic or not takes_it:
             return False
-    layer.mx_producer = _Producer(act, layer, (format, "rceil", layout, *_GATES[type(act)](act)), not is_ours, key)
+    layer.mx_producer = _Producer(act, layer, (format, "rceil", layout, *gating), not is_ours, key)
     compat.mark_input(layer, key)
     if is_ours and compat.feeds_down_directly(mlp):
         act.forward = layer.mx_producer
