@@ -59,17 +59,11 @@ class LowMGemm(Streamer):
         beta: Float32,
         stream: Any,
     ) -> None:
-        x_atom, x_coordinates = None, None
-        if cutlass.const_expr(not self.quantizes):
-            x_atom, x_coordinates = cpasync.make_tiled_tma_atom(
-                cpasync.CopyBulkTensorTileG2SOp(),
-                global_tensor(E4M3, x, cute.make_layout((m, k), stride=(cute.assume(Int64(k), 16), 1)), 16),
-                self.swizzled(self.tokens, STAGE_K, 1),
-                (self.tokens, STAGE_K),
-            )
+        x_map = (None, None) if cutlass.const_expr(self.quantizes) else self.tensor_map(x, m, k, self.tokens)
+        maps = *x_map, *self.map_weight(weight, n, k)
         given = Operands(x, x_scales, weight, row_scales, bias, bias_kind, out, m, n, k, group_bits, carry)
         gate = Gate(gate_kind, limit, slope, beta)
-        kernel = self.mx_cutedsl_gemm(self.make_mma(), x_atom, x_coordinates, given, gate, split, stages, prefetch)
+        kernel = self.mx_cutedsl_gemm(self.make_mma(), *maps, given, gate, split, stages, prefetch)
         self.start(kernel, cute.ceil_div(m, self.tokens), split, row_blocks, shared_bytes, stream)
 
     @cute.kernel
@@ -78,6 +72,8 @@ class LowMGemm(Streamer):
         mma: cute.TiledMma,
         x_atom: Any,
         x_coordinates: Any,
+        weight_atom: Any,
+        weight_coordinates: Any,
         given: Operands,
         gate: Gate,
         split: Int32,
@@ -91,7 +87,8 @@ class LowMGemm(Streamer):
         if warp_index() == WARPS:
             x_copy, tiles = self.x_copy(block, x_atom, x_coordinates), cute.ceil_div(given.n, TILE_N)
             first, stride = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
-            self.produce(block, given.weight, first, tiles, stride, prefetch, x_copy)
+            weight = self.weight_source(block, given, weight_atom, weight_coordinates)
+            self.produce(block, weight, first, tiles, stride, prefetch, x_copy)
             self.meet_cluster(block)
         else:
             self.meet_cluster(block)
@@ -105,17 +102,41 @@ class LowMGemm(Streamer):
                 cute.arch.griddepcontrol_wait()
             self.consume(block, mma, given, gate)
 
-    def x_copy(self, block: Block, atom: Any, coordinates: Any) -> tuple[Any, ...] | None:
-        """The atom that fetches quantized tokens, their place by step, and their place by stage."""
-        if self.quantizes:
-            return None
+    def tensor_map(self, address: Int64, rows: Int32, k: Int32, box_rows: int) -> tuple[Any, Any]:
+        """The atom that copies a stage of a row-major matrix of bytes, and that matrix's coordinates."""
+        layout = cute.make_layout((rows, k), stride=(cute.assume(Int64(k), 16), 1))
+        atom, coordinates = cpasync.make_tiled_tma_atom(
+            cpasync.CopyBulkTensorTileG2SOp(),
+            global_tensor(E4M3, address, layout, 16),
+            self.swizzled(box_rows, STAGE_K, 1),
+            (box_rows, STAGE_K),
+        )
+        return atom, coordinates
+
+    def staged_copy(self, atom: Any, source: cute.Tensor, stages: cute.Tensor) -> tuple[Any, ...]:
+        """The atom, its source by step, and its target by stage."""
         cpasync.prefetch_descriptor(atom)
-        tiles = self.staged(block.x, self.tokens, STAGE_K)
-        source = cute.local_tile(coordinates, (self.tokens, STAGE_K), (cute.arch.cluster_idx()[0], None))
         by_stage, by_step = cpasync.tma_partition(
-            atom, 0, cute.make_layout(1), cute.group_modes(tiles, 0, 2), cute.group_modes(source, 0, 2)
+            atom, 0, cute.make_layout(1), cute.group_modes(stages, 0, 2), cute.group_modes(source, 0, 2)
         )
         return atom, by_step, by_stage
+
+    def x_copy(self, block: Block, atom: Any, coordinates: Any) -> tuple[Any, ...] | None:
+        if self.quantizes:
+            return None
+        source = cute.local_tile(coordinates, (self.tokens, STAGE_K), (cute.arch.cluster_idx()[0], None))
+        return self.staged_copy(atom, source, self.staged(block.x, self.tokens, STAGE_K))
+
+    def map_weight(self, weight: Int64, n: Int32, k: Int32) -> tuple[Any, Any]:
+        """A packed weight needs no tensor map."""
+        return None, None
+
+    def weight_source(self, block: Block, given: Operands, atom: Any, coordinates: Any) -> Any:
+        """What ``load_weights`` takes."""
+        return given.weight
+
+    def row_scale(self, given: Operands, row: Int32) -> Float32:
+        return global_vector(Float32, given.row_scales)[row]
 
     @cute.jit
     def consume(self, block: Block, mma: cute.TiledMma, given: Operands, gate: Gate) -> None:
@@ -128,7 +149,7 @@ class LowMGemm(Streamer):
         for tile in range(cute.arch.block_idx()[1], cute.ceil_div(n, TILE_N), cute.arch.grid_dim()[1], unroll=1):
             row = tile * TILE_N + warp * 16 + thread % 32 // 4
             rows = [cutlass.min(row + index % 2 * 8, n - 1) + index // 2 * n for index in range(2 + 2 * self.gated)]
-            factors = [global_vector(Float32, given.row_scales)[each] for each in rows]
+            factors = [self.row_scale(given, each) for each in rows]
             offsets = [load_float(given.bias, given.bias_kind, each) for each in rows]
             totals = cute.make_rmem_tensor((self.tokens // 2, 1 + self.gated), Float32)
             for side in cutlass.range_constexpr(1 + self.gated):

@@ -27,7 +27,7 @@ from .quantizer import quantize
 
 E4M3 = cutlass.Float8E4M3FN
 TILE_N, TILE_K, SEGMENT = 64, 128, 4096
-TILE_BYTES = {"mxfp8": 8192, "mxfp4": 4224, "nvfp4": 4608, "fp8_block": 8192}
+TILE_BYTES = {"mxfp8": 8192, "mxfp4": 4224, "nvfp4": 4608, "fp8_block": 8192, "plain": 8192}
 FACTOR_BYTES = 32
 """Those of a tile's block scales in FP8, which follow all the tiles of their weight."""
 DEPTH = 2
@@ -101,6 +101,7 @@ class Streamer:
     def __init__(self, weights: str, tokens: int, half: bool, gated: bool, quantizes: bool) -> None:
         self.tokens, self.gated, self.quantizes, self.decode = tokens, gated, quantizes, DECODERS.get(weights)
         self.dtype = cutlass.Float16 if half else cutlass.BFloat16
+        self.operand = E4M3  # what the tensor cores multiply
         self.tile_bytes = TILE_BYTES[weights]
         self.slot_bytes = DEPTH * self.tile_bytes  # the weights in a stage
         self.factor_bytes = FACTOR_BYTES if weights == "fp8_block" else 0
@@ -128,15 +129,16 @@ class Streamer:
             use_pdl=True,
         )
 
-    def swizzled(self, rows: int, columns: int, slots: int) -> cute.ComposedLayout:
-        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, E4M3)
-        return cute.tile_to_shape(atom, (rows, columns, slots), order=(0, 1, 2))
+    def swizzled(self, rows: int, columns: int, slots: int, dtype: Any = E4M3) -> cute.ComposedLayout:
+        """``columns`` counts bytes."""
+        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
+        return cute.tile_to_shape(atom, (rows, columns * 8 // dtype.width, slots), order=(0, 1, 2))
 
-    def staged(self, address: Int32, rows: int, columns: int) -> cute.Tensor:
-        """Swizzled e4m3 tiles, one after another, in shared memory. Their number bounds no access."""
-        layout = self.swizzled(rows, columns, 128)
-        pointer = cute.make_ptr(E4M3, address, cute.AddressSpace.smem, assumed_align=1024)
-        return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype=E4M3), layout.outer)
+    def staged(self, address: Int32, rows: int, columns: int, dtype: Any = E4M3) -> cute.Tensor:
+        """Swizzled tiles, one after another, in shared memory. Their number bounds no access."""
+        layout = self.swizzled(rows, columns, 128, dtype)
+        pointer = cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=1024)
+        return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype=dtype), layout.outer)
 
     def place(
         self, n: Int32, k: Int32, piece: Int32, split: Int32, parts: Int32, stages: Int32, group: Int32 | int
@@ -203,12 +205,14 @@ class Streamer:
             for half in range(DEPTH if lone else 1):
                 copy_bulk(target + half * size, source, size if lone else DEPTH * size, barrier)
 
-    def prefetch_pieces(self, pieces: list[tuple[Int32, Int64, int]]) -> None:
-        for _, source, size in pieces:
-            ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r", source, Int32(DEPTH * size))
+    def prefetch_weights(self, block: Block, weight: Any, tile: Int32, step: Int32) -> None:
+        pieces = self.pieces(block, weight, 0, tile, step)
+        with cute.arch.elect_one():
+            for _, source, size in pieces:
+                ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r", source, Int32(DEPTH * size))
 
     @cute.jit
-    def load_weights(self, block: Block, weight: Int64, stage: Int32, tile: Int32, step: Int32) -> None:
+    def load_weights(self, block: Block, weight: Any, stage: Int32, tile: Int32, step: Int32) -> None:
         pieces = self.pieces(block, weight, stage, tile, step)
         barrier, x_bytes = block.full + stage, 0 if cutlass.const_expr(self.quantizes) else self.tokens * STAGE_K
         with cute.arch.elect_one():
@@ -228,7 +232,7 @@ class Streamer:
 
     @cute.jit
     def produce(
-        self, block: Block, weight: Int64, first: Int32, tiles: Int32, stride: Int32, prefetch: Int32, x_copy: Any
+        self, block: Block, weight: Any, first: Int32, tiles: Int32, stride: Int32, prefetch: Int32, x_copy: Any
     ) -> None:
         """Streams the row tiles of ``range(first, tiles, stride)``, and with ``x_copy`` the tokens too."""
         begin = block.begin
@@ -238,9 +242,7 @@ class Streamer:
             self.load_weights(block, weight, index, *self.locate(block, first, tiles, begin + index))
         # What shared memory cannot hold yet goes to L2, so that memory stays busy until the tokens come.
         for index in range(begin + early, cutlass.min(begin + early + prefetch, end - 1), unroll=1):
-            pieces = self.pieces(block, weight, 0, *self.locate(block, first, tiles, index))
-            with cute.arch.elect_one():
-                self.prefetch_pieces(pieces)
+            self.prefetch_weights(block, weight, *self.locate(block, first, tiles, index))
         if cutlass.const_expr(not self.quantizes):
             cute.arch.griddepcontrol_wait()
 
@@ -335,7 +337,7 @@ class Streamer:
         apart = self.factor_bytes > 0
         sums = [product, cute.make_rmem_tensor(product.shape, Float32) if apart else product]
         whole = mma.get_slice(0)
-        x_fragments = mma.make_fragment_B(whole.partition_B(self.staged(block.x, self.tokens, STAGE_K)))
+        x_fragments = mma.make_fragment_B(whole.partition_B(self.staged(block.x, self.tokens, STAGE_K, self.operand)))
         atom = cute.make_mma_atom(mma.op)
         for tile in range(DEPTH):
             if self.decode:
@@ -343,7 +345,7 @@ class Streamer:
                 address = block.weights + stage * self.slot_bytes + tile * self.tile_bytes
                 self.decode(address, cute.arch.thread_idx()[0], fragments)
             else:
-                tiles = whole.partition_A(self.staged(block.weights, TILE_N, TILE_K))
+                tiles = whole.partition_A(self.staged(block.weights, TILE_N, TILE_K, self.operand))
                 fragments = mma.make_fragment_A(tiles)[None, None, None, stage * DEPTH + tile]
             warpgroup.fence()
             for part in range(4):
@@ -368,6 +370,9 @@ class Streamer:
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(block.empty + stage)
 
+    def token_scale(self, scales: cute.Tensor, token: Int32, segment: Int32) -> Float32:
+        return scales[cutlass.min(token, scales.shape[0] - 1), segment]
+
     @cute.jit
     def multiply(
         self,
@@ -385,7 +390,7 @@ class Streamer:
         total.fill(0.0)
         for segment in range(begin // per_segment, cute.ceil_div(end, per_segment), unroll=1):
             factors = [
-                scales[cutlass.min(token + index // 2 * 8 + index % 2, scales.shape[0] - 1), segment]
+                self.token_scale(scales, token + index // 2 * 8 + index % 2, segment)
                 for index in range(self.tokens // 4)
             ]
             first, last = cutlass.max(begin, segment * per_segment), cutlass.min(end, (segment + 1) * per_segment)
