@@ -1,5 +1,6 @@
-"""The sizes and structures on which Python and the Hopper kernels must agree. nvcc is handed them from here."""
+"""The sizes and structures on which Python and the Hopper kernels must agree. Builds are handed them from here."""
 
+import json
 import struct
 
 import torch
@@ -7,11 +8,25 @@ from torch import Tensor
 
 from mx_kernels.backends import DTYPE_CODES
 from mx_kernels.spec import fp8
-from mx_kernels.spec.formats import FP8, FP8_BLOCK, MXFP4, MXFP8, NO_SHIFT, NVFP4, SEGMENT, Format, ceil_div, round_up
+from mx_kernels.spec.formats import (
+    FP8,
+    FP8_BLOCK,
+    MXFP4,
+    MXFP8,
+    NO_SHIFT,
+    NVFP4,
+    SEGMENT,
+    Format,
+    ceil_div,
+    round_up,
+    scale_carry,
+)
 
 TILE_N, TILE_K = 64, 128
-TILE_BYTES = {MXFP8: TILE_N * TILE_K, MXFP4: TILE_N * TILE_K // 2 + TILE_N * TILE_K // 64}
-TILE_BYTES[NVFP4] = TILE_N * TILE_K // 2 + TILE_N * TILE_K // NVFP4.block
+CODE_BYTES = TILE_N * TILE_K // 2
+"""Those of a 4-bit tile's elements, which its scales follow."""
+TILE_BYTES = {MXFP8: TILE_N * TILE_K, MXFP4: CODE_BYTES + TILE_N * TILE_K // 64}
+TILE_BYTES[NVFP4] = CODE_BYTES + TILE_N * TILE_K // NVFP4.block
 FACTOR_BYTES = 4 * TILE_N // fp8.BLOCK_ROWS
 """Those of a tile's block scales in FP8."""
 TILE_BYTES |= {FP8: TILE_BYTES[MXFP8], FP8_BLOCK: TILE_BYTES[MXFP8] + FACTOR_BYTES}
@@ -21,6 +36,10 @@ PAIRED_ROWS = 8
 """An expert's gate and up rows alternate in groups of this many, so that one thread has a column's gate and its up."""
 BLOCK_ROWS, CHUNK = 2 * TILE_N, 32
 """The weight rows of a block of the CUTLASS kernel, and the step in which it counts tokens."""
+DEPTH, WARPS = 2, 4
+"""The tiles in a stage of the CuTeDSL kernels, and their consumer warps. One more warp is the producer."""
+HEADER_BYTES = 1024
+"""Their barriers take at most its first half. It keeps what follows aligned for the 128-byte swizzle."""
 
 _FIELDS = {
     "x": "const void*",
@@ -50,8 +69,12 @@ _FIELDS = {
     "slope": "float",  # -alpha log2(e)
     "beta": "float",
 }
-ARGUMENTS = struct.Struct("".join({"int": "i", "float": "f"}.get(kind, "P") for kind in _FIELDS.values()) + "0P")
-"""Packs the CUTLASS kernel's arguments, in the order above."""
+_ARGUMENTS = struct.Struct("".join({"int": "i", "float": "f"}.get(kind, "P") for kind in _FIELDS.values()) + "0P")
+
+
+def pack_arguments(**fields: float) -> bytes:
+    """The CUTLASS kernel's ``Arguments``. A field that is not named is zero, and an unknown name is an error."""
+    return _ARGUMENTS.pack(*(dict.fromkeys(_FIELDS, 0) | fields).values())
 
 
 def kernel_format(weights: str) -> str:
@@ -95,6 +118,22 @@ def set_shifts(scales: Tensor, shifts: Tensor) -> None:
     scales[:, (shifts_offset(rows_of(scales, k)) + k) // 4] = (shifts != NO_SHIFT).any(-1)
 
 
+def for_cutedsl() -> str:
+    """What ``cutedsl/device/sizes.py`` reads."""
+    staged = {each.name: size for each, size in TILE_BYTES.items()}
+    staged |= dict.fromkeys((FP8_BLOCK.name, "plain"), TILE_BYTES[FP8])
+    tiles = {
+        "TILE_N": TILE_N,
+        "TILE_K": TILE_K,
+        "TILE_BYTES": staged,
+        "CODE_BYTES": CODE_BYTES,
+        "FACTOR_BYTES": FACTOR_BYTES,
+    }
+    blocks = {"DEPTH": DEPTH, "WARPS": WARPS, "HEADER_BYTES": HEADER_BYTES}
+    tokens = {"SEGMENT": SEGMENT, "RCEIL_CARRY": scale_carry(MXFP8, "rceil"), "NO_SHIFT": NO_SHIFT}
+    return json.dumps(tiles | blocks | tokens)
+
+
 def declarations() -> str:
     """All of this as C++, with no comma, at which nvcc would split it."""
     constants = {"TileN": TILE_N, "TileK": TILE_K, "Run": RUN // TILE_K, "Segment": SEGMENT, "Chunk": CHUNK}
@@ -104,4 +143,4 @@ def declarations() -> str:
     constants |= {str(dtype).removeprefix("torch.").title(): code for dtype, code in DTYPE_CODES.items()}
     fields = " ".join(f"{kind} {name};" for name, kind in _FIELDS.items())
     numbers = " ".join(f"constexpr int k{name} = {value};" for name, value in constants.items())
-    return f"{numbers} struct Arguments {{ {fields} }}; static_assert(sizeof(Arguments) == {ARGUMENTS.size});"
+    return f"{numbers} struct Arguments {{ {fields} }}; static_assert(sizeof(Arguments) == {_ARGUMENTS.size});"

@@ -30,14 +30,13 @@ NVFP4, 4608 bytes: codes as for MXFP4, but that magnitudes 2 and 3 change places
 import torch
 import torch.nn.functional as F
 
-from mx_kernels.backends.hopper.layout import FACTOR_BYTES, TILE_BYTES, TILE_K, TILE_N
+from mx_kernels.backends.hopper.layout import CODE_BYTES, FACTOR_BYTES, TILE_BYTES, TILE_K, TILE_N
 from mx_kernels.spec import fp8, nvfp4, reference
 from mx_kernels.spec.formats import BLOCK, FP8, FP8_BLOCK, MXFP4, MXFP8, NVFP4, Format, ceil_div, round_up
 
 FP4_WINDOW, FP4_BIAS, FP4_RUN_LIMIT = 11, 5, 2**15
 NVFP4_WINDOW = (2.0**-5, 60.0)
 """The block scales that a tile holds. Every element times one of them rounds to a normal e4m3 number or zero."""
-CODE_BYTES = TILE_N * TILE_K // 2
 
 
 def _to_tiles(x: torch.Tensor, width: int) -> torch.Tensor:

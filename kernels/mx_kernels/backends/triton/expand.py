@@ -6,8 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mx_kernels.backends.hopper.layout import TILE_BYTES
-from mx_kernels.backends.hopper.packing import CODE_BYTES
+from mx_kernels.backends.hopper.layout import CODE_BYTES, TILE_BYTES
 from mx_kernels.backends.triton import launch
 from mx_kernels.backends.triton.elements import expand_codes
 from mx_kernels.backends.triton.launch import Variant

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from mx_kernels.backends.hopper.layout import kernel_format
+from mx_kernels.backends.hopper import layout
 from mx_kernels.build import jit
 from mx_kernels.spec.experts import ACTIVATIONS, Gating
 
@@ -20,7 +20,7 @@ _SCRIPT = "import sys; sys.path.insert(0, sys.argv[1]); from device.build import
 
 
 def build(name: str, weights: str, dtype: torch.dtype, **more: int) -> jit.Build:
-    half, weights = dtype == torch.float16, kernel_format(weights)
+    half, weights = dtype == torch.float16, layout.kernel_format(weights)
     variant = json.dumps({"weights": weights, "half": half, **more})
     versions = map(importlib.metadata.version, ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
     return jit.Build(
@@ -28,8 +28,8 @@ def build(name: str, weights: str, dtype: torch.dtype, **more: int) -> jit.Build
         suffix=".o",
         command=(sys.executable, "-P", "-c", _SCRIPT, str(_FOLDER), variant),
         sources=_SOURCES,
-        key=(variant, *versions),
-        environment=(("CUTE_DSL_ARCH", "sm_90a"),),
+        key=(variant, layout.for_cutedsl(), *versions),
+        environment=(("CUTE_DSL_ARCH", "sm_90a"), ("MX_LAYOUT", layout.for_cutedsl())),
     )
 
 

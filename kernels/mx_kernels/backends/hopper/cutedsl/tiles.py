@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mx_kernels.backends import Fused, Problem
-from mx_kernels.backends.hopper.layout import TILE_BYTES, TILE_K, TILE_N
+from mx_kernels.backends.hopper.layout import DEPTH, HEADER_BYTES, TILE_BYTES, TILE_K, TILE_N, WARPS
 from mx_kernels.spec.formats import FP8_FORMATS, ceil_div, gemm_format, round_up
 
 TOKENS = (8, 16, 32, 64)
-_HEADER_BYTES, _DEPTH, _WARPS = 1024, 2, 4  # as in device/streaming.py, which is too slow to import
 _MOST_HELD = 1 << 16
 """The bytes of its own quantized tokens that a block may have to hold."""
 
@@ -30,21 +29,21 @@ def most_quantized(k: int, elements: int = _MOST_HELD) -> int:
 
 
 def steps_of(k: int) -> int:
-    return ceil_div(k, _DEPTH * TILE_K)
+    return ceil_div(k, DEPTH * TILE_K)
 
 
 def stage_bytes(weights: str) -> int:
-    return _DEPTH * TILE_BYTES[gemm_format(weights)]
+    return DEPTH * TILE_BYTES[gemm_format(weights)]
 
 
 def held_bytes(k: int, split: int, m: int) -> int:
     """Those of the tokens that a block quantizes, with their units."""
-    return round_up(ceil_div(steps_of(k), split) << (m - 1).bit_length(), 8) * (_DEPTH * TILE_K + 4)
+    return round_up(ceil_div(steps_of(k), split) << (m - 1).bit_length(), 8) * (DEPTH * TILE_K + 4)
 
 
 def fixed_bytes(parts: int, columns: int) -> int:
     """Those of the barriers, and of the sums that the blocks of a cluster exchange."""
-    return _HEADER_BYTES + (round_up(_WARPS, parts) * 64 * columns if parts > 1 else 0)
+    return HEADER_BYTES + (round_up(WARPS, parts) * 64 * columns if parts > 1 else 0)
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Tile:
 
     def shared_bytes(self, problem: Problem, m: int = 1) -> int:
         gated, quantizes = fusions(problem)
-        x = held_bytes(problem.k, self.split, m) if quantizes else self.stages * _DEPTH * TILE_K * self.tokens
+        x = held_bytes(problem.k, self.split, m) if quantizes else self.stages * DEPTH * TILE_K * self.tokens
         return fixed_bytes(self.split, (1 + gated) * self.tokens) + self.stages * stage_bytes(problem.weights) + x
 
 

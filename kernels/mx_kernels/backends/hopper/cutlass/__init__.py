@@ -60,7 +60,7 @@ class Gemm:
         loaded = library.load(variants.values(), options, device)
         self.kernels = dict(zip(variants, loaded, strict=True))
         self.capacities = loaded[0].capacities  # the same for every variant that fills a multiprocessor
-        self.sizes = functools.lru_cache(maxsize=1024)(self._sizes)
+        self.bind = functools.lru_cache(maxsize=1024)(self._bind)
         if problem.weights == "nvfp4":
             self.expand = importlib.import_module("mx_kernels.backends.triton.expand").expander("nvfp4", device)
 
@@ -78,19 +78,28 @@ class Gemm:
             return "doubled"
         return "expanded" if (tile.tokens, "expanded") in self.kernels and m >= EXPANDS_FROM else "plain"
 
-    def _sizes(self, tile: Tile, m: int, form: str) -> tuple[float, ...]:
-        """The arguments from ``m`` on. The copy engine wants the output's rows a multiple of 8 apart."""
-        n, k, gating = self.problem.n, self.problem.k, _gating(self.problem)
-        clusters = tile.clusters(self.problem, m, self.kernels[tile.tokens, form].capacities)
-        dtype, settled = DTYPE_CODES[self.problem.out_dtype], form != "expanded"
-        grid = m, n // 2 if gating else round_up(n, 8), clusters, BAND // tile.tokens, True, settled
-        return *grid, dtype, n, k, gating is not None, tile.pair, tile.split, *gates.arguments(gating)
-
-    def bind(self, tile: Tile, m: int, bias_dtype: torch.dtype | None) -> Direct:
-        if (tile.tokens, "plain") not in self.kernels:
-            tile = self.default(m)
-        code, form = DTYPE_CODES[bias_dtype] if bias_dtype else 0, self._form(tile, m)
-        launch = self.kernels[tile.tokens, form].bind(0, 0, 0, code, 0, *self.sizes(tile, m, form))
+    def _bind(self, tile: Tile, m: int, bias_dtype: torch.dtype | None) -> Direct:
+        """The copy engine wants the output's rows a multiple of 8 apart."""
+        tile = tile if (tile.tokens, "plain") in self.kernels else self.default(m)
+        problem, gating, form = self.problem, _gating(self.problem), self._form(tile, m)
+        kernel = self.kernels[tile.tokens, form]
+        launch = kernel.bind(
+            6,
+            m=m,
+            n=problem.n,
+            k=problem.k,
+            bias_dtype=DTYPE_CODES[bias_dtype] if bias_dtype else 0,
+            out_dtype=DTYPE_CODES[problem.out_dtype],
+            out_stride=problem.n // 2 if gating else round_up(problem.n, 8),
+            clusters=tile.clusters(problem, m, kernel.capacities),
+            band=BAND // tile.tokens,
+            streaming=True,
+            settled=form != "expanded",
+            paired=gating is not None,
+            pair=tile.pair,
+            split=tile.split,
+            **gates.arguments(gating),
+        )
         return self._through_scratch(launch) if form == "expanded" else launch
 
     def _through_scratch(self, launch: Direct) -> Direct:

@@ -16,8 +16,7 @@ def values(gating: Gating | None) -> str:
     return f"Gated<{form}<{ACTIVATIONS[gating.activation]}>>"
 
 
-def arguments(gating: Gating | None) -> tuple[float, float, float]:
-    """The kernel's ``limit``, ``slope`` and ``beta``."""
+def arguments(gating: Gating | None) -> dict[str, float]:
     if gating is None:
-        return 0.0, 0.0, 0.0
-    return gating.limit or math.inf, -gating.alpha * math.log2(math.e), gating.beta
+        return {}
+    return {"limit": gating.limit or math.inf, "slope": -gating.alpha * math.log2(math.e), "beta": gating.beta}

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -81,24 +82,34 @@ class Gemm(Pipeline):
     def candidates(self, m: int) -> list[Tile]:
         return list(TILES)
 
-    def _bound(self, tile: Tile, down: bool, rows: int) -> tuple[library.Kernel, tuple[float, ...]]:
-        """A kernel, and its arguments from ``m`` on."""
-        layer, variant = self.problem, self.variants[tile, down]
-        (n, k), kernel, gating = layer.shape(down), self.kernels[variant], layer.gating
+    def _bound(self, tile: Tile, down: bool, rows: int, biased: bool, scale_stride: int) -> Callable[..., None]:
+        layer, kernel = self.problem, self.kernels[self.variants[tile, down]]
+        n, k = layer.shape(down)
         count = most_tiles(rows, layer.experts, tile.tokens) * ceil_div(n, BLOCK_ROWS)
-        band = min(ceil_div(rows, tile.tokens * (layer.mapped or layer.experts)), BAND // tile.tokens)
-        # Evicting weights first keeps the other operands in L2, but slows the writing of an output that cannot stay.
-        streaming = not down or rows * n * layer.out_dtype.itemsize <= self.l2_bytes
-        activating = not down and tile in self.activating
-        grid = rows, n // 2 if activating else n, min(kernel.capacities[0], count), band, streaming, True
-        weight = n, k, gating.gated and not down
-        return kernel, (*grid, DTYPE_CODES[layer.out_dtype], *weight, 1, 1, *gates.arguments(gating))
+        return kernel.bind(
+            9,
+            m=rows,
+            n=n,
+            k=k,
+            bias_dtype=_FLOAT32 if biased else 0,
+            scale_stride=scale_stride,
+            out_dtype=DTYPE_CODES[layer.out_dtype],
+            out_stride=n // 2 if not down and tile in self.activating else n,
+            clusters=min(kernel.capacities[0], count),
+            band=min(ceil_div(rows, tile.tokens * (layer.mapped or layer.experts)), BAND // tile.tokens),
+            # Evicting weights first keeps the other operands in L2, but slows writing an output that cannot stay.
+            streaming=not down or rows * n * layer.out_dtype.itemsize <= self.l2_bytes,
+            settled=True,
+            paired=layer.gating.gated and not down,
+            pair=1,
+            split=1,
+            **gates.arguments(layer.gating),
+        )
 
     def multiply(self, tile: Tile, down: bool, matrix: Matrix, scratch: Scratch, rows: int, out: int) -> None:
-        (kernel, sizes), (weight, scales, bias) = self.bound(tile, down, rows), matrix
-        kernel.launch(
+        weight, scales, bias = matrix
+        self.bound(tile, down, rows, bias is not None, scales.stride(0))(
             *(scratch.payload, scratch.scales, weight.data_ptr(), scales.data_ptr()),
             *(0 if bias is None else bias.data_ptr(), out, scratch.table),
             *(scratch.pairs if down else 0, scratch.factors if down and bias is None else 0),
-            *(0 if bias is None else _FLOAT32, scales.stride(0), *sizes),
         )

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from mx_kernels.backends import Direct, Settings, stream_getter
+from mx_kernels.backends import Settings, stream_getter
 from mx_kernels.backends.hopper import layout
 from mx_kernels.build import jit, nvcc
 
 _SOURCES = Path(__file__).with_name("csrc")
-_OPERANDS = struct.Struct("6P")
 
 
 def format_class(weights: str) -> str:
@@ -40,10 +39,9 @@ class Variant(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    launch: Callable[..., None]
-    """Takes the fields of ``layout.ARGUMENTS``, and launches on the current stream."""
-    bind: Callable[..., Direct]
-    """Takes the fields that follow ``out``, and packs them once."""
+    bind: Callable[..., Callable[..., None]]
+    """Takes a number of addresses, and by name the arguments that follow those, which it packs once. The result takes
+    the addresses, and launches on the current stream."""
     capacities: tuple[int, ...]
     """How many clusters of each size from 1 to 8 the device runs at once."""
 
@@ -56,14 +54,15 @@ def _check(message: bytes | None) -> None:
 @functools.cache
 def _load(path: Path, device: torch.device) -> Kernel:
     library, capacities = ctypes.CDLL(str(path)), (ctypes.c_int * 8)()
-    gemm, pack, stream = library.mx_gemm, layout.ARGUMENTS.pack, stream_getter(device)
+    gemm, stream = library.mx_gemm, stream_getter(device)
     library.mx_load.restype = gemm.restype = ctypes.c_char_p
     gemm.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
     with torch.cuda.device(device):
         _check(library.mx_load(capacities))
 
-    def bind(*fields: float) -> Direct:
-        start, rest = _OPERANDS.pack, pack(0, 0, 0, 0, 0, 0, *fields)[_OPERANDS.size :]
+    def bind(count: int, **fields: float) -> Callable[..., None]:
+        head = struct.Struct(f"{count}P")
+        start, rest = head.pack, layout.pack_arguments(**fields)[head.size :]
 
         def launch(*addresses: int) -> None:
             if message := gemm(start(*addresses) + rest, stream()):
@@ -71,7 +70,7 @@ def _load(path: Path, device: torch.device) -> Kernel:
 
         return launch
 
-    return Kernel(lambda *arguments: _check(gemm(pack(*arguments), stream())), bind, tuple(capacities))
+    return Kernel(bind, tuple(capacities))
 
 
 def load(variants: Iterable[Variant], options: Settings, device: torch.device) -> list[Kernel]:

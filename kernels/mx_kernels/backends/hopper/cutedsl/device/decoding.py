@@ -1,4 +1,4 @@
-"""Expands a thread's share of a packed 4-bit tile into wgmma's e4m3 register fragment. ``folding`` has the formats.
+"""Expands a thread's share of a packed 4-bit tile into wgmma's e4m3 register fragment. ``packing`` has the formats.
 
 Each block gets a table of its eight magnitudes, already scaled, and a byte permute looks up four codes at a time.
 """
@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from .access import evaluate, shared_vector
+from .sizes import CODE_BYTES
 
 _SIGNS = 0x80808080 - (1 << 32)
 
@@ -22,9 +23,9 @@ def _with_signs(magnitudes: Int32, signs: Int32) -> Int32:
 
 def decode_mxfp4(tile: Int32, thread: Int32, fragment: cute.Tensor) -> None:
     registers = cute.recast_tensor(fragment, Int32)
-    exponents = shared_vector(Int32, tile + 4096 + thread // 4 * 4, 1)[0]
+    exponents = shared_vector(Int32, tile + CODE_BYTES + thread // 4 * 4, 1)[0]
     for half in range(2):
-        words = shared_vector(Int32, tile + 2048 * half + 16 * thread, 4).load()
+        words = shared_vector(Int32, tile + CODE_BYTES // 2 * half + 16 * thread, 4).load()
         row_exponents = (exponents >> 4 * half) & 0x0F0F0F0F
         for block in range(4):
             exponent = _permute(row_exponents, 0, 0x4440 + block)
@@ -37,9 +38,9 @@ def decode_mxfp4(tile: Int32, thread: Int32, fragment: cute.Tensor) -> None:
 
 def decode_nvfp4(tile: Int32, thread: Int32, fragment: cute.Tensor) -> None:
     registers = cute.recast_tensor(fragment, Int32)
-    all_scales = shared_vector(Int32, tile + 4096 + thread // 4 * 16, 4).load()
+    all_scales = shared_vector(Int32, tile + CODE_BYTES + thread // 4 * 16, 4).load()
     for half in range(2):
-        words = shared_vector(Int32, tile + 2048 * half + 16 * thread, 4).load()
+        words = shared_vector(Int32, tile + CODE_BYTES // 2 * half + 16 * thread, 4).load()
         for block in range(4):
             word, scales = words[block], all_scales[2 * half + block // 2]
             codes, raised = word & 0x77777777, scales + (scales >> 7 & 0x01010101)

@@ -10,7 +10,8 @@ from cutlass.cute.nvgpu import cpasync
 
 from .access import global_tensor, global_vector, load_float
 from .gates import Gate, act_mul
-from .streaming import E4M3, SEGMENT, STAGE_K, TILE_N, WARPS, Block, Streamer, Tokens, warp_index
+from .sizes import SEGMENT, STAGE_K, TILE_N, WARPS
+from .streaming import E4M3, Block, Streamer, Tokens, warp_index
 
 
 class Operands(NamedTuple):

@@ -18,8 +18,8 @@ from cutlass import Float32, Int32, Int64
 from . import gates
 from .access import evaluate, global_vector, load_float, ptx, shared_vector
 from .gates import Gate
-from .quantizer import RCEIL_CARRY
-from .streaming import HEADER_BYTES, TILE_N, WARPS, Block, Streamer, Tokens, warp_index
+from .sizes import HEADER_BYTES, RCEIL_CARRY, TILE_N, WARPS
+from .streaming import Block, Streamer, Tokens, warp_index
 
 
 class Routing(NamedTuple):

@@ -11,7 +11,8 @@ from cutlass import Float32, Int32, Int64
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from .dense import LowMGemm, Operands
-from .streaming import EVICT_FIRST, STAGE_K, TILE_N, Block
+from .sizes import STAGE_K, TILE_N
+from .streaming import EVICT_FIRST, Block
 
 
 class PlainGemm(LowMGemm):

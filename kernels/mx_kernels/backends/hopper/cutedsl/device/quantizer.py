@@ -8,8 +8,8 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from .access import bits_of, evaluate, from_bits
+from .sizes import RCEIL_CARRY
 
-RCEIL_CARRY = 0x1FFFFF
 _NAN_SCALE = 255
 _LARGER = "{ .reg .f32 a, b; abs.f32 a, $1; abs.f32 b, $2; max.NaN.f32 $0, a, b; }"
 _PAIR = "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;"

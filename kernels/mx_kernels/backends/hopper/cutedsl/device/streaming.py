@@ -24,23 +24,13 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from .access import global_tensor, ptx, shared_vector
 from .decoding import DECODERS
 from .quantizer import quantize
+from .sizes import DEPTH, FACTOR_BYTES, HEADER_BYTES, NO_SHIFT, SEGMENT, STAGE_K, TILE_BYTES, TILE_K, TILE_N, WARPS
 
 E4M3 = cutlass.Float8E4M3FN
-TILE_N, TILE_K, SEGMENT = 64, 128, 4096
-TILE_BYTES = {"mxfp8": 8192, "mxfp4": 4224, "nvfp4": 4608, "fp8_block": 8192, "plain": 8192}
-FACTOR_BYTES = 32
-"""Those of a tile's block scales in FP8, which follow all the tiles of their weight."""
-DEPTH = 2
-"""The K tiles in a pipeline stage."""
-STAGE_K = DEPTH * TILE_K
-WARPS = 4
-"""The consumers. One more warp is the producer."""
-HEADER_BYTES = 1024
-"""The barriers take at most its first half. It keeps what follows aligned for the 128-byte swizzle."""
 EVICT_FIRST = 0x12F0000000000000
 _BATCH = 4
 """The rows that a warp reads before it quantizes the first."""
-_NO_SHIFTS = 0x7F7F7F7F
+_NO_SHIFTS = NO_SHIFT * 0x01010101
 
 Position = tuple[Int32, Int32]
 """A stage of the pipeline, and the phase of its barriers."""
