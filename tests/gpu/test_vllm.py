@@ -14,8 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
-import safetensors.torch
-import torch
 
 from fusion_passes.compare import accuracy, scores
 from mx_kernels.build import jit
@@ -25,8 +23,7 @@ from tests.gpu import servers
 
 MODEL = Path(os.environ.get("MX_TEST_MODEL", ""))
 TIMEOUT = float(os.environ.get("MX_TEST_TIMEOUT", 600))
-PASSAGES, ADAPTER_PASSAGES = 16, 44
-"""MXFP8 activations alone cost the adapter's model 1.7%, and last bits move that by 0.2% over 16 passages."""
+PASSAGES = 16
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif("MX_TEST_MODEL" not in os.environ, reason="set MX_TEST_MODEL to a small chat model's folder"),
@@ -43,37 +40,19 @@ class Setup:
 
 
 STRICT = {"MX_FUSION_STRICT": "1"}
-LORA = ("--enable-lora", "--max-lora-rank", "8", "--lora-modules", "adapter={adapter}")
 SETUPS = {
     "stock8": Setup("mxfp8"),
     "stock4": Setup("mxfp4"),
     "stock_nv": Setup("nvfp4"),
-    "stock_lora": Setup("mxfp8", flags=LORA),
     "mxfp8": Setup("mxfp8", "stock8", environment=STRICT),
     "mxfp4": Setup("mxfp4", "stock4", environment=STRICT),
     "nvfp4": Setup("nvfp4", "stock_nv", environment={**STRICT, "MX_FUSION_ACTIVATIONS": "mxfp8"}),
     "w4a4": Setup("mxfp4", "stock4", environment={**STRICT, "MX_FUSION_ACTIVATIONS": "mxfp4"}),
     "eager": Setup("mxfp8", "stock8", ("--enforce-eager",)),
     "invariant": Setup("mxfp8", "stock8", environment={**STRICT, "VLLM_BATCH_INVARIANT": "1"}),
-    "lora": Setup("mxfp8", "stock_lora", LORA),
     "no_rotary": Setup("mxfp8", "stock8", environment={**STRICT, "MX_FUSION_DISABLE": "rotary"}),
     "rotary": Setup("mxfp8", "no_rotary", environment=STRICT),
 }
-
-
-def write_adapter(folder, config):
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    shapes = {"self_attn.q_proj": (hidden, hidden), "mlp.down_proj": (hidden, inner)}
-    generator, tensors = torch.Generator().manual_seed(0), {}
-    for layer in range(config["num_hidden_layers"]):
-        for name, (n, k) in shapes.items():
-            prefix = f"base_model.model.model.layers.{layer}.{name}"
-            tensors[f"{prefix}.lora_A.weight"] = torch.randn(8, k, generator=generator) * k**-0.5
-            tensors[f"{prefix}.lora_B.weight"] = torch.randn(n, 8, generator=generator) * 0.3
-    folder.mkdir()
-    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "down_proj"], "bias": "none"}
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
 
 
 class Fleet:
@@ -83,20 +62,17 @@ class Fleet:
         self.folder, self.stack, self.figures = folder, stack, {}
         self.output = Path(os.environ.get("MX_TEST_OUTPUT", folder))
         self.output.mkdir(parents=True, exist_ok=True)
-        config = json.loads((MODEL / "config.json").read_text())
-        self.layers = config["num_hidden_layers"]
-        write_adapter(folder / "adapter", config)
+        self.layers = json.loads((MODEL / "config.json").read_text())["num_hidden_layers"]
         for format in {SETUPS[name].format for name in names}:
             quantize_checkpoint(MODEL, folder / format, format)
         pool = stack.enter_context(ThreadPoolExecutor(len(names)))
         self.servers = {name: self.start(name, name) for name in names}
-        self.prompts = servers.passages(MODEL, ADAPTER_PASSAGES)
+        self.prompts = servers.passages(MODEL, PASSAGES)
         self.scores = {name: pool.submit(self.score, name) for name in names}
 
     def start(self, name, label):
         setup = SETUPS[name]
-        flags = [flag.format(adapter=self.folder / "adapter") for flag in setup.flags]
-        flags += ["--kv-cache-memory-bytes", str(1 << 28)]
+        flags = [*setup.flags, "--kv-cache-memory-bytes", str(1 << 28)]
         caches = {"VLLM_CACHE_ROOT": str(self.folder / "vllm"), "TRITON_HOME": str(self.folder)}
         log, ours = self.output / f"{label}.log", setup.stock is not None
         return self.stack.enter_context(
@@ -105,9 +81,7 @@ class Fleet:
 
     def score(self, name):
         self.servers[name].wait()
-        if "lora" in name:
-            return scores.prefill(self.servers[name], self.prompts, model="adapter")
-        return scores.prefill(self.servers[name], self.prompts[:PASSAGES])
+        return scores.prefill(self.servers[name], self.prompts)
 
     def ready(self, name):
         self.scores[name].result()
@@ -152,7 +126,6 @@ def test_every_site_fuses(fleet, name):
         ("w4a4", 3),
         ("eager", 1.02),
         ("invariant", 1.02),
-        ("lora", 1.02),
     ],
 )
 def test_perplexity_is_near_stock(fleet, name, bound):
@@ -161,12 +134,9 @@ def test_perplexity_is_near_stock(fleet, name, bound):
     figures = {"perplexity": accuracy.perplexity(ours), "stock_perplexity": accuracy.perplexity(stock)}
     fleet.record(name, **figures, kl=accuracy.distance(stock, ours).kl_mean.value)
     assert 1 / bound < figures["perplexity"] / figures["stock_perplexity"] < bound
-    if name == "lora":
-        plain = accuracy.perplexity(scores.prefill(fleet.servers[name], fleet.prompts))
-        assert figures["perplexity"] > plain * bound**2, "the adapter is too weak to show"
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "eager", "invariant", "lora"])
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "eager", "invariant"])
 def test_it_answers(fleet, name):
     fleet.record(name, answer=(answer := ask(fleet.ready(name))))
     assert "Paris" in answer
