@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import mx_kernels as mx
+from fusion_passes import schemes
 from mx_kernels.spec import nvfp4
 from mx_kernels.spec.formats import BLOCK, NVFP4
 
@@ -42,18 +43,20 @@ def _fill_nvfp4(payload: Tensor, scales: Tensor) -> Tensor:
     return overall
 
 
-def _fill_fp8(payload: Tensor, scales: Tensor) -> None:
-    """Float scales differ, and are not powers of two, for which there are faster kernels."""
+def _fill_fp8(payload: Tensor, scales: Tensor, powers_of_two: bool) -> None:
+    """Float scales differ, and are powers of two, for which there are faster kernels, only if the config says so."""
     for matrix in payload if payload.dim() == 3 else [payload]:
         matrix.copy_((_FP8_DEVIATION * torch.randn(matrix.shape, device=payload.device)).clamp_(-448, 448))
     scale = torch.tensor(DEVIATION / _FP8_DEVIATION)
     if scales.itemsize == 1:
         scales.view(torch.uint8).fill_(int(scale.to(torch.float8_e8m0fnu).view(torch.uint8)))
+    elif powers_of_two:
+        scales.fill_(scale.to(torch.float8_e8m0fnu).float())
     else:
         scales.uniform_(0.8 * scale.item(), 1.2 * scale.item())
 
 
-def _fill_quantized(stem: str, scales: Tensor, tensors: dict[str, Tensor]) -> None:
+def _fill_quantized(stem: str, scales: Tensor, tensors: dict[str, Tensor], powers_of_two: bool) -> None:
     """Other formats, such as INT4, keep vLLM's dummy values: the plugin leaves them to vLLM on both sides."""
     if (payload := tensors.get(stem, tensors.get(f"{stem}_packed"))) is None or payload.itemsize != 1:
         return
@@ -67,17 +70,17 @@ def _fill_quantized(stem: str, scales: Tensor, tensors: dict[str, Tensor]) -> No
     elif by_row and scales.shape[-1] * BLOCK == payload.shape[-1] * (1 if payload.dtype == _FP8 else 2):
         _fill_mx(payload, scales)
     elif payload.dtype == _FP8:
-        _fill_fp8(payload, scales)
+        _fill_fp8(payload, scales, powers_of_two)
 
 
-def randomize(model: torch.nn.Module, skip: Collection[torch.nn.Module] = ()) -> None:
+def randomize(model: torch.nn.Module, skip: Collection[torch.nn.Module] = (), powers_of_two: bool = False) -> None:
     """Embeddings outweigh the layers' outputs, or every token would soon look alike to a router."""
     torch.manual_seed(0)
     skipped = {id(each) for layer in skip for each in layer.parameters(recurse=False)}
     tensors = {name: x.data for name, x in model.named_parameters() if not x.is_meta and id(x) not in skipped}
     for name, tensor in tensors.items():
         if found := re.fullmatch(r"(.*weight)_scale(_inv)?", name):
-            _fill_quantized(found[1], tensor, tensors)
+            _fill_quantized(found[1], tensor, tensors, powers_of_two)
         elif name.endswith(_ACTIVATION_SCALES):
             tensor.fill_(1)
         elif tensor.is_floating_point() and tensor.itemsize > 1 and name.endswith(("weight", "bias", "sinks")):
@@ -100,6 +103,7 @@ def use_random_weights(fill: Callable[[torch.nn.Module], None] | None = None) ->
         online = [layer for layer in model.modules() if any(x.is_meta for x in layer.parameters(recurse=False))]
         with mock.patch.object(dummy_loader, "initialize_single_dummy_weight", draw):
             load_dummy(loader, model, config)
-        fill(model) if fill else randomize(model, online)
+        declared = schemes.read(config.hf_config.to_dict()).schemes
+        fill(model) if fill else randomize(model, online, any(each.powers_of_two for each in declared))
 
     dummy_loader.DummyModelLoader.load_weights = load

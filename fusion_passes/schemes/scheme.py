@@ -38,7 +38,7 @@ class Scheme:
     def is_supported(self) -> bool:
         rows, columns = self.block or FP8_BLOCK
         fits = rows % 8 == 0 and columns % (BLOCK if self.powers_of_two else FP8_BLOCK[1]) == 0
-        return self.weights in WEIGHT_FORMATS and fits
+        return self.weights in (*WEIGHT_FORMATS, "fp8") and fits
 
     @property
     def title(self) -> str:

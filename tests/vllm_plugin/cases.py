@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import mx_kernels as mx
 from tests.checkpoints import compressed_tensors_config, quantize_projections
-from tests.vllm_plugin import oracle
+from tests.vllm_plugin import fp8_dialects, oracle
 
 TOGGLE = "+act_mul_and_quant"
 OPS_ON = ("+rms_norm", "+silu_and_mul", TOGGLE)
@@ -164,6 +164,8 @@ def rounded(x, format):
 
 def as_multiplied(case, name, weight):
     """A projection's weight, once it has been through the case's format."""
+    if case.format == "fp8":
+        return fp8_dialects.values(case.source, name, weight).to(weight.dtype)
     if case.format == "nvfp4":
         return oracle.nvfp4(weight, name)[0].values.to(weight.dtype)
     return mx.dequantize(*mx.quantize(weight, case.format), case.format, dtype=weight.dtype)
@@ -171,8 +173,11 @@ def as_multiplied(case, name, weight):
 
 def quantized(case, config, tensors, spared):
     """A checkpoint in the form of the case's source. ``spared`` names the linear layers that stay in 16 bits."""
-    if case.format is None or case.source == "online":
+    if case.format is None or case.source.startswith("online"):
         return config, tensors
+    if case.format == "fp8":
+        quantization, tensors = fp8_dialects.checkpoint(case.source, tensors, spared)
+        return config | {"quantization_config": quantization}, tensors
     if case.format == "nvfp4":
         quantization, tensors = _nvfp4(case.source, tensors, spared)
         return config | {"quantization_config": quantization}, tensors

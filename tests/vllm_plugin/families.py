@@ -48,15 +48,15 @@ class Family(MoeCase):
     endings: ClassVar[tuple] = ("weight", "scale")
     width: ClassVar[int] = HIDDEN
     shared_parts: ClassVar[tuple] = ()
-    """The names of the gate, up and down of a shared expert in MXFP8."""
-    rows_per_scale: ClassVar[int] = 1
+    """The names of the gate, up and down of a shared expert in FP8, whose scales are powers of two."""
+    shared_block: ClassVar[tuple] = (1, 32)
 
     def matrices(self, layer, shared=False):
         """Gate, up and down. The first two often give results beyond any clamp."""
         generator = torch.Generator().manual_seed(2 * layer + shared)
-        count, format, rows = (1, "mxfp8", self.rows_per_scale) if shared else (EXPERTS, self.format, 1)
+        count, format, block = (1, "mxfp8", self.shared_block) if shared else (EXPERTS, self.format, (1, 32))
         wide, narrow = (count, self.intermediate, self.width), (count, self.width, self.intermediate)
-        matrices = [oracle.matrix(generator, format, *each, rows) for each in ((wide, 8), (wide, 8), (narrow, 0.03))]
+        matrices = [oracle.matrix(generator, format, *each, block) for each in ((wide, 8), (wide, 8), (narrow, 0.03))]
         if self.unfoldable and layer == 1:
             oracle.spoil_last(matrices[2])
         return matrices
@@ -80,9 +80,10 @@ class Family(MoeCase):
         return self.config(), tensors
 
 
+@dataclass(frozen=True)
 class DeepSeekV4(Family):
-    """Its shared expert is in FP8 blocks, which are vLLM's, and is not run."""
-
+    intermediate: int = 256
+    shared_parts, shared_block = ("w1", "w3", "w2"), (128, 128)
     block, activation = "layers.{}.ffn", "clamped"
     quantization: ClassVar[dict] = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
 
@@ -109,8 +110,10 @@ class DeepSeekV4(Family):
         }
 
 
+@dataclass(frozen=True)
 class DeepSeekV41(DeepSeekV4):
-    shared_parts, rows_per_scale = ("w1", "w3", "w2"), 32
+    intermediate: int = 192
+    shared_block = 32, 32
 
     def config(self):
         sources = {"kv_source_layer_ids": [LAYERS - 1], "index_source_layer_ids": [LAYERS - 1], "engram_layer_ids": []}

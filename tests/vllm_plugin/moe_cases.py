@@ -1,5 +1,6 @@
 """A two-layer Qwen mixture-of-experts checkpoint with a shared expert, and its output with no vLLM involved."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,8 @@ class MoeCase(cases.Case):
     model: str = "Qwen2Moe"
     intermediate: int = 256
     rows: tuple = (1, 33)
+    spared: tuple = ()
+    """Expressions, after ``re:``, for projections that stay in 16 bits."""
 
     def checkpoint(self):
         return checkpoint(self)
@@ -57,7 +60,7 @@ def checkpoint(case):
             {name: tensors[name] for name in tensors if ".experts." in name}, case.format, False
         )
         return config, tensors
-    return cases.quantized(case, config, tensors, NOT_QUANTIZED)
+    return cases.quantized(case, config, tensors, [*NOT_QUANTIZED, *case.spared])
 
 
 def transformers_model(case, quantized=True):
@@ -68,7 +71,8 @@ def transformers_model(case, quantized=True):
 
     def projection(name):
         weight = weights[f"{name}.weight"]
-        if not quantized or (case.source == "experts-only" and ".experts." not in name):
+        is_spared = any(re.match(each.removeprefix("re:"), name) for each in case.spared)
+        if not quantized or is_spared or (case.source == "experts-only" and ".experts." not in name):
             return lambda x: x @ weight.T
         weight = cases.as_multiplied(case, name, weight)
         return lambda x: cases.rounded(x, "mxfp8") @ weight.T

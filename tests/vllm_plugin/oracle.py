@@ -1,5 +1,6 @@
-"""MX weights from random bytes, NVFP4 ones, and what experts make of them. Nothing here comes from the package."""
+"""MX weights from random bytes, NVFP4 and FP8 ones, and what experts make of them. Nothing comes from the package."""
 
+import zlib
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ class Matrix(NamedTuple):
     values: torch.Tensor
 
 
-def matrix(generator, format, shape, gain=1.0, rows_per_scale=1):
+def matrix(generator, format, shape, gain=1.0, block=(1, 32)):
     """Multiplies a vector's size by about ``gain``. Block scales differ by up to four times."""
     *leading, n, k = shape
     if format == "mxfp4":
@@ -24,8 +25,8 @@ def matrix(generator, format, shape, gain=1.0, rows_per_scale=1):
         payload = (3 * torch.randn(shape, generator=generator)).to(torch.float8_e4m3fn)
         elements = payload.double()
     middle = torch.tensor(gain / (4 * k**0.5)).log2().round().long()
-    exponents = middle + torch.randint(-1, 2, (*leading, n // rows_per_scale, k // 32), generator=generator)
-    sizes = (2.0**exponents).repeat_interleave(32, -1).repeat_interleave(rows_per_scale, -2)
+    exponents = middle + torch.randint(-1, 2, (*leading, n // block[0], k // block[1]), generator=generator)
+    sizes = (2.0**exponents).repeat_interleave(block[1], -1).repeat_interleave(block[0], -2)
     return Matrix(payload, (exponents + 127).to(torch.uint8), elements * sizes)
 
 
@@ -41,6 +42,22 @@ def nvfp4(weight, name):
     fraction, exponent = torch.frexp(E2M1[codes] * scales.double()[..., None])
     values, codes = torch.ldexp((fraction * 16).round() / 16, exponent).flatten(-2) * overall, codes.flatten(-2)
     return Matrix((codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8), scales, values), overall
+
+
+def fp8(weight, name, kind):
+    """A matrix with a scale for each "tensor", "channel" or "block" of 128 x 128, or "powers" of two for its blocks.
+
+    The name and the place set each scale apart from its neighbours, so that one in the wrong place shows.
+    """
+    (n, k), generator = weight.shape, torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    rows, columns = {"tensor": (n, k), "channel": (1, k)}.get(kind, (128, 128))
+    tiles = F.pad(weight.float(), (0, -k % columns, 0, -n % rows)).unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    largest = tiles.abs().amax((1, 3))
+    scales = largest / 448 * (1 + 7 * torch.rand(largest.shape, generator=generator))
+    scales = 2 ** scales.log2().ceil() if kind == "powers" else scales
+    spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:n, :k]
+    payload = (weight.float() / spread).nan_to_num().to(torch.float8_e4m3fn)
+    return Matrix(payload, scales, payload.double() * spread.double())
 
 
 def spoil_last(experts):

@@ -278,7 +278,7 @@ def test_other_layers_keep_vllms_kernel_and_the_log_says_why(gpu, case, reason, 
         ("dispatcher", "--all2all-backend deepep_low_latency does not deliver rows of tokens"),
         ("setting", "the layer sets tomorrows_feature, which we do not know"),
         ("class", "TomorrowsExperts is not a class of layer that we know"),
-        ("method", "TomorrowsMxMethod is not a source of MX or NVFP4 weights"),
+        ("method", "TomorrowsMxMethod is not a source of MX, NVFP4 or FP8 weights"),
     ],
 )
 def test_what_is_not_on_our_lists_is_refused(gpu, change, reason):

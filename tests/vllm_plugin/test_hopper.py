@@ -195,7 +195,7 @@ def test_without_the_toggle_vllm_keeps_its_kernel(gpu, custom_ops):
 
 def test_a_model_with_no_mx_layers_is_a_warning_or_an_error(gpu):
     (warning,) = gpu.run(case := replace(QWEN, format=None, rows=())).lines("WARNING")
-    assert warning.endswith("nothing is fused: the model has no dense MXFP8, MXFP4 or NVFP4 layers")
+    assert warning.endswith("nothing is fused: the model has no dense MXFP8, MXFP4, NVFP4 or FP8 layers")
     with pytest.raises(RuntimeError, match=r"strict mode: .* no dense MXFP8"):
         gpu.run(replace(case, environment={"MX_FUSION_STRICT": "1"}))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusion_passes.schemes import Refusal
+from fusion_passes.schemes import FP8_BLOCK, Refusal
 from mx_kernels.models.names import JOINED
 
 VERSIONS = ("0.35", "0.36")
@@ -73,6 +73,8 @@ EXPERTS_LAYER = f"{_MOE}.routed_experts:RoutedExperts"
 QUANT_CONFIG = f"{_MOE}.config:FusedMoEQuantConfig"
 NO_EXCHANGE = f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular"
 
+_DIRECT_MLPS = "DeepseekV2MLP", "DeepseekV4MLP", "MiniMaxM3MLP"
+
 _BY_KEY = "by its key"
 SOURCES = {
     "CompressedTensorsW8A8Mxfp8": "mxfp8",
@@ -99,12 +101,36 @@ SOURCES = {
     "CompressedTensorsW4A4Fp4": "nvfp4",
     "CompressedTensorsW4A4Nvfp4MoEMethod": "nvfp4",
     "ModelOptNvFp4FusedMoE": "nvfp4",
+    "CompressedTensorsW8A16Fp8": "fp8",
+    "CompressedTensorsW8A8Fp8": "fp8",
+    "CompressedTensorsW8A8Fp8MoEMethod": "fp8",
+    "FBGEMMFp8LinearMethod": "fp8",
+    "Fp8LinearMethod": "fp8",
+    "Fp8MoEMethod": "fp8",
+    "Fp8PerBlockOnlineLinearMethod": "fp8",
+    "Fp8PerBlockOnlineMoEMethod": "fp8",
+    "Fp8PerTensorOnlineLinearMethod": "fp8",
+    "Fp8PerTensorOnlineMoEMethod": "fp8",
+    "Fp8PtpcOnlineLinearMethod": "fp8",
+    "Fp8PtpcOnlineMoEMethod": "fp8",
+    "ModelOptFp8MoEMethod": "fp8",
+    "QuarkW8A8Fp8": "fp8",
+    "QuarkW8A8Fp8MoEMethod": "fp8",
+    "QuarkW8A8Fp8PerBlock": "fp8",
     "BF16Mxfp8LinearMethod": _BY_KEY,
     "ModelOptLinearMethod": _BY_KEY,
     "QuarkOCP_MX": _BY_KEY,
 }
 """The methods and schemes that load row-major weights, with their format. A subclass may not, so names must match."""
 _WEIGHT_KEYS = {"kMxfp8Static": "mxfp8", "kMxfp4Static": "mxfp4", "kNvfp4Static": "nvfp4"}
+_FP8_BLOCKS = "kFp8Static128BlockSym"
+_WEIGHT_KEYS |= dict.fromkeys(("kFp8StaticTensorSym", "kFp8StaticChannelSym", _FP8_BLOCKS), "fp8")
+_WEIGHT_KEYS["kFp8StaticTokenSym"] = "fp8"  # 0.35's key for a scale in each row.
+_HOLDERS = "quant_method", "scheme", "linear_method"
+FP8_READ_BY_MODELS = {"wo_a": "DeepSeek V4 multiplies wo_a group by group, with a kernel of its own"}
+"""Linear layers whose FP8 weights a model's own code multiplies, by their last name."""
+FP8_EXPERTS_READ_BY_MODELS = {"zaya": "Zaya multiplies small batches by its experts with a kernel of its own"}
+"""The same for experts with blocks, by the model's type."""
 EXPERT_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts", "DbrxExperts")
 """The classes of layer that add nothing to the experts' arithmetic."""
 DISPATCHERS = (
@@ -192,20 +218,20 @@ def why_not_compiled(config: Any, model: nn.Module) -> Refusal | None:
 
 
 def _nested(method: Any) -> list[Any]:
-    """A method, and those inside it: a rotation wraps a method, and INC's method a scheme."""
-    inner = getattr(method, "quant_method", None) or getattr(method, "scheme", None)
+    """A method, and those inside it: a rotation wraps a method, INC's method a scheme, and that a method."""
+    inner = next(filter(None, (getattr(method, name, None) for name in _HOLDERS)), None)
     return [method, *(_nested(inner) if inner else ())]
 
 
 def source_of(layer: nn.Module, method: Any = None) -> Any:
     """The scheme or method that creates a linear layer's weights. ``method`` is for a layer that has none yet."""
     last = _nested(method or getattr(layer, "quant_method", None))[-1]
-    return last if is_online(last) else getattr(layer, "scheme", None) or last
+    return last if is_online(last) or is_dequantized(last) else getattr(layer, "scheme", None) or last
 
 
 def with_source(layer: nn.Module, method: Any, old: Any, new: Any) -> Any:
     """The layer's method, once ``new`` has taken the place of its source."""
-    for holder, name in itertools.product((layer, *_nested(method)), ("scheme", "quant_method")):
+    for holder, name in itertools.product((layer, *_nested(method)), _HOLDERS):
         if getattr(holder, name, None) is old:
             setattr(holder, name, new)
     return new if method is old else method
@@ -235,6 +261,30 @@ def is_online(source: Any) -> bool:
     return getattr(source, "uses_meta_device", False)
 
 
+def is_dequantized(method: Any) -> bool:
+    """Whether the model has wrapped a layer's method in one that turns its weight to 16 bits as it loads."""
+    return type(method).__name__ == "DequantLinearMethod"
+
+
+def block_of(source: Any) -> tuple[int, int] | None:
+    """The rows and columns that share a scale in the checkpoint of an FP8 method or scheme."""
+    if hasattr(source, "spec"):
+        return FP8_BLOCK if source.spec.weight == find(f"{_KEYS}:{_FP8_BLOCKS}") else None
+    block = getattr(source, "weight_block_size", None)
+    return (block[0], block[1]) if block else None
+
+
+def loaded_block(method: Any) -> tuple[int, int]:
+    """Those that share one in a rank's experts. They are fewer if its share cuts the checkpoint's blocks."""
+    rows, columns = getattr(method, "scale_block_size", None) or method.weight_block_size
+    return rows, columns
+
+
+def hide_weights(source: Any) -> None:
+    """Has vLLM read an FP8 layer's weight back through its GEMM, as for latent attention, and not from its tensors."""
+    source.use_deep_gemm = True
+
+
 def is_requantized(layer: nn.Module) -> bool:
     return getattr(source_of(layer), "requantization_source", None) is not None
 
@@ -243,6 +293,8 @@ def is_weight_only(source: Any) -> bool:
     """Whether vLLM has told a linear scheme or method, or one for NVFP4 experts, to leave activations in 16 bits."""
     if spec := getattr(source, "spec", None):
         return spec.activation is None
+    if type(source).__name__ == "CompressedTensorsW8A16Fp8":
+        return True
     if hasattr(source, "use_a16") or "MoE" in type(source).__name__:
         return getattr(source, "use_a16", False)
     told = getattr(getattr(source, "kernel", None), "config", source)
@@ -250,7 +302,7 @@ def is_weight_only(source: Any) -> bool:
 
 
 def kernel_attribute(source: Any) -> str:
-    return "ocp_mx_linear" if hasattr(source, "ocp_mx_linear") else "kernel"
+    return next((name for name in ("ocp_mx_linear", "fp8_linear", "linear_kernel") if hasattr(source, name)), "kernel")
 
 
 def kernel_of(layer: nn.Module) -> Any:
@@ -277,6 +329,14 @@ def expert_checkpoint_name(layer: Any, expert: int, matrix: str, part: int) -> s
     return f"{layer.layer_name}.{number}.{names[part]}"
 
 
+def projection_names(layer: Any) -> set[str]:
+    """The last names in a checkpoint of a linear layer, of the projections that it joins, or of an expert's."""
+    if hasattr(layer, "moe_config"):
+        return {layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name}
+    parts = (checkpoint_name(layer, part) for part in range(len(layer.logical_widths) + 1))
+    return {name.rpartition(".")[2] for name in parts}
+
+
 def missing_shards(layer: Any, parameter: str) -> list[int]:
     """The projections that a load has left out of a joined parameter, if it has delivered others."""
     given = getattr(layer, "loaded_shard_ids", {}).get(parameter, ())
@@ -289,10 +349,14 @@ def reads_16_bit_input(layer: nn.Module) -> bool:
     return getattr(layer, "requires_unquantized_input", False) or hasattr(layer.quant_method, "quant_method")
 
 
-def linear_backend(config: Any, format: str, weight_only: bool = False) -> str:
+def linear_backend(config: Any, format: str, weight_only: bool = False, has_blocks: bool = False) -> str:
     """The backend that the user pinned for a format, or "auto"."""
-    kernels, key = config.kernel_config, f"nvfp4_w4a{16 if weight_only else 4}" if format == "nvfp4" else format
-    return (kernels.linear_backend_per_quant or {}).get(key) or kernels.linear_backend
+    keys = {
+        "nvfp4": "nvfp4_w4a16" if weight_only else "nvfp4_w4a4",
+        "fp8": "w8a16_fp8" if weight_only else "fp8_block_w8a8" if has_blocks else "fp8_w8a8",
+    }
+    kernels = config.kernel_config
+    return (kernels.linear_backend_per_quant or {}).get(keys.get(format, format)) or kernels.linear_backend
 
 
 def requested_activations(config: Any, layer: Any, name: str | None, kind: str) -> str | None:
@@ -359,7 +423,7 @@ def is_reloaded_by(model: Any, parameter: Any) -> bool:
 
 def feeds_down_directly(mlp: nn.Module) -> bool:
     """Whether an MLP that does not consult the manual table hands its activation to ``down_proj`` and nothing else."""
-    return type(mlp).__name__ in ("DeepseekV4MLP", "MiniMaxM3MLP") and not getattr(mlp, "use_sequence_parallel", False)
+    return type(mlp).__name__ in _DIRECT_MLPS and not getattr(mlp, "use_sequence_parallel", False)
 
 
 def shared_experts(model: nn.Module) -> list[nn.Module]:

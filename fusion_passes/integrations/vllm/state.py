@@ -20,8 +20,8 @@ from mx_kernels.plan.options import Options
 class Model:
     """The decisions for one loaded model on which its graphs depend."""
 
-    layouts: dict[str, str]
-    """Of each layer of ours. They depend on the weights' values, of which vLLM's cache key knows nothing."""
+    layouts: dict[str, tuple[str, str]]
+    """Each layer's format and layout. They depend on the weights' values, of which vLLM's cache key knows nothing."""
     rewrites: dict[str, schemes.Refusal | None]
     """Why each rewrite is off, or None if it is on. That can depend on the attention backend, which vLLM chooses as
     it loads."""

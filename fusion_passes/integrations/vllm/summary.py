@@ -15,20 +15,24 @@ from logging import INFO, WARNING
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from vllm.model_executor.layers.linear import LinearBase
 
 from fusion_passes.integrations.vllm import compat, passes, state
 from fusion_passes.integrations.vllm.layers import choose, linear, moe_method
 from fusion_passes.integrations.vllm.passes import graph_pass, uncompiled
 from fusion_passes.report import Tally
 from fusion_passes.schemes import WEIGHT_ONLY, Refusal
+from mx_kernels.spec.formats import FORMATS
 
 logger = logging.getLogger("fusion_passes")
 
 Lines = Iterator[tuple[int, str]]
 """Each with its level."""
 
+_KINDS = {"nvfp4": "NVFP4", "fp8": "FP8"}
 _by_artifact: dict[int, Tally] = {}
 _by_piece: dict[tuple[str, int], Tally | None] = {}
 """By the range of token counts, and the piece's number."""
@@ -45,18 +49,28 @@ def _why_not_ours(load: state.Load, name: str, layer: Any, kernel: Any) -> Refus
     if hasattr(layer, "mx_format"):
         return Refusal(f"the model gives them {type(kernel).__name__} itself", is_fallback=False)
     if not hasattr(layer, "mx_refusal"):
-        is_mx = linear.format_of(kernel) != "nvfp4"  # We leave Quark's NVFP4, and that of --quantization, by design.
+        is_mx = linear.format_of(kernel) in FORMATS  # We leave Quark's NVFP4, and that of --quantization, by design.
         choose.accept(load, layer, name, choose.unknown_source(load, compat.source_of(layer), is_mx))
     return layer.mx_refusal
 
 
+def _is_fp8(layer: Any) -> bool:
+    """Whether a linear layer with no MX kernel was given FP8 weights, by a method that we know or not."""
+    if not isinstance(layer, LinearBase):
+        return False
+    source, dtype = compat.source_of(layer), getattr(getattr(layer, "weight", None), "dtype", None)
+    return dtype == torch.float8_e4m3fn or compat.format_of(source) == "fp8" or compat.is_dequantized(source)
+
+
 def _refused_dense(model: nn.Module, load: state.Load) -> list[tuple[str, Any, Refusal]]:
     """The kind of each dense layer that is not ours, its kernel, and why."""
-    return [
-        ("NVFP4" if linear.format_of(kernel) == "nvfp4" else "MX", kernel, _why_not_ours(load, name, layer, kernel))
-        for name, (layer, kernel) in linear.mx_layers(model).items()
-        if not isinstance(kernel, linear.Kernel)
-    ]
+    found = []
+    for name, layer in model.named_modules():
+        kernel = compat.kernel_of(layer)
+        format = linear.format_of(kernel) or ("fp8" if _is_fp8(layer) else None)
+        if format and not isinstance(kernel, linear.Kernel):
+            found.append((_KINDS.get(format, "MX"), kernel, _why_not_ours(load, name, layer, kernel)))
+    return found
 
 
 def _dense_layers(model: nn.Module, load: state.Load) -> Lines:
@@ -66,15 +80,18 @@ def _dense_layers(model: nn.Module, load: state.Load) -> Lines:
         yield INFO, f"{count} dense {format.upper()} layers run on our GEMMs"
         if (format, activations) == ("mxfp4", "mxfp8"):
             yield INFO, "MXFP4 weights take MXFP8 activations; MX_FUSION_ACTIVATIONS=mxfp4 gives W4A4"
-        elif (format, activations) == ("nvfp4", "mxfp8"):
-            yield INFO, "NVFP4 weights take MXFP8 activations, so the checkpoint's input scales are not used"
+        elif format in _KINDS and activations == "mxfp8":
+            yield (
+                INFO,
+                f"{_KINDS[format]} weights take MXFP8 activations, so the checkpoint's input scales are not used",
+            )
     refused = _refused_dense(model, load)
     quantizing = [(type(kernel).__name__, why) for _, kernel, why in refused if linear.quantizes(kernel)]
     for name, count in Counter(name for name, _ in quantizing).items():
         yield INFO, f"{count} dense MX layers run on vLLM's {name}, whose quantizer we can fuse"
     for name in dict.fromkeys(name for name, why in quantizing if why.reason == WEIGHT_ONLY):
         yield WARNING, f"the checkpoint is weight-only, but vLLM's {name} quantizes its activations"
-    for kind in ("MX", "NVFP4"):
+    for kind in ("MX", *_KINDS.values()):
         reasons = (why for own, kernel, why in refused if own == kind and not linear.quantizes(kernel))
         yield from _refused(f"dense {kind}", reasons)
 
@@ -114,10 +131,10 @@ def _rewrites(model: nn.Module, load: state.Load) -> Lines:
 
 def _obstacle(model: nn.Module, load: state.Load) -> str | None:
     """What stands in the way, if nothing fuses."""
-    if not linear.mx_layers(model):
-        return "the model has no dense MXFP8, MXFP4 or NVFP4 layers"
     if not graph_pass.concerns(model, load):
-        kinds, kernels, refusals = zip(*_refused_dense(model, load), strict=True)
+        if not (refused := _refused_dense(model, load)):
+            return "the model has no dense MXFP8, MXFP4, NVFP4 or FP8 layers"
+        kinds, kernels, refusals = zip(*refused, strict=True)
         names = " and ".join(sorted({type(kernel).__name__ for kernel in kernels}))
         return f"the {kinds[0]} layers run on vLLM's {names}, since {refusals[0]}"
     return refusal.with_remedy() if (refusal := graph_pass.obstacle(model, load)) else None

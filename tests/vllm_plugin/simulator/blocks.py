@@ -12,7 +12,6 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.v1.worker import workspace
 
 from tests import vendors
@@ -60,7 +59,6 @@ def loaded(case, folder):
     with (
         mock.patch.multiple(importlib.import_module(f"vllm.models.{package}.nvidia.model"), **stand_ins),
         mock.patch.multiple(torch.cuda, Stream=mock.Mock, Event=mock.Mock),
-        mock.patch.object(Fp8LinearMethod, "process_weights_after_loading"),
         mock.patch.object(checks, "_plain_parameters", lambda *_: ()),  # The checkpoint has only the blocks.
         moe.watching() as (layers, _, described),
         engine.loaded(case, folder) as (model, config, result),
@@ -70,7 +68,7 @@ def loaded(case, folder):
 
 
 def run(case, folder):
-    """The result's ``routed`` calls are whole blocks if the family has an MX shared expert, and else the experts."""
+    """The result's ``routed`` calls are whole blocks if the family has a shared expert, and else the experts."""
     x, shares, ids = inputs(case)
     with (
         mock.patch.object(FusedMoERouter, "select_experts", lambda *_, **__: (shares, ids)),

@@ -78,9 +78,8 @@ def configure(case, folder):
         max_num_batched_tokens=LARGEST,
         max_num_seqs=8,
         tensor_parallel_size=get_tp_group().world_size,
-        quantization=case.format if case.source == "online" else None,
         compilation_config=compilation,
-        **case.engine,
+        **{"quantization": case.format if case.source == "online" else None} | case.engine,
     )
     return pickle.dumps(arguments.create_engine_config())
 
@@ -102,7 +101,8 @@ def _load(case, config, result):
         for layer in model.modules():
             holder = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
             holder = getattr(holder, "scheme", holder)
-            if kernel := getattr(holder, "kernel", None) or getattr(holder, "ocp_mx_linear", None):
+            holder, names = getattr(holder, "linear_method", holder), ("ocp_mx_linear", "fp8_linear", "linear_kernel")
+            if kernel := next(filter(None, (getattr(holder, name, None) for name in ("kernel", *names))), None):
                 result.kernels.add(type(kernel).__name__)
         if config.lora_config:
             model = LoRAModelRunnerMixin().load_lora_model(model, config, torch.device("cpu"))

@@ -130,6 +130,10 @@ def _static_fp8(out, x, scale, group_shape=None):
     out.copy_((x.float() / scale).clamp(-448, 448))
 
 
+def _fp8_by_row(out, x, scales, upper_bound):
+    _static_fp8(out, x, scales.copy_(x.float().abs().amax(-1, keepdim=True).clamp(min=2.0**-9) / 448))
+
+
 def _rms_norm(out, x, weight, eps):
     out.copy_(reference.rms_norm(x, weight, eps)[0])
 
@@ -162,6 +166,7 @@ def install(arch):
         "rotary_embedding_out": _rotary_embedding_out,
         "vocab_parallel_embedding": _vocab_parallel_embedding,
         "static_scaled_fp8_quant": _static_fp8,
+        "dynamic_per_token_scaled_fp8_quant": _fp8_by_row,
         "rms_norm": _rms_norm,
         "fused_add_rms_norm": _fused_add_rms_norm,
     }.items():

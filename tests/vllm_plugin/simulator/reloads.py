@@ -127,6 +127,15 @@ def held_bytes(case, folder):
         return sum(each.nbytes for each in held), sum(each.untyped_storage().nbytes() for each in held)
 
 
+def read_all_back(case, folder):
+    """Each linear layer of ours, with the result of the load."""
+    with moe.watching(), engine.loaded(case, folder) as (model, _, result):
+        ours = {name: each for name, each in model.named_modules() if hasattr(each, "mx_layout") and "_proj" in name}
+        return result, {
+            name: get_and_maybe_dequant_weights(each, torch.bfloat16).detach() for name, each in ours.items()
+        }
+
+
 def read_back(case, folder, name):
     """The call by which MLA gets the weight of ``kv_b_proj``."""
     with engine.loaded(case, folder) as (model, _, _):

@@ -1,6 +1,7 @@
 """Decides each layer once, when vLLM asks for its quantization method: it runs on our kernels, or gets a Refusal.
 
-A layer of ours has ``mx_format``, and once its weights are prepared ``mx_layout``. Any other has ``mx_refusal``.
+A layer of ours has ``mx_format``, and once its weights are prepared ``mx_layout`` and ``mx_kernel_format``, which
+for FP8 depends on the scales. Any other has ``mx_refusal``.
 """
 
 import functools
@@ -16,7 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from fusion_passes import schemes
 from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import linear, moe_method
-from fusion_passes.integrations.vllm.layers.moe_kernel import is_interleaved
+from fusion_passes.integrations.vllm.layers.moe_kernel import MxFusionExperts, is_interleaved
 from fusion_passes.schemes import Refusal
 from mx_kernels.plan import dispatch
 from mx_kernels.spec.formats import BLOCK, round_up
@@ -41,6 +42,8 @@ def _against_loader(load: state.Load) -> Refusal | None:
         return Refusal("the model is built outside vLLM's usual loader, as in a weight cache daemon", True)
     if compat.exports_weights(load.config):
         return Refusal("model_share exports the weights to other engines", True, "turn its export off")
+    if load.config.kernel_config.monokernel:
+        return Refusal("--monokernel runs the model's own kernels on its weights", False, "drop that flag", True)
     return None
 
 
@@ -51,22 +54,44 @@ def _as_asked(load: state.Load, scheme: schemes.Scheme, source: Any, requested: 
     return replace(scheme, activations="16-bit") if compat.is_weight_only(source) else scheme
 
 
-def _dense_refusal(load: state.Load, layer: Any, name: str, source: Any, format: str) -> Refusal | None:
+def _scheme(load: state.Load, layer: Any, name: str, source: Any, format: str) -> schemes.Scheme:
+    """The config's, with the blocks for which vLLM's method will make room."""
+    if isinstance(layer, RoutedExperts):
+        parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+        scheme = load.quantization.experts(layer.layer_name, format, [part for part in parts if part])
+        # Experts that move between ranks need one format on all, which each rank's own values might not give.
+        may_differ = layer.moe_config.moe_parallel_config.enable_eplb and scheme.block == schemes.FP8_BLOCK
+    else:
+        scheme, may_differ = load.quantization.dense(name, format), False
+    if format != "fp8":
+        return scheme
+    block = compat.block_of(source)
+    is_declared = scheme.powers_of_two and block == scheme.block and not compat.is_online(source)
+    return replace(scheme, block=block, powers_of_two=is_declared and not may_differ)
+
+
+def _read_by_model(reasons: dict[str, str], key: str, applies: bool) -> Refusal | None:
+    return Refusal(reasons[key], is_fallback=False) if applies and key in reasons else None
+
+
+def _dense_refusal(load: state.Load, layer: Any, name: str, source: Any, scheme: schemes.Scheme) -> Refusal | None:
+    format = scheme.weights
     if isinstance(layer, ParallelLMHead) and (load.is_draft or format == "nvfp4"):
         return Refusal("a draft's head may be its target's" if load.is_draft else "it is an output head", False)
     requested = compat.requested_activations(load.config, layer, name, "linear")
     by_rule = schemes.dense_refusal(
-        _as_asked(load, load.quantization.dense(name, format), source, requested),
+        _as_asked(load, scheme, source, requested),
         load.arch,
         load.options,
-        backend=compat.linear_backend(load.config, format, compat.is_weight_only(source)),
+        backend=compat.linear_backend(load.config, format, compat.is_weight_only(source), bool(scheme.block)),
         wants_16_bit=requested == "16-bit",
         sizes=[getattr(layer, "input_size_per_partition", layer.input_size)],
     )
-    return _against_request(load, requested, format) or by_rule or _against_loader(load)
+    by_model = _read_by_model(compat.FP8_READ_BY_MODELS, name.rpartition(".")[2], format == "fp8")
+    return _against_request(load, requested, format) or by_rule or by_model or _against_loader(load)
 
 
-def _unsupported_experts(load: state.Load, layer: Any, method: Any) -> Refusal | None:
+def _unsupported_experts(load: state.Load, layer: Any, method: Any, format: str) -> Refusal | None:
     """What only a running vLLM knows of a layer. Whatever is not on one of our lists keeps vLLM's kernel."""
     dispatcher, kind = compat.dispatcher(layer.moe_config), type(layer).__name__
     unknown, inputs = compat.unknown_expert_settings(layer), getattr(method, "input_dtype", None)
@@ -74,6 +99,11 @@ def _unsupported_experts(load: state.Load, layer: Any, method: Any) -> Refusal |
         (kind not in compat.EXPERT_LAYERS, f"{kind} is not a class of layer that we know", ""),
         (unknown, f"the layer sets {' and '.join(unknown)}, which we do not know", ""),
         (inputs not in (None, "mxfp4", "mxfp8"), f"the checkpoint has {inputs} activations", ""),
+        (
+            format == "fp8" and is_interleaved(layer),
+            "gpt-oss has a loader of its own for FP8 experts",
+            "serve its MXFP4 checkpoint",
+        ),
         (
             layer.moe_config.is_lora_enabled,
             "LoRA is enabled, and needs the 16-bit rows between the two GEMMs",
@@ -93,18 +123,14 @@ def _unsupported_experts(load: state.Load, layer: Any, method: Any) -> Refusal |
     return next((Refusal(reason, True, remedy) for holds, reason, remedy in cases if holds), None)
 
 
-def _experts_scheme(load: state.Load, layer: Any, format: str) -> schemes.Scheme:
-    parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
-    return load.quantization.experts(layer.layer_name, format, [part for part in parts if part])
-
-
-def _experts_refusal(load: state.Load, layer: Any, name: str, method: Any, format: str) -> Refusal | None:
+def _experts_refusal(load: state.Load, layer: Any, name: str, method: Any, scheme: schemes.Scheme) -> Refusal | None:
     moe, requested = layer.moe_config, compat.requested_activations(load.config, layer, name, "moe")
-    shard = moe.intermediate_size_per_partition
+    format, shard = scheme.weights, moe.intermediate_size_per_partition
     if compat.is_online(method) != is_interleaved(layer) and format != "nvfp4":
-        shard = round_up(shard, BLOCK)  # 16-bit weights are padded first, and gpt-oss's loader shards in whole blocks.
+        # 16-bit weights are padded first, and gpt-oss's loader shards in whole blocks.
+        shard = round_up(shard, scheme.block[0] if scheme.block else BLOCK)
     by_rule = schemes.experts_refusal(
-        _as_asked(load, _experts_scheme(load, layer, format), method, requested),
+        _as_asked(load, scheme, method, requested),
         load.arch,
         load.options,
         activation=moe.activation.value,
@@ -112,13 +138,15 @@ def _experts_refusal(load: state.Load, layer: Any, name: str, method: Any, forma
         wants_16_bit=requested == "16-bit",
         sizes=(moe.hidden_dim, shard),
     )
-    by_vllm = _against_loader(load) or _unsupported_experts(load, layer, method)
+    family = load.model_config.hf_text_config.model_type
+    by_model = _read_by_model(compat.FP8_EXPERTS_READ_BY_MODELS, family, scheme.block is not None)
+    by_vllm = by_model or _against_loader(load) or _unsupported_experts(load, layer, method, format)
     return _against_request(load, requested, format) or by_rule or by_vllm
 
 
 def unknown_source(load: state.Load, source: Any, has_our_format: bool) -> Refusal:
     """It is a fallback if the weights are in a format of ours, as those of a class in a newer vLLM may be."""
-    reason = f"{type(source).__name__} is not a source of MX or NVFP4 weights that we read"
+    reason = f"{type(source).__name__} is not a source of MX, NVFP4 or FP8 weights that we read"
     return Refusal(reason, is_fallback=has_our_format and load.arch == "sm_90")
 
 
@@ -148,14 +176,16 @@ def choose(original: Callable[..., Any], quant_config: Any, layer: Any, prefix: 
     if (format := compat.format_of(source)) is None:
         if is_experts and source is not None:
             accept(load, layer, prefix, unknown_source(load, source, compat.seems_ours(source)))
-    elif refusal := (_experts_refusal if is_experts else _dense_refusal)(load, layer, prefix, source, format):
+        return method
+    scheme = _scheme(load, layer, prefix, source, format)
+    if refusal := (_experts_refusal if is_experts else _dense_refusal)(load, layer, prefix, source, scheme):
         accept(load, layer, prefix, refusal)
-    else:
-        layer.mx_format, load.state.prepares_weights = format, True
-        classes: tuple[Any, Any] = moe_method.Mixin if is_experts else linear.Mixin, type(source)
-        ours: Any = object.__new__(_subclass(*classes))
-        vars(ours).update(vars(source), mx_format=format, mx_load=load)
-        if is_experts:
-            ours.take_over(_experts_scheme(load, layer, format))
-        return compat.with_source(layer, method, source, ours)
-    return method
+        return method
+    layer.mx_format, load.state.prepares_weights = format, True
+    mixin = moe_method.Mixin if is_experts else linear.Fp8Mixin if format == "fp8" else linear.Mixin
+    classes: tuple[Any, Any] = mixin, type(source)
+    ours: Any = object.__new__(_subclass(*classes))
+    vars(ours).update(vars(source), mx_format=format, mx_load=load, mx_scheme=scheme)
+    if is_experts:
+        ours.experts_cls = MxFusionExperts
+    return compat.with_source(layer, method, source, ours)

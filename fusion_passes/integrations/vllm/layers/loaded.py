@@ -6,6 +6,7 @@ The model's 16-bit tensors are checked by name, as vLLM does in a model that is 
 """
 
 import bisect
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -17,8 +18,10 @@ from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLi
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from fusion_passes.integrations.vllm import compat, state
-from fusion_passes.integrations.vllm.layers import nvfp4_scales
+from fusion_passes.integrations.vllm.layers import fp8_scales, nvfp4_scales
 from fusion_passes.integrations.vllm.layers.moe_kernel import is_interleaved
+from fusion_passes.schemes import Refusal
+from mx_kernels.spec.formats import ceil_div
 
 _NAN_BYTE, _FP4_ZEROS = 0xFF, 0x80
 _GLOBAL_SCALES = nvfp4_scales.MULTIPLIER, nvfp4_scales.DIVISOR
@@ -26,7 +29,7 @@ _MARKED = {
     *(
         matrix + each
         for matrix in ("", "w13_", "w2_")
-        for each in ("weight", "weight_packed", "weight_scale", *_GLOBAL_SCALES)
+        for each in ("weight", "weight_packed", "weight_scale", fp8_scales.OF_BLOCKS, *_GLOBAL_SCALES)
     ),
     "w13_bias",
     "w2_bias",
@@ -36,7 +39,7 @@ _MARKED = {
 def _mark_of(layer: Any, name: str, tensor: Tensor) -> float:
     if tensor.itemsize > 1:
         return torch.nan
-    return _NAN_BYTE if "scale" in name or layer.mx_format == "mxfp8" else _FP4_ZEROS
+    return _NAN_BYTE if "scale" in name or layer.mx_format in ("mxfp8", "fp8") else _FP4_ZEROS
 
 
 def _comparable(tensor: Tensor) -> Tensor:
@@ -71,17 +74,26 @@ def _first(unfilled: Tensor) -> list[int] | None:
     return unfilled.nonzero()[0].tolist() if unfilled.any() else None
 
 
+def _is_fp8_scale(layer: Any, name: str) -> bool:
+    return layer.mx_format == "fp8" and "scale" in name
+
+
 def _dense_gap(layer: Any, name: str, tensor: Tensor, mark: float) -> tuple[list[int], str] | None:
     """The index of the first mark in the layer's parameter, and the checkpoint's name for what belongs there."""
     padding = layer.padding_size if isinstance(layer, MergedColumnParallelLinear) else 0
-    if name in _GLOBAL_SCALES:
+    widths = getattr(layer, "output_partition_sizes", None) or [len(layer.weight)]
+    block = compat.block_of(compat.source_of(layer)) if _is_fp8_scale(layer, name) else None
+    if name in _GLOBAL_SCALES or (_is_fp8_scale(layer, name) and not block and tensor.numel() == len(widths)):
         index = _first(tensor.flatten()[: tensor.numel() - bool(padding)].isnan())
         part = index[0] if index else 0
+        if padding:
+            tensor[-1:] = 1
     else:
-        index = _first(_unfilled(tensor[: len(tensor) - padding], mark))
-        part = bisect.bisect(list(itertools.accumulate(layer.output_partition_sizes)), index[0] if index else 0)
-    if padding:
-        tensor[-1 if name in _GLOBAL_SCALES else -padding :] = name in _GLOBAL_SCALES
+        step = block[0] if block else 1
+        rows = ceil_div(sum(widths) - padding, step) if block else len(tensor) - padding
+        index = _first(_unfilled(tensor[:rows].reshape(rows, -1), mark))
+        part = bisect.bisect(list(itertools.accumulate(widths)), index[0] * step if index else 0)
+        tensor[rows:] = bool(block)
     return (index, f"{compat.checkpoint_name(layer, part)}.{name}") if index else None
 
 
@@ -91,7 +103,11 @@ def _experts_gap(layer: Any, name: str, tensor: Tensor, mark: float) -> tuple[li
     padded, hidden = moe.intermediate_size_per_partition, (moe.hidden_dim_unpadded, moe.hidden_dim)
     # gpt-oss's loader gives each rank a padded share, which leaves less for the last.
     own = min(moe.intermediate_size_per_partition_unpadded, moe.intermediate_size - moe.tp_rank * padded)
-    if kind in _GLOBAL_SCALES:
+    block = compat.block_of(layer.quant_method) if _is_fp8_scale(layer, kind) else None
+    if block:
+        index = _first(_unfilled(tensor, mark))
+        part = index[1] * layer.moe_config.w13_num_shards // tensor.shape[1] if index and matrix == "w13" else 0
+    elif kind in _GLOBAL_SCALES or (_is_fp8_scale(layer, kind) and tensor[0].numel() <= 2):
         index = _first(tensor.isnan())
         part = index[-1] if index and tensor.dim() > 1 else 0
     else:
@@ -99,7 +115,9 @@ def _experts_gap(layer: Any, name: str, tensor: Tensor, mark: float) -> tuple[li
         if matrix == "w13" and is_interleaved(layer):
             rows = 2 * own, 2 * padded
         parts = tensor.view(len(tensor), tensor.shape[1] // rows[1], rows[1], -1)
-        width = 1 if kind == "bias" else max(0, parts.shape[-1] * columns[0] // columns[1])
+        width = (
+            1 if kind == "bias" or _is_fp8_scale(layer, kind) else max(0, parts.shape[-1] * columns[0] // columns[1])
+        )
         required = parts[:, :, : max(0, rows[0]), :width]
         found = _first(_unfilled(required, mark)) if required.numel() else None
         index, part = ([found[0], found[1] * rows[1] + found[2]], found[1]) if found else (None, 0)
@@ -158,20 +176,35 @@ def _load_all(model: nn.Module, is_draft: bool, load_weights: Callable[[], Colle
 
 def _watch_loads(model: Any, load: state.Load, formats: set[str]) -> None:
     load_weights, is_filled = model.load_weights, load.has_dummy_weights
+    fp8_layers = [layer for layer in model.modules() if getattr(layer, "mx_format", None) == "fp8"]
 
     @functools.wraps(load_weights)
     def watched(weights: Iterable[tuple[str, Tensor]], *args: Any, **kwargs: Any) -> Any:
         nonlocal is_filled
-        call = functools.partial(load_weights, nvfp4_scales.checked(weights) if "nvfp4" in formats else weights)
         was_filled, is_filled = is_filled, True
-        return call(*args, **kwargs) if was_filled else _load_all(model, load.is_draft, lambda: call(*args, **kwargs))
+        weights = nvfp4_scales.checked(weights) if "nvfp4" in formats else weights
+        with contextlib.ExitStack() as stack:
+            if fp8_layers:
+                weights = checked = fp8_scales.Checked(weights, load.quantization.schemes, fp8_layers)
+                stack.enter_context(checked.naming_failures())
+            call = functools.partial(load_weights, weights, *args, **kwargs)
+            return call() if was_filled else _load_all(model, load.is_draft, call)
 
     model.load_weights = watched
+
+
+def _give_up_dequantized(model: Any) -> None:
+    """A model wraps such a layer's method after it has been chosen, as DeepSeek V3.2 does for its indexer's ``wk``."""
+    for layer in model.modules():
+        if compat.is_dequantized(getattr(layer, "quant_method", None)):
+            vars(layer).pop("mx_format", None)
+            layer.mx_refusal = Refusal("the model turns their weights to 16 bits as it loads", is_fallback=False)
 
 
 def create_model(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
     model = original(*args, **kwargs)
     if load := state.current_load():
+        _give_up_dequantized(model)
         formats = {str(layer.mx_format) for layer in model.modules() if hasattr(layer, "mx_format")}
         for layer in () if load.has_dummy_weights else model.modules():
             _mark(layer, lambda name, tensor: True)

@@ -1,4 +1,4 @@
-"""Gives vLLM's MX and NVFP4 mixture-of-experts layers our experts in place of its own.
+"""Gives vLLM's MX, NVFP4 and FP8 mixture-of-experts layers our experts in place of its own.
 
 vLLM's quantization method still creates and loads the weights, and its router still chooses the experts. Routing
 lies inside an opaque operator, so none of this needs the graph pass.
@@ -16,13 +16,13 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
 from fusion_passes import schemes
 from fusion_passes.integrations.vllm import compat, state
-from fusion_passes.integrations.vllm.layers import loaded, nvfp4_scales, weights
+from fusion_passes.integrations.vllm.layers import fp8_scales, loaded, nvfp4_scales, weights
 from fusion_passes.integrations.vllm.layers.moe_kernel import PARAMETERS, MxFusionExperts, gate_of, is_interleaved
 from mx_kernels.backends.hopper.experts import mixed_width
 from mx_kernels.ops.experts import Experts, mx_layout, prepare_in_layout
 from mx_kernels.ops.moe import layer_of
 from mx_kernels.plan import dispatch
-from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, round_up, weight_format
+from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, gemm_format, round_up
 
 
 class Mixin(FusedMoEMethodBase):
@@ -36,9 +36,6 @@ class Mixin(FusedMoEMethodBase):
     is_monolithic = supports_pre_processed_weights = skip_forward_padding = has_unpadded_output = False
     accepts_quantized_input = False
 
-    def take_over(self, scheme: schemes.Scheme) -> None:
-        self.experts_cls, self.mx_scheme = MxFusionExperts, scheme
-
     def activations(self) -> str:
         return dispatch.default_activations(self.mx_load.arch, self.mx_format, self.mx_load.options)
 
@@ -50,12 +47,15 @@ class Mixin(FusedMoEMethodBase):
         self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: Any, moe_parallel_config: Any
     ) -> tuple[int, int]:
         """Leaves out the padding that vLLM's kernel needs, and keeps that of the exchange between ranks."""
-        sizes = hidden_size, round_up(intermediate_size_per_partition, BLOCK)
+        block = self.mx_scheme.block if compat.is_online(self) else None  # No block may span both gate and up.
+        sizes = hidden_size, round_up(intermediate_size_per_partition, block[0] if block else BLOCK)
         return FusedMoEMethodBase.maybe_roundup_sizes(self, *sizes, act_dtype, moe_parallel_config)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """As vLLM sees it, the experts take tokens that are not quantized."""
-        return compat.find(compat.QUANT_CONFIG).make(weight_dtype=self.mx_format)
+        return compat.find(compat.QUANT_CONFIG).make(
+            weight_dtype="mxfp8" if self.mx_format == "fp8" else self.mx_format
+        )
 
     def process_weights_after_loading(self, layer: Any) -> None:
         loaded.check(layer)
@@ -67,11 +67,12 @@ class Mixin(FusedMoEMethodBase):
         self._prepare(layer)
 
     def _setup_kernel(
-        self, layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, w13_extra: Any, w2_extra: Any
+        self, layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, *extras: Any, **more: Any
     ) -> None:
-        """The extras are the layer's own biases for MXFP4, and None for MXFP8."""
+        """The extras are the layer's own biases for MXFP4, and None for the other formats."""
         biases = getattr(layer, "w13_bias", None), getattr(layer, "w2_bias", None)
         for name, tensor in zip(PARAMETERS, (w13, w13_scale, w2, w2_scale, *biases), strict=True):
+            name = name.replace("weight_scale", fp8_scales.OF_BLOCKS) if self.mx_scheme.block else name
             compat.find(compat.REPLACE_PARAMETER)(layer, name, tensor)
         self._prepare(layer)
 
@@ -85,6 +86,8 @@ class Mixin(FusedMoEMethodBase):
         for ours, theirs in (("gate_up", "w13_"), ("down", "w2_")) if self.mx_format == "nvfp4" else ():
             names = ours, f"{ours}_scales", f"{ours}_global_scales"
             given.update(zip(names, nvfp4_scales.read(layer, theirs, is_dummy), strict=True))
+        if self.mx_format == "fp8":
+            given |= fp8_scales.of_experts(layer, self.mx_scheme, given, is_dummy)
         layout = mx_layout(load.arch, load.options) if is_dummy else getattr(layer, "mx_layout", None)
         return prepare_in_layout(layout, **given, dummy=is_dummy, **dataclasses.asdict(load.options))
 
@@ -96,7 +99,7 @@ class Mixin(FusedMoEMethodBase):
         for theirs, ours in PARAMETERS.items():
             if (tensor := getattr(experts, ours)) is not None:
                 weights.store(getattr(layer, theirs), tensor)
-        layer.mx_layout = experts.layout
+        layer.mx_kernel_format, layer.mx_layout = experts.format, experts.layout
         if self.mx_experts is not None:
             return
         like = experts.gate_up.new_empty((0, layer.moe_config.experts_per_token), dtype=layer.params_dtype)
@@ -150,5 +153,5 @@ def agree_on_layouts(model: nn.Module, device: torch.device) -> None:
             shapes = (experts.width, experts.hidden), (experts.hidden, experts.intermediate)
             with compat.find(compat.ON_DEVICE)(layer, device):
                 for scales, (n, k) in zip((layer.w13_weight_scale, layer.w2_weight_scale), shapes, strict=True):
-                    room = mixed_width(n, k, weight_format(layer.mx_format)) - scales.shape[1]
+                    room = mixed_width(n, k, gemm_format(experts.format)) - scales.shape[1]
                     weights.store(scales, F.pad(scales.data, (0, room)))
