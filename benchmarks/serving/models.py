@@ -116,7 +116,7 @@ class RandomModel:
         return replace(self, config=config, weights_gib=self.weights_gib * share, kv_gib=self.kv_gib * share)
 
     def write(self, folder: Path) -> None:
-        quantization = {"quantization_config": compressed_tensors(self.format)} if self.format else {}
+        quantization = {"quantization_config": compressed_tensors({self.format: ["Linear"]})} if self.format else {}
         if self.format == "nvfp4":  # Most published ones declare 4-bit activations too, where ours are weight-only.
             (group,) = quantization["quantization_config"]["config_groups"].values()
             group["input_activations"] = group["weights"] | {"dynamic": "local"}

@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def choice(flag: str, choices: list[str], default: str | None, help: str) -> None:
         parser.add_argument(flag, type=arguments.name, choices=choices, default=default, help=help)
 
-    parser.add_argument("model", help="a Hugging Face name or folder, with safetensors weights")
+    parser.add_argument(
+        "model", help="a Hugging Face name or folder, with 16-bit, 32-bit or FP8 weights in safetensors files"
+    )
     parser.add_argument("output", help="a folder that is empty or does not exist")
     choice("--weights", list(formats.WEIGHT_FORMATS), "mxfp8", "default: %(default)s")
     choice("--rounding", list(formats.ROUNDINGS), None, "the rule for MX weights' scales; default: even")

@@ -1,14 +1,14 @@
 """What ``MXLinear`` and a layer of experts share: buffers in their device's form, and standard bytes for others."""
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from mx_kernels.backends import settle
-from mx_kernels.spec import checks, formats
+from mx_kernels.spec import checks, formats, fp8
 
 Tensors = dict[str, Tensor]
 """Tensors by the name of their buffer."""
@@ -39,11 +39,17 @@ class Holder(nn.Module):
     KEYS: ClassVar[dict[str, str]]
     """The key in a state dict of what each buffer is prepared from."""
     weights: str
+    format = ""
+    """What the kernels call ``weights``, which for FP8 depends on the scales."""
+    block: fp8.Block | None = None
     layout: str
     dtype: torch.dtype
     _device: torch.device
     _residue: Any
     """What the host keeps of a repacked weight, so that its standard bytes can be given back. Otherwise None."""
+    _scales: Tensors | None = None
+    """FP8's scales as they were given, on the host. None while the layer is offloaded, and its buffers hold them."""
+    _scale_shapes: dict[str, tuple[int, ...]]
 
     def _form(self) -> Tensors:
         """The shapes and dtypes of the standard bytes, on the meta device."""
@@ -57,6 +63,29 @@ class Holder(nn.Module):
         """With no ``layout``, the best one for the device and the values is taken."""
         raise NotImplementedError
 
+    def _prepare_fp8(
+        self, standard: Tensors, names: Sequence[str], layout: str | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments for preparing FP8 weights whose scales have these ``names``, and the attributes to keep.
+
+        A reload in place keeps the format, since the buffers' shapes depend on it. So does a layer with no values.
+        """
+        scales = {name: fp8.check_scales(self.KEYS[name], standard[name]) for name in names}
+        is_fixed = self.format and (layout or not checks.has_values(scales[names[0]]))
+        arguments = {"block": self.block, "powers_of_two": self.format == formats.MXFP8.name if is_fixed else None}
+        kept = {name: each if each.is_meta else each.to("cpu", copy=True) for name, each in scales.items()}
+        return arguments, {"_scales": kept, "_scale_shapes": {name: tuple(x.shape) for name, x in kept.items()}}
+
+    def _fp8_form(self) -> Tensors:
+        shapes = self._scale_shapes if self.weights == formats.FP8.name else {}
+        return {name: torch.empty(shape, dtype=torch.float32, device="meta") for name, shape in shapes.items()}
+
+    def _fp8_scales(self) -> Tensors:
+        return {name: each.clone() for name, each in (self._scales or {}).items()}
+
+    def _is_standard_fp8(self) -> bool:
+        return self.weights == formats.FP8.name and self._scales is None
+
     def _hold(self, prepared: Prepared) -> None:
         for name, tensor in prepared[0].items():
             self.register_buffer(name, tensor, persistent=False)
@@ -66,9 +95,11 @@ class Holder(nn.Module):
         return getattr(self, next(iter(self.KEYS))).device
 
     def _move(self, device: torch.device) -> None:
-        # Only to_empty leads away from the meta device. It gives zeros, which a global scale may not be.
+        # Only to_empty leads away from the meta device. It gives zeros, which a global scale may not be, nor an FP8
+        # scale that is to stay a power of two.
         def move(name: str, tensor: Tensor) -> Tensor:
-            return torch.full_like(tensor, "global" in name, device=device) if tensor.is_meta else tensor.to(device)
+            is_one = "global" in name or (self.format == formats.MXFP8.name and name in self._fp8_form())
+            return torch.full_like(tensor, is_one, device=device) if tensor.is_meta else tensor.to(device)
 
         self._hold(self._prepare({name: move(name, each) for name, each in self._unpack().items()}))
 
@@ -80,7 +111,7 @@ class Holder(nn.Module):
 
     def _own_buffers(self) -> list[str]:
         """The buffers that hold the prepared weight, as opposed to any that a user registered."""
-        return [name for name in self.KEYS if name in self._buffers]
+        return [name for name in self.KEYS if self._buffers.get(name) is not None]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Never casts the weight, and prepares it anew for another device."""
@@ -100,6 +131,7 @@ class Holder(nn.Module):
             "_buffers": self._buffers | buffers,
             "_non_persistent_buffers_set": set(self._non_persistent_buffers_set),
             "_residue": None,
+            "_scales": None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -129,7 +161,7 @@ class Holder(nn.Module):
         else:
             hook.weights_map = _Renamed(hook.weights_map, self.KEYS)
         # The bytes arrive anew for each call, so they are multiplied as they are.
-        self._hold((form, self._prepare(form, "row_major")[1]))
+        self._hold((form, self._prepare(form, "row_major")[1] | {"_scales": None}))
         self._non_persistent_buffers_set.difference_update(self._own_buffers())
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -176,10 +208,9 @@ class Holder(nn.Module):
         missing_keys += [key for key in missing if key not in own]
 
     def _load(self, keys: dict[str, str], state_dict: dict[str, Any], assign: bool) -> None:
-        standard, device = (
-            {name: formats.scale_bytes_of(state_dict[key]) for name, key in keys.items()},
-            self._held_on(),
-        )
+        standard = {name: formats.scale_bytes_of(state_dict[key]) for name, key in keys.items()}
+        standard |= {name: fp8.check_scales(keys[name], state_dict[keys[name]]) for name in self._fp8_form()}
+        device = self._held_on()
         for name, expected in self._form().items():
             key, dtype = keys[name], standard[name].dtype
             if dtype != expected.dtype and not {dtype, expected.dtype} <= set(formats.FLOAT_DTYPES):

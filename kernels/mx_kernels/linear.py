@@ -1,4 +1,4 @@
-"""A linear layer with an MX weight."""
+"""A linear layer with an MX, NVFP4 or FP8 weight."""
 
 import functools
 import json
@@ -16,10 +16,10 @@ from mx_kernels.build import machine
 from mx_kernels.holder import Holder, Prepared, Tensors
 from mx_kernels.ops.dense import dispatcher_is_idle, targets_for
 from mx_kernels.ops.functional import quantize_weight
-from mx_kernels.ops.weights import Weight, prepare_in_layout, prepare_weight
+from mx_kernels.ops.weights import Weight, prepare_in_layout
 from mx_kernels.plan import dispatch
 from mx_kernels.plan import options as settings
-from mx_kernels.spec import checks, formats, nvfp4
+from mx_kernels.spec import checks, formats, fp8, nvfp4
 
 logger = logging.getLogger("mx_kernels")
 
@@ -116,6 +116,7 @@ class MXLinear(Holder):
     and ``rounding`` is their scale rule. ``dtype`` is that of the ``weight`` attribute: the output has the input's.
 
     An NVFP4 weight has ``[N, K / 16]`` e4m3 scales, and a ``global_scale`` that multiplies them: one, or one a row.
+    An FP8 weight has float scales that multiply: one, one a row, or one for each ``block`` of rows and columns.
     """
 
     KEYS: ClassVar = {"packed": "weight", "packed_scales": "weight_scale", "global_scale": "global_scale"}
@@ -129,21 +130,25 @@ class MXLinear(Holder):
     def __init__(
         self,
         weight: Tensor,
-        weight_scale: Tensor,
+        weight_scale: Tensor | float,
         bias: Tensor | None = None,
         *,
         activations: str | None = None,
         rounding: str = "rceil",
         dtype: torch.dtype = torch.bfloat16,
         global_scale: Tensor | float | None = None,
+        block: fp8.Block | None = None,
         **options: object,
     ) -> None:
         super().__init__()
         formats.check_choice("rounding", rounding, formats.ROUNDINGS)
         checks.float_dtype("dtype", dtype)
         self.weights = formats.format_of(weight, "weight").name
-        standard = {"packed": weight, "packed_scales": weight_scale}
-        if global_scale is not None or (self.weights, weight_scale.dtype) == ("mxfp4", nvfp4.SCALE_DTYPE):
+        standard: dict[str, Any] = {"packed": weight, "packed_scales": weight_scale}
+        kind = getattr(weight_scale, "dtype", torch.float32)
+        if block is not None or (self.weights == "mxfp8" and kind.itemsize > 1):
+            self.weights, self.block = "fp8", None if block is None else fp8.check_block(block)
+        if global_scale is not None or (self.weights, kind) == ("mxfp4", nvfp4.SCALE_DTYPE):
             self.weights, standard["global_scale"] = "nvfp4", nvfp4.check_global("global_scale", global_scale)
         self.rounding, self.dtype = rounding, dtype
         self.options = settings.encode(activations=activations, **options)
@@ -199,7 +204,7 @@ class MXLinear(Holder):
         payload, scales = quantize(
             x, self.activations, self.rounding, self.layout, targets_for(weights[1], self.layout)
         )
-        out = gemm(payload, scales, *weights, self.layout, self.weights, self.layout, x.dtype, "auto", self.options)
+        out = gemm(payload, scales, *weights, self.layout, self.format, self.layout, x.dtype, "auto", self.options)
         if torch.is_grad_enabled() and x.requires_grad and not payload.is_floating_point():
             return _NoGradient.apply(out, x)
         return out
@@ -215,7 +220,7 @@ class MXLinear(Holder):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"weights={self.weights}, activations={self.activations}"
+            f"weights={self.weights}, activations={self.activations}{f', block={self.block}' if self.block else ''}"
         )
 
     def _is_standard_nvfp4(self) -> bool:
@@ -225,10 +230,12 @@ class MXLinear(Holder):
     def _operands(self) -> tuple[Tensor, Tensor]:
         if self._is_standard_nvfp4():
             return nvfp4.prepared(self.packed, self.packed_scales, self.global_scale)
+        if self._is_standard_fp8():
+            return self.packed, self._prepare(self._unpack(), "row_major")[0]["packed_scales"]
         return self.packed, self.packed_scales
 
     def _dequantized(self) -> Tensor:
-        return dequantize_weight(*self._operands(), self.weights, self.layout, self.in_features, self.dtype)
+        return dequantize_weight(*self._operands(), self.format, self.layout, self.in_features, self.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -237,27 +244,36 @@ class MXLinear(Holder):
 
     def _form(self) -> Tensors:
         values = torch.empty(self.out_features, self.in_features, device="meta")
-        payload, scales = formats.empty_quantized(values, formats.weight_format(self.weights), "row_major")
+        payload, scales = formats.empty_quantized(values, formats.gemm_format(self.weights), "row_major")
         overall = {"global_scale": self.global_scale.to("meta")} if self.weights == "nvfp4" else {}
-        return {"packed": payload, "packed_scales": scales, **overall}
+        return {"packed": payload, "packed_scales": scales, **overall, **self._fp8_form()}
 
     def _unpack(self) -> Tensors:
+        if self._is_standard_fp8():
+            return {"packed": self.packed, "packed_scales": self.packed_scales}
         n, k = self.out_features, self.in_features
-        weight = Weight(*self._operands(), self.weights, self.layout, n, k, residue=self._residue)
+        weight = Weight(*self._operands(), self.format, self.layout, n, k, residue=self._residue)
         overall = [self.global_scale] if self.weights == "nvfp4" else []
-        return dict(zip(self.KEYS, (*weight.unpack(), *overall), strict=False))
+        return dict(zip(self.KEYS, (*weight.unpack(), *overall), strict=False)) | self._fp8_scales()
 
     def _prepare(self, standard: Tensors, layout: str | None = None) -> Prepared:
-        prepare = prepare_weight if layout is None else functools.partial(prepare_in_layout, layout)
-        given, overall = (standard["packed"], standard["packed_scales"], self.weights), standard.get("global_scale")
-        weight = prepare(*given, global_scale=overall, **json.loads(self.options))
+        more, kept = self._prepare_fp8(standard, ["packed_scales"], layout) if self.weights == "fp8" else ({}, {})
+        payload, scales, overall = standard["packed"], standard["packed_scales"], standard.get("global_scale")
+        weight = prepare_in_layout(
+            layout, payload, scales, self.weights, global_scale=overall, **more, **json.loads(self.options)
+        )
         buffers = {"packed": weight.data, "packed_scales": weight.scales}
         if overall is not None:
             buffers["global_scale"] = overall.to(weight.data.device, torch.float32, copy=True).squeeze()
-        attributes = {"out_features": weight.n, "in_features": weight.k, "layout": weight.layout}
+        attributes = {
+            "out_features": weight.n,
+            "in_features": weight.k,
+            "layout": weight.layout,
+            "format": weight.format,
+        }
         if layout is None:
             arch, resolved = machine.device_arch(weight.data.device), settings.from_json(self.options)
-            attributes["activations"] = activations = dispatch.default_activations(arch, self.weights, resolved)
+            attributes["activations"] = activations = dispatch.default_activations(arch, weight.format, resolved)
             if (self.weights, activations) == ("mxfp4", "mxfp8") and resolved.activations == "auto" and arch != "cpu":
                 _log_wider_activations(arch)
-        return buffers, {**attributes, "_residue": weight.residue}
+        return buffers, {**attributes, **kept, "_residue": weight.residue}

@@ -56,7 +56,7 @@ def build(model_type, dtype=torch.bfloat16, **more):
     return model
 
 
-def build_multimodal(model_type):
+def build_multimodal(model_type, **more):
     vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     qwen = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
     text, vision = {
@@ -64,7 +64,7 @@ def build_multimodal(model_type):
         "qwen3_5": ({"layer_types": ["full_attention"] * 2}, qwen),
         "qwen3_vl_moe": (_QWEN, qwen | {"deepstack_visual_indexes": []}),
     }[model_type]
-    config = transformers.AutoConfig.for_model(model_type, text_config=SIZES | text, vision_config=vision)
+    config = transformers.AutoConfig.for_model(model_type, text_config=SIZES | text | more, vision_config=vision)
     return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
 
 

@@ -156,13 +156,13 @@ def test_experts_and_linear_layers_may_differ_in_format(tmp_path):
 
 def test_save_model_refuses_what_no_loader_would_read(tmp_path):
     plain, mixed, gpt_oss, changed = build("llama"), build("llama"), build("gpt_oss"), build("llama")
-    mx.quantize_model(mixed.model.layers[0], "mxfp4")
+    mx.quantize_model(mixed, "mxfp4", ignore="k_proj")
     for model in (mixed, gpt_oss, changed):
         mx.quantize_model(model, experts=model is gpt_oss)
     changed.adapter = torch.nn.Linear(4, 4)
     for model, message in [
         (plain, "has no MX layers"),
-        (mixed, "these are mixed"),
+        (mixed, r"joins .*k_proj, which is mxfp8, with a layer that is mxfp4"),
         (gpt_oss, "read only MXFP4 in every layer's experts"),
         (changed, "has adapter.weight"),
         (mixed.model.layers, "expected a transformers model"),
@@ -208,7 +208,8 @@ def test_the_report_and_the_files_beside_the_weights(quantize, source, capsys):
         (lambda tensors, config: config.update(intermediate_size=64), [], "but config.json implies"),
         (lambda tensors, config: config.update(hidden_act="sillu"), [], "config.json does not describe.*sillu"),
         (lambda tensors, config: config.update(model_type="lama"), [], "model_type='lama'"),
-        (lambda tensors, config: config.update(quantization_config={"quant_method": "fp8"}), [], "quantized already"),
+        (lambda tensors, config: config.update(quantization_config={"quant_method": "awq"}), [], "quantized already"),
+        (lambda tensors, config: config.update(quantization_config={"quant_method": "fp8"}), [], "holds none"),
     ],
 )
 def test_a_bad_source_is_named_and_leaves_nothing(quantize, source, capsys, edit, flags, message):

@@ -11,6 +11,7 @@ import torch
 import mx_kernels as mx
 from fusion_passes.cli import main
 from mx_kernels.spec.formats import FOLDED
+from tests.runtime import families, fp8_dialects
 from tests.runtime.families import FAMILIES, TOKENS, cases, error, outputs, write_all
 from tests.runtime.models import build
 from tests.vllm_plugin.cases import Case
@@ -24,6 +25,7 @@ SIZES = {
     "max_position_embeddings": 131072,
 }
 QWEN = {"moe_intermediate_size": 256}
+WHOLE_BLOCKS = SIZES | QWEN | {"head_dim": 128}
 
 
 def counts(tensors):
@@ -83,3 +85,46 @@ def test_save_model_with_two_formats(gpu, tmp_path):
     mx.quantize_model(model, "mxfp4", experts=True)
     mx.save_model(model, tmp_path)
     assert_all_loaded(gpu, tmp_path)
+
+
+@pytest.mark.parametrize("how", ["block", *(pytest.param(x, marks=pytest.mark.full) for x in ("tensor", "channel"))])
+def test_fp8_that_was_loaded_and_saved(gpu, tmp_path, how):
+    fp8_dialects.write(build("qwen3_moe", **WHOLE_BLOCKS), tmp_path, "modelopt", how)
+    mx.save_model(mx.load_model(tmp_path / "fp8"), tmp_path / "saved")
+    assert gpu.call("loading:differences", [tmp_path / "saved"], tmp_path / "twin") == ([8], [])
+
+
+@pytest.mark.parametrize("left", ["layers.0.*", pytest.param("self_attn.*", marks=pytest.mark.full)])
+def test_fp8_beside_mxfp4_among_the_linear_layers_and_the_experts(gpu, tmp_path, left):
+    fp8_dialects.write(build("qwen3_moe", **WHOLE_BLOCKS), tmp_path, "fp8", "block")
+    assert main(["quantize", str(tmp_path / "fp8"), str(tmp_path / "out"), "--weights", "mxfp4", "--ignore", left]) == 0
+    (twin, config), (written, _) = fp8_dialects.opened(tmp_path / "twin"), fp8_dialects.opened(tmp_path / "out")
+    for key in (each for each in twin if f"{each}_packed" in written):
+        twin[key] = mx.dequantize(written[f"{key}_packed"], written[f"{key}_scale"], "mxfp4")
+    fp8_dialects.save(tmp_path / "twin", twin, config)
+    assert gpu.call("loading:differences", [tmp_path / "out"], tmp_path / "twin") == ([8], [])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("llama, tied", "phi3", "mixtral", "nemotron_h", "granitemoe", "llama4_text", "qwen3_5", "deepseek_v32"),
+        *("qwen3_next, draft", "glm4_moe, draft", "deepseek_v3, draft"),
+    ],
+)
+def test_a_family_in_fp8_is_saved_and_quantized(gpu, tmp_path, name):
+    """Indexers and draft layers are FP8 too, as they are published."""
+    (model := families.build(family := FAMILIES[name])).save_pretrained(twin := tmp_path / "twin")
+    families.save_plain(model, twin, family.draft and families.draft_tensors(family.draft, families.tensors_in(twin)))
+    chosen = r".*layers.*(?<!eh)(?<!weights)(_proj\w*|\.w[123k]|wq_b|put_linear)\.weight"
+    fp8_dialects.write(None, tmp_path, "quark", "channel", chosen)
+    mx.save_model(loaded := mx.load_model(tmp_path / "fp8"), tmp_path / "saved")
+    assert error(outputs(loaded), outputs(type(model).from_pretrained(twin, dtype=torch.bfloat16))) < 0.1
+    for draft in {False, bool(family.draft)}:
+        counts, wrong = gpu.call("loading:differences", [tmp_path / "saved"], twin, draft)
+        assert min(counts) > 0 and not wrong
+    assert main(["quantize", str(tmp_path / "fp8"), str(tmp_path / "out")]) == 0
+    assert error(outputs(mx.load_model(tmp_path / "out")), outputs(loaded)) < 0.15
+    if family.draft:
+        assert gpu.call("loading:differences", [tmp_path / "out"], twin, True) == ([0], [])

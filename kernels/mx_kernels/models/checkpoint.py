@@ -1,5 +1,6 @@
-"""Loads an MX or NVFP4 checkpoint into a transformers model, without the compressed-tensors package."""
+"""Loads an MX, NVFP4 or FP8 checkpoint into a transformers model, without the compressed-tensors package."""
 
+import functools
 import logging
 import os
 from collections import defaultdict
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from mx_kernels.linear import MXLinear
-from mx_kernels.models import dialects, drafts, experts, families, files, fit, selection, stacks, stored
+from mx_kernels.models import dialects, drafts, experts, families, files, fit, reader, selection, stacks, stored
 from mx_kernels.models.convert import guard_saving
+from mx_kernels.models.fp8 import Fp8, Held, like
 from mx_kernels.models.names import HALVES, Matrix, Names, read_skeleton, transformers
-from mx_kernels.ops.functional import Stored, dequantize_stored
+from mx_kernels.ops.functional import dequantize_stored
 from mx_kernels.plan import options as settings
 from mx_kernels.spec import checks, formats
 
@@ -21,20 +23,54 @@ logger = logging.getLogger("mx_kernels")
 
 UNREAD = "_mx_unread"
 """A loaded model's attribute for the checkpoint's tensors that it has no place for, so that saving loses none."""
-_OF_A_SCHEME = ("_scale", "_zero_point", ".weight_shape")
-Parts = dict[str, tuple[Matrix, Stored]]
+Parts = dict[str, tuple[Matrix, Held]]
 """A layer's MX matrices, by the key that each would have unquantized."""
 
 
-def _by_layer(folder: Path, names: Names, weights: dict[str, Stored]) -> dict[str, Parts]:
+def _is_unread(names: Names, draft_layers: range, key: str) -> bool:
+    return names.is_dropped(key) or (drafts.is_draft(key, draft_layers) and not names.parameter(key))
+
+
+def _unfit_for_fp8(model: Any, layer: str, has_blocks: bool) -> str | None:
+    if selection.is_experts(module := model.get_submodule(layer)):
+        if has_blocks and module.has_gate and not module.is_concatenated:
+            return "its blocks hold interleaved rows of the gate and up"
+        return experts.refusal(module)
+    if type(module) is not nn.Linear:
+        return f"it is a {type(module).__name__}, not a plain torch.nn.Linear"
+    return "the model rescales its weight in place" if families.is_rewritten(model, layer) else None
+
+
+def _dequantize_fp8(
+    names: Names, draft_layers: range, weights: dict[str, Held], dtype: torch.dtype, strict: bool
+) -> dict[str, Tensor]:
+    """Takes from ``weights`` the FP8 ones that no layer of ours can hold, and returns their values."""
+    own = {key: x for key, x in weights.items() if isinstance(x, Fp8) and not _is_unread(names, draft_layers, key)}
+    layers = {key: each.layer for key, each in names.matrices(dict.fromkeys(own, ())).items()}
+    unfit, reasons = functools.cache(functools.partial(_unfit_for_fp8, names.model)), {}
+    for key, held in own.items():
+        if key not in layers:
+            reasons[key] = "it is neither a linear layer's weight nor experts that fused_experts could run"
+        elif reason := held.objection() or unfit(layers[key], bool(held.scaling.block)):
+            reasons[layers[key]] = reason
+    for reason, layer in {reason: layer for layer, reason in reversed(reasons.items())}.items():
+        if strict:
+            raise RuntimeError(f"strict mode: {layer} is FP8, but {reason}")
+        logger.warning("load_model dequantizes %s and any like it: %s", layer, reason)
+    values = {key: held.values(dtype) for key, held in own.items() if layers.get(key, key) in reasons}
+    for key in values:
+        del weights[key]
+    return values
+
+
+def _by_layer(folder: Path, names: Names, draft_layers: range, weights: dict[str, Held]) -> dict[str, Parts]:
     """Leaves out the matrices of draft layers, and any others that transformers knowingly skips."""
     layers: dict[str, Parts] = defaultdict(dict)
     matrices = names.matrices({key: stored.shape_of(each) for key, each in weights.items()})
-    declared = drafts.numbers(files.read_json(folder / files.CONFIG))
     fit.check_once(matrices)
     for key, held in weights.items():
         if (matrix := matrices.get(key)) is None:
-            if names.is_dropped(key) or (drafts.is_draft(key, declared) and not names.parameter(key)):
+            if _is_unread(names, draft_layers, key):
                 continue
             what = "experts" if ".experts." in key else "a plain Linear"
             raise ValueError(f"{key} has MX weights, but is not {what} of {type(names.model).__name__}")
@@ -44,10 +80,10 @@ def _by_layer(folder: Path, names: Names, weights: dict[str, Stored]) -> dict[st
     return layers
 
 
-def _stack(folder: Path, layer: str, module: Any, parts: Parts) -> dict[str, Stored]:
+def _stack(folder: Path, layer: str, module: Any, parts: Parts) -> dict[str, Held]:
     """Joins the experts of a layer into its two stacks."""
     found = {(matrix.part, matrix.expert): pair for matrix, pair in parts.values()}
-    if len({(each[0].dtype, len(each)) for each in found.values()}) > 1:
+    if len(set(map(stored.format_of, found.values()))) > 1:
         raise ValueError(f"the experts of {layer} in {folder} are not all in one format")
     joined = {}
     for name, (count, *_) in selection.projections(module).items():
@@ -59,7 +95,7 @@ def _stack(folder: Path, layer: str, module: Any, parts: Parts) -> dict[str, Sto
         if absent := next((each for each in wanted if each not in found), None):
             raise ValueError(f"{folder} lacks an MX {absent[0]} for expert {absent[1]} of {layer}")
         kinds = zip(*(found[each] for each in wanted), strict=True)
-        joined[name] = tuple(torch.cat(pieces).unflatten(0, (count, -1)) for pieces in kinds)
+        joined[name] = like(found[wanted[0]], (torch.cat(pieces).unflatten(0, (count, -1)) for pieces in kinds))
     return joined
 
 
@@ -74,24 +110,6 @@ def _placeholders(names: Names, layer: str, parts: Parts, dtype: torch.dtype) ->
     return {key: torch.zeros(1, dtype=dtype).expand(shape) for key, shape in shapes.items()}
 
 
-def _read(folder: Path, names: Names, declared: list[dict[str, Any]]) -> tuple[dict[str, Tensor], dict[str, Stored]]:
-    """The plain tensors as transformers takes them, and the quantized matrices."""
-    tensors = stacks.one_by_one(names, dict(files.Tensors(folder, "mmap")))
-    weights = dialects.take_mx_weights(tensors)
-    for key, format in ((key, stored.format_of(each)) for key, each in weights.items() if declared):
-        if dialects.declaration(format) not in declared:
-            raise ValueError(f"{key} is {format.name}, but {folder} quantizes its weights with {declared}")
-    layers = {matrix.layer for matrix in names.matrices(dict.fromkeys(weights, ())).values()}
-    for key, tensor in tensors.items():
-        matrix = names.matrix(key, tuple(tensor.shape))
-        if (matrix and tensor.itemsize == 1) or (tensor.dtype == formats.MXFP8.dtype and names.parameter(key)):
-            raise ValueError(f"{folder} lacks {key}_scale")
-        if matrix and matrix.layer in layers:
-            raise ValueError(f"{key} in {folder} is not MX, but other weights of {matrix.layer} are")
-    stacks.restack(names, tensors)
-    return tensors, weights
-
-
 def _install(folder: Path, model: Any, layers: dict[str, Parts], linear: dict[str, Any], **options: Any) -> None:
     """Puts the MX bytes in the place of the placeholders. ``linear`` has the arguments that only MXLinear takes."""
     aliases = defaultdict(list)
@@ -100,7 +118,7 @@ def _install(folder: Path, model: Any, layers: dict[str, Parts], linear: dict[st
     for layer, parts in {model.get_submodule(name): (name, each) for name, each in layers.items()}.values():
         module = model.get_submodule(layer)
         if selection.is_experts(module):
-            held_by_name = _stack(folder, layer, module, parts)
+            held_by_name: dict[str, Any] = _stack(folder, layer, module, parts)
             if experts.refusal(module) is None:
                 experts.attach(module, held_by_name, **options)
                 continue
@@ -109,13 +127,12 @@ def _install(folder: Path, model: Any, layers: dict[str, Parts], linear: dict[st
                 setattr(module, name, nn.Parameter(values.mT.contiguous() if module.is_transposed else values))
             continue
         ((_, held),) = parts.values()
-        if families.is_rewritten(model, layer):
+        if not isinstance(held, Fp8) and families.is_rewritten(model, layer):
             module.weight = nn.Parameter(dequantize_stored(held, linear["dtype"]))
             continue
         payload, scales, *overall = held
-        replacement = MXLinear(
-            payload, scales, module.bias, global_scale=next(iter(overall), None), **linear, **options
-        )
+        more = {"block": held.scaling.block} if isinstance(held, Fp8) else {"global_scale": next(iter(overall), None)}
+        replacement = MXLinear(payload, scales, module.bias, **more | linear, **options)
         for name in aliases[module]:
             model.set_submodule(name, replacement.eval())
 
@@ -143,12 +160,15 @@ def load_model(
     if resolved.activations == "auto" and dialects.wants_mxfp8_activations(scheme):
         activations = "mxfp8"
     names = Names(read_skeleton(folder))
-    tensors, weights = _read(folder := files.folder_of(checkpoint, revision), names, declared)
-    if not (layers := _by_layer(folder, names, weights)):
+    tensors, weights = reader.read(folder := files.folder_of(checkpoint, revision), names, declared)
+    draft_layers = drafts.numbers(files.read_json(folder / files.CONFIG))
+    tensors |= (dequantized := _dequantize_fp8(names, draft_layers, weights, dtype, resolved.strict))
+    stacks.restack(names, tensors)
+    if not (layers := _by_layer(folder, names, draft_layers, weights)) and not dequantized:
         raise ValueError(f"{folder} holds no MX weights")
     placed = {key for parts in layers.values() for key in parts}
     unread: dict[str, Any] = {key: each for key, each in weights.items() if key not in placed}
-    unread |= {key: each for key, each in tensors.items() if not (names.parameter(key) or key.endswith(_OF_A_SCHEME))}
+    unread |= {key: each for key, each in tensors.items() if not names.parameter(key)}
     for layer, parts in layers.items():
         module = names.model.get_submodule(layer)
         if selection.is_experts(module) and (reason := experts.refusal(module)):

@@ -8,9 +8,13 @@ from typing import Any
 from torch import nn
 
 from mx_kernels.models import drafts, families, selection, stored
+from mx_kernels.models.fp8 import Format
 from mx_kernels.models.names import JOINED, Matrix, Names, joined_in
 
 _STACK = re.compile(r"(.*\.experts)\.")
+_ALL_EXPERTS = r"re:.*\.experts\..*"
+Spellings = dict[Format, set[str]]
+"""Every name of the layers that are in each format."""
 
 
 def layer_in(key: str) -> str:
@@ -101,22 +105,42 @@ def _plain(names: Names, layers: Iterable[str], keys: Iterable[str]) -> dict[str
     return {each: is_stack for layer, is_stack in plain.items() for each in _spellings(model, layer)}
 
 
-def _targets(model: Any, format: str, dense: set[str], heads: set[str]) -> list[str]:
+def _targets(model: Any, format: Format, dense: set[str], heads: set[str]) -> list[str]:
     """``dense`` has every name of each quantized linear layer. vLLM's class for a head is not that of the others.
 
     vLLM misses a layer in the ignore list if its name there is none that a checkpoint has. It then casts a plain weight
-    to MXFP8's dtype, and runs with no scales. So if some are left, the others are listed, and a miss is an error.
+    to FP8, and runs with no scales. So if some are left, the others are listed, and a miss is an error.
     """
     plain = (
         {name for name, each in model.named_modules() if isinstance(each, nn.Linear)} - dense - selection.heads(model)
     )
-    is_listed = format == "mxfp8" and plain - selection.sixteen_bit(model, plain).keys()
-    listed = sorted(dense | set(map(joined_in, dense))) if is_listed or not dense else ["Linear"]
-    return listed + sorted(set(map(_ending_in, heads)))
+    is_listed = format not in ("mxfp4", "nvfp4") and plain - selection.sixteen_bit(model, plain).keys()
+    return _listed(dense, heads) if is_listed else ["Linear", *_listed(set(), heads)]
+
+
+def _listed(dense: set[str], heads: set[str]) -> list[str]:
+    return sorted(dense | set(map(joined_in, dense))) + sorted(set(map(_ending_in, heads)))
+
+
+def _groups(model: Any, dense: Spellings, stacks: Spellings, heads: set[str]) -> dict[Format, list[str]]:
+    """Each format's targets. Among several formats of one kind of layer, every layer is named."""
+    joined: dict[str, Format] = {}
+    for format, name in ((format, name) for format, each in dense.items() for name in sorted(each)):
+        if (other := joined.setdefault(joined_in(name), format)) != format:
+            raise ValueError(f"vLLM joins {name}, which is {format}, with a layer that is {other}")
+    groups = {
+        format: [_ALL_EXPERTS] if len(stacks) == 1 else sorted(rf"re:{re.escape(name)}(\..*)?$" for name in each)
+        for format, each in stacks.items()
+    }
+    for format, each in dense.items():
+        own = _targets(model, format, each, heads) if len(dense) == 1 else _listed(each, heads & each)
+        # For vLLM, the class of linear layers takes in the experts.
+        groups[format] = own + ([] if "Linear" in own else groups.get(format, []))
+    return groups
 
 
 def quantization_config(
-    names: Names, config: dict[str, Any], formats: dict[str, str | None], matrices: dict[str, Matrix]
+    names: Names, config: dict[str, Any], formats: dict[str, Format | None], matrices: dict[str, Matrix]
 ) -> dict[str, Any]:
     """``formats`` has the key of each tensor with two dimensions or more, and None for one that is plain."""
     model, held = names.model, {key: format for key, format in formats.items() if format}
@@ -130,18 +154,18 @@ def quantization_config(
             )
         return stored.GPT_OSS
     _check_readable(model, set(layers))
-    used: dict[bool, set[str]] = defaultdict(set)
-    spellings: dict[bool, set[str]] = defaultdict(set)
+    dense: Spellings = defaultdict(set)
+    experts: Spellings = defaultdict(set)
     heads, outputs = set(), selection.heads(model)
     for key, format in held.items():
         layer = matrices[key].layer if key in matrices else layer_in(key)
-        used[is_stack := layer in stacks or bool(_STACK.match(key))].add(format)
-        spellings[is_stack] |= {*_spellings(model, layer), *_spellings(model, layer_in(key))}
+        (experts if layer in stacks or _STACK.match(key) else dense)[format] |= {
+            *_spellings(model, layer),
+            *_spellings(model, layer_in(key)),
+        }
         heads |= {layer, layer_in(key)} if layer in outputs else set()
-    if any(len(each) > 1 for each in used.values()):
-        raise ValueError("a checkpoint has one format for its linear layers and one for its experts; these are mixed")
 
-    ignore = _Ignore(spellings[False] | spellings[True])
+    ignore = _Ignore(set().union(*dense.values(), *experts.values()))
     if not heads:
         ignore.layer("lm_head")
     for tower in selection.towers(model):
@@ -153,5 +177,4 @@ def quantization_config(
         for layer in (f"layers.{number}" for number in declared):  # vLLM's name for most, whatever the checkpoint's.
             if not ignore.has_quantized(layer):
                 ignore.everything_in(layer)
-    format, experts = min(used[False] or used[True]), min(used[True], default=None)
-    return stored.compressed_tensors(format, ignore.entries, experts, _targets(model, format, spellings[False], heads))
+    return stored.compressed_tensors(_groups(model, dense, experts, heads), ignore.entries)

@@ -1,101 +1,122 @@
-"""Reads the MX and NVFP4 matrices of compressed-tensors, ModelOpt and gpt-oss, and refuses any other scheme."""
+"""What the configs of compressed-tensors, ModelOpt, Quark, ``fp8`` and gpt-oss declare. Any other scheme is refused.
 
+A config says which formats a checkpoint may hold. Which layer has which is read from its tensors.
+"""
+
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from mx_kernels.models import files
-from mx_kernels.ops.functional import Stored
-from mx_kernels.spec import checks, formats, nvfp4
+from mx_kernels.models.fp8 import BY_CHANNEL, BY_TENSOR, Format, Scaling
+from mx_kernels.spec import formats, fp8
 
+Scheme = dict[str, Any]
 _FUSED_TRANSFORMS = ("weight_input", "weight_output")
-_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
-_GLOBAL_SCALES = ("_global_scale", "_scale_2")
-"""What follows a weight's key. compressed-tensors divides by the first, and ModelOpt multiplies by the second."""
+_NONE_OF_OURS = "which is neither MXFP8 nor MXFP4 nor NVFP4 nor FP8 by tensor, channel or block"
+_MODELOPT: dict[str, Format] = {
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), "nvfp4"),
+    **dict.fromkeys(("FP8", "W8A16_FP8"), BY_TENSOR),
+    **dict.fromkeys(("FP8_PB_WO", "FP8_BLOCK_SCALES"), Scaling("block", (128, 128))),
+    "FP8_PER_CHANNEL_PER_TOKEN": BY_CHANNEL,
+    "MXFP8": "mxfp8",
+}
 
 
-def declaration(format: formats.Format) -> dict[str, Any]:
-    return {"type": "float", "num_bits": 8 // format.per_byte, "group_size": format.block}
+def _in_blocks(folder: Path, fields: Scheme, name: str) -> Scaling:
+    """Older releases of compressed-tensors write the shape as "128x128"."""
+    sizes = given = fields.get(name)
+    if isinstance(given, str) and re.fullmatch(r"\d+x\d+", given):
+        sizes = [int(each) for each in given.split("x")]
+    try:
+        return Scaling("block", fp8.check_block(sizes))
+    except ValueError:
+        raise ValueError(f"{folder} has {name}={given!r}; expected two positive whole numbers") from None
 
 
-def check_scheme(folder: Path, scheme: Any) -> list[dict[str, Any]]:
-    """Returns what compressed-tensors' groups declare of their weights."""
-    if not isinstance(scheme, dict):
-        raise ValueError(f"{folder / files.CONFIG} has quantization_config={scheme!r}; expected a JSON object")
-    if (method := scheme.get("quant_method")) not in ("compressed-tensors", "modelopt", "mxfp4"):
-        hint = "" if method else "; load it with transformers and call quantize_model"
-        raise ValueError(
-            f"{folder} has quant_method={method!r}, not 'compressed-tensors', 'modelopt' or gpt-oss's 'mxfp4'{hint}"
-        )
-    if method == "modelopt":
-        inner = scheme.get("quantization")
-        algorithm = (inner if isinstance(inner, dict) else scheme).get("quant_algo")
-        if str(algorithm).upper() not in _MODELOPT_ALGORITHMS:
-            raise ValueError(
-                f"{folder} has ModelOpt's quant_algo={algorithm!r}, not {' or '.join(_MODELOPT_ALGORITHMS)}"
-            )
-        return []
-    declared, known = [], [declaration(each) for each in formats.WEIGHT_FORMATS.values()]
+def _compressed_tensors(folder: Path, scheme: Scheme) -> Iterator[Format]:
+    known = {("float", 8 // each.per_byte, each.block): name for name, each in formats.WEIGHT_FORMATS.items()}
     for name, group in (scheme.get("config_groups") or {}).items():
-        weights = group.get("weights") or {} if isinstance(group, dict) else {}
+        if not (weights := isinstance(group, dict) and group.get("weights")):
+            continue
         found = {key: weights.get(key) for key in ("type", "num_bits", "group_size")}
-        if weights and found not in known:
-            raise ValueError(f"{folder} quantizes {name} with {found}, which is neither MXFP8 nor MXFP4 nor NVFP4")
+        kind, bits, size = found.values()
+        strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
+        if (kind, bits) == ("float", 8) and strategy in ("tensor", "channel", "block"):
+            yield _in_blocks(folder, weights, "block_structure") if strategy == "block" else Scaling(strategy)
+        elif format := next((each for fields, each in known.items() if fields == (kind, bits, size)), None):
+            yield format
+        else:
+            raise ValueError(f"{folder} quantizes {name} with {found}, {_NONE_OF_OURS}")
         if weights.get("symmetric") is False:
-            raise ValueError(f"{folder} quantizes {name} with zero points, which no MX format has")
-        declared += [found] if weights else []
+            raise ValueError(f"{folder} quantizes {name} with zero points, which none of our formats has")
     for name, group in (scheme.get("transform_config") or {}).get("config_groups", {}).items():
         if any(each["location"] not in _FUSED_TRANSFORMS for each in group.get("apply", [])):
             raise ValueError(f"{folder} needs the transform {name} at run time, which MXLinear does not apply")
-    return declared
 
 
-def wants_mxfp8_activations(scheme: dict[str, Any]) -> bool:
+def _modelopt(folder: Path, scheme: Scheme) -> Iterator[Format]:
+    inner = nested if isinstance(nested := scheme.get("quantization"), dict) else scheme
+    algorithms = [inner.get("quant_algo")]
+    if str(algorithms[0]).upper() == "MIXED_PRECISION" and inner.get("quantized_layers"):
+        algorithms = [each.get("quant_algo") for each in inner["quantized_layers"].values()]
+    for algorithm in (*algorithms, inner.get("moe_quant_algo") or algorithms[0]):
+        if str(algorithm).upper() not in _MODELOPT:
+            raise ValueError(f"{folder} has ModelOpt's quant_algo={algorithm!r}, not {' or '.join(_MODELOPT)}")
+        yield _MODELOPT[str(algorithm).upper()]
+
+
+def _quark(folder: Path, scheme: Scheme) -> Iterator[Format]:
+    for step in scheme.get("algo_config") or ():
+        if step.get("name") == "rotation" and (step.get("online_r1_rotation") or step.get("r4", True)):
+            raise ValueError(f"{folder} needs Quark's rotation at run time, which MXLinear does not apply")
+    layers = {"its layers": scheme.get("global_quant_config") or {}, **(scheme.get("layer_quant_config") or {})}
+    for name, layer in (layers | (scheme.get("layer_type_quant_config") or {})).items():
+        if not (weight := layer.get("weight")):
+            continue
+        fields = weight if isinstance(weight, dict) else {}
+        dtype, how = fields.get("dtype"), str(fields.get("qscheme")).removeprefix("per_")
+        if dtype == "fp8_e4m3" and how in ("tensor", "channel", "block") and fields.get("symmetric") is not False:
+            yield _in_blocks(folder, fields, "block_size") if how == "block" else Scaling(how)
+        elif dtype in ("fp8_e4m3", "fp4") and (fields.get("group_size"), fields.get("scale_format")) == (32, "e8m0"):
+            yield "mxfp4" if dtype == "fp4" else "mxfp8"
+        else:
+            raise ValueError(f"{folder} quantizes {name} with {weight}, {_NONE_OF_OURS}")
+
+
+def _fp8(folder: Path, scheme: Scheme) -> Iterator[Format]:
+    """Its experts may be in 4 bits, as DeepSeek V4's are. Each family says so in its own way."""
+    if (element := scheme.get("fmt") or "e4m3") != "e4m3":
+        raise ValueError(f"{folder} has fmt={element!r}; FP8 weights are read only in 'e4m3'")
+    yield _in_blocks(folder, scheme, "weight_block_size") if scheme.get("weight_block_size") else BY_TENSOR
+    yield from ("mxfp4", "nvfp4")
+
+
+_METHODS: dict[str, Callable[[Path, Scheme], Iterator[Format]]] = {
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "quark": _quark,
+    "fp8": _fp8,
+    "fbgemm_fp8": lambda *_: iter([BY_CHANNEL]),
+    "mxfp4": lambda *_: iter(["mxfp4"]),
+}
+
+
+def check_scheme(folder: Path, scheme: Any) -> list[Format]:
+    """Returns the formats that it declares for weights."""
+    if not isinstance(scheme, dict):
+        raise ValueError(f"{folder / files.CONFIG} has quantization_config={scheme!r}; expected a JSON object")
+    if not isinstance(method := scheme.get("quant_method"), str) or method not in _METHODS:
+        hint = "" if method else "; load it with transformers and call quantize_model"
+        raise ValueError(f"{folder} has quant_method={method!r}, not {' or '.join(map(repr, _METHODS))}{hint}")
+    try:
+        return list(dict.fromkeys(_METHODS[method](folder, scheme)))
+    except (AttributeError, KeyError, TypeError) as problem:
+        raise ValueError(f"{folder} has a malformed quantization_config: {problem!r}") from None
+
+
+def wants_mxfp8_activations(scheme: Scheme) -> bool:
     """Whether compressed-tensors' groups all declare 8-bit ones."""
     groups = [each for each in (scheme.get("config_groups") or {}).values() if isinstance(each, dict)]
     return bool(groups) and all((each.get("input_activations") or {}).get("num_bits") == 8 for each in groups)
-
-
-def _take_global_scale(tensors: dict[str, Tensor], key: str, payload_key: str) -> Tensor | None:
-    """An NVFP4 weight's, as a factor, or None if that is zero. Its input's is dropped: activations become MXFP8."""
-    layer, usual = key.removesuffix("weight"), key + _GLOBAL_SCALES[payload_key == key]
-    if f"{layer}pre_quant_scale" in tensors:
-        raise ValueError(f"{layer}pre_quant_scale rescales the layer's input, which MXLinear does not do")
-    for unused in ("input_scale", "input_global_scale"):
-        tensors.pop(layer + unused, None)
-    name = next((key + each for each in _GLOBAL_SCALES if key + each in tensors), usual)
-    scale, divides = tensors.pop(name, None), name.endswith(_GLOBAL_SCALES[0])
-    if scale is not None and scale.numel() != 1:
-        raise ValueError(f"{name} has shape {list(scale.shape)}; expected one number")
-    if scale is not None and scale.is_floating_point() and scale.item() == (torch.inf if divides else 0):
-        return None
-    scale = nvfp4.check_global(name, scale)
-    return (scale.reciprocal() if divides else scale).reshape(1)
-
-
-def take_mx_weights(tensors: dict[str, Tensor]) -> dict[str, Stored]:
-    """Removes each payload and its scales from ``tensors``, and returns them by the unquantized key."""
-    taken: dict[str, Stored] = {}
-    for scales_key in [key for key in tensors if key.endswith((".weight_scale", "_proj_scales"))]:
-        key = scales_key.rpartition("_")[0]
-        payload_key = next((each for each in (f"{key}_packed", f"{key}_blocks", key) if each in tensors), None)
-        if payload_key is None:
-            raise ValueError(f"the checkpoint has {scales_key}, but no weight for it")
-        if f"{key}_g_idx" in tensors:
-            raise ValueError(f"{key}_g_idx reorders columns, so its scales are not for consecutive blocks")
-        payload, scales = tensors.pop(payload_key), formats.scale_bytes_of(tensors.pop(scales_key))
-        payload = payload.flatten(-2) if payload_key.endswith("_blocks") and payload.dim() == 4 else payload
-        if scales.dtype == nvfp4.SCALE_DTYPE or any(key + each in tensors for each in _GLOBAL_SCALES):
-            if (overall := _take_global_scale(tensors, key, payload_key)) is None:
-                # A dead expert's. Its block scales came from 0 / 0, and may be anything.
-                payload, scales, overall = torch.zeros_like(payload), torch.zeros_like(scales), torch.ones(1).float()
-            nvfp4.check(payload, scales, (payload_key, scales_key))
-            taken[key] = payload, scales, overall
-        else:
-            checks.quantized(payload, scales, "row_major", (payload_key, scales_key))
-            taken[key] = payload, scales
-    if stray := next((key for key in tensors if key.endswith(("weight_global_scale", "weight_scale_2"))), None):
-        raise ValueError(f"the checkpoint has {stray}, but no matrix with a weight_scale for it")
-    return taken

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor
 from mx_kernels.backends.hopper.experts import gate_first
 from mx_kernels.holder import Holder, Prepared, Tensors
 from mx_kernels.models import selection
+from mx_kernels.models.fp8 import Fp8, Held
 from mx_kernels.models.gates import gating_of
 from mx_kernels.ops.experts import MAX_EXPERTS, MAX_WIDTH, Experts, prepare_in_layout
 from mx_kernels.ops.functional import Stored, quantize_weight
 from mx_kernels.ops.moe import fused_experts
 from mx_kernels.plan import options as settings
-from mx_kernels.spec import formats, nvfp4
+from mx_kernels.spec import formats, fp8, nvfp4
 from mx_kernels.spec.experts import Gating
 
 IMPLEMENTATION = "mx_fusion"
@@ -25,7 +27,7 @@ _MATRICES, _SUFFIXES = ("gate_up", "down"), ("", "_scales", "_global_scales")
 class MXExperts(Holder):
     """A layer's MX experts. The standard form is ``prepare_experts``' arguments, with the gate's rows first.
 
-    NVFP4's global scales are ``[E, 2]`` for the gate and up, and otherwise ``[E, 1]``.
+    NVFP4's global scales are ``[E, 2]`` for the gate and up, and otherwise ``[E, 1]``. FP8's scales are floats.
     """
 
     KEYS: ClassVar = {
@@ -47,24 +49,31 @@ class MXExperts(Holder):
     hidden: int
     intermediate: int
 
-    def __init__(self, standard: Tensors, gating: Gating, dtype: torch.dtype, **options: object) -> None:
+    def __init__(
+        self, standard: Tensors, gating: Gating, dtype: torch.dtype, block: fp8.Block | None = None, **options: object
+    ) -> None:
         super().__init__()
         self.weights = (
             "nvfp4" if "down_global_scales" in standard else formats.format_of(standard["gate_up"], "gate_up").name
         )
+        if self.weights == "mxfp8" and standard["down_scales"].itemsize > 1:
+            self.weights, self.block = "fp8", block
         self.gating, self.gated, self.dtype = gating._asdict(), gating.gated, dtype
         self.options = settings.encode(**options)
-        self.register_buffer("gate_up_bias", None, persistent=False)
-        self.register_buffer("down_bias", None, persistent=False)
+        for name in _MATRICES:  # accelerate fails on a buffer of None that is not persistent.
+            self.register_buffer(f"{name}_bias", None)
         self._hold(self._prepare(standard))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         first, second = (self.gate_up, self.gate_up_scales), (self.down, self.down_scales)
         if self.down_scales.dtype == nvfp4.SCALE_DTYPE:  # The layer is offloaded, and its standard bytes have arrived.
             first, second = (nvfp4.prepared(*(getattr(self, name + end) for end in _SUFFIXES)) for name in _MATRICES)
+        elif self._is_standard_fp8():
+            prepared, _ = self._prepare(self._unpack(), "row_major")
+            first, second = ((prepared[name], prepared[f"{name}_scales"]) for name in _MATRICES)
         experts = Experts(
             *(*first, *second, None),
-            *(self.weights, self.layout, self.hidden, self.intermediate, self.options),
+            *(self.format, self.layout, self.hidden, self.intermediate, self.options),
             *(self.gate_up_bias, self.down_bias, self.gated),
         )
         return fused_experts(x, experts, ids, weights, **self.gating)
@@ -78,17 +87,17 @@ class MXExperts(Holder):
         for name, n, k in (("gate_up", width, self.hidden), ("down", self.hidden, self.intermediate)):
             values = torch.empty(len(self.down), n, k, dtype=torch.float32, device="meta")
             form[name], form[f"{name}_scales"] = formats.empty_quantized(
-                values, formats.weight_format(self.weights), "row_major"
+                values, formats.gemm_format(self.weights), "row_major"
             )
             if self.weights == "nvfp4":
                 form[f"{name}_global_scales"] = values.new_empty(len(values), 1 + (self.gated and name == "gate_up"))
             if getattr(self, f"{name}_bias") is not None:
                 form[f"{name}_bias"] = values.new_empty(values.shape[:2])
-        return form
+        return form | self._fp8_form()
 
     def _unpack(self) -> Tensors:
         form = self._form()
-        standard = {name: getattr(self, name) for name in form} | (self._residue or {})
+        standard = {name: getattr(self, name) for name in form} | (self._residue or {}) | self._fp8_scales()
         for name in _MATRICES if standard["down"].dim() == 2 else ():  # NVFP4's row-major form
             _, n, width = form[name].shape
             standard[name], standard[f"{name}_scales"] = nvfp4.split(standard[name], n, 2 * width)
@@ -97,8 +106,13 @@ class MXExperts(Holder):
     def _prepare(self, standard: Tensors, layout: str | None = None) -> Prepared:
         layout = "row_major" if standard["down"].is_meta else layout
         arguments = standard | json.loads(self.options)
+        attributes: dict[str, Any] = {}
+        if self.weights == "fp8":
+            scales = [f"{name}_scales" for name in _MATRICES]
+            more, attributes = self._prepare_fp8(standard, scales, layout)
+            arguments |= more | {name: standard[name].to(standard["down"].device) for name in scales}
         experts = prepare_in_layout(layout, format=self.weights, gated=self.gated, **arguments)
-        attributes: dict[str, Any] = {name: getattr(experts, name) for name in ("hidden", "intermediate", "layout")}
+        attributes |= {name: getattr(experts, name) for name in ("hidden", "intermediate", "layout", "format")}
         repacked = () if experts.layout == "row_major" else ("gate_up", "gate_up_scales", "down", "down_scales")
         attributes["_residue"] = {name: standard[name].cpu() for name in repacked} or None
         return {
@@ -152,7 +166,7 @@ def quantize(layer: str, module: Any, weights: str, rounding: str) -> dict[str, 
     return quantized
 
 
-def attach(module: Any, quantized: dict[str, Stored], **options: object) -> None:
+def attach(module: Any, quantized: Mapping[str, Held], **options: object) -> None:
     """Replaces a module's parameters by MX bytes, whose rows are in the module's order."""
     standard: Tensors = {}
     gating = gating_of(module)
@@ -166,7 +180,8 @@ def attach(module: Any, quantized: dict[str, Stored], **options: object) -> None
             tensors[f"{ours}_bias"] = getattr(module, f"{name}_bias").detach()
         alternates = ours == "gate_up" and module.has_gate and not module.is_concatenated
         standard |= {key: gate_first(each) if alternates else each for key, each in tensors.items()}
-    module.mx = MXExperts(standard, gating, module.down_proj.dtype, **options).train(module.training)
+    block = down.scaling.block if isinstance(down := quantized["down_proj"], Fp8) else None
+    module.mx = MXExperts(standard, gating, module.down_proj.dtype, block, **options).train(module.training)
     for name in names + [f"{each}_bias" for each in names if module.has_bias]:
         delattr(module, name)
     # All layers share the model's config, and others may not be MX.
@@ -176,11 +191,13 @@ def attach(module: Any, quantized: dict[str, Stored], **options: object) -> None
 
 def detached(module: Any) -> dict[str, Any]:
     """What ``attach`` took, by the name of the parameter that it replaced."""
-    standard, taken = module.mx._saved(), {}
+    standard = module.mx._saved()
+    taken: dict[str, Any] = {}
     if module.has_gate and not module.is_concatenated:
         standard |= {name: interleave(each) for name, each in standard.items() if name.startswith("gate_up")}
     for ours, name in (("gate_up", "gate_up_proj" if module.has_gate else "up_proj"), ("down", "down_proj")):
-        taken[name] = tuple(standard[ours + end] for end in _SUFFIXES if ours + end in standard)
+        held = tuple(standard[ours + end] for end in _SUFFIXES if ours + end in standard)
+        taken[name] = Fp8.of(held[0], held[1], module.mx.block) if module.mx.weights == "fp8" else held
         if module.has_bias:
             taken[f"{name}_bias"] = standard[f"{ours}_bias"].to(module.mx.dtype)
     return taken

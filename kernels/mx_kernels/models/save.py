@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mx_kernels.linear import MXLinear
 from mx_kernels.models import experts, families, files, output, selection, stored, writer
 from mx_kernels.models.checkpoint import UNREAD
+from mx_kernels.models.fp8 import Format, Fp8, Held, like
 from mx_kernels.models.names import Matrix, Names, skeleton, transformers
 from mx_kernels.models.writer import Entry
 
@@ -65,12 +66,24 @@ def _plain(model: nn.Module, names: Names, replaced: set[str]) -> dict[str, Tens
     return {name: families.as_loaded(model, name, own[name].detach()) for name in names.tensors if name not in skipped}
 
 
-def _piece(matrix: Matrix, part: str, held: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _piece(matrix: Matrix, part: str, held: Held) -> Held:
     if matrix.expert is not None:
-        held = tuple(each[matrix.expert] for each in held)
+        held = like(held, (each[matrix.expert] for each in held))
         if part == "gate_up_proj" and matrix.part != part:
-            held = tuple(each.chunk(2)[matrix.part == "up_proj"] for each in held)
+            held = like(held, (each.chunk(2)[matrix.part == "up_proj"] for each in held))
     return held
+
+
+def _format(holder: Any) -> Format:
+    if holder.weights != "fp8":
+        return holder.weights
+    payload, scales, *_ = holder._form().values()
+    return Fp8.of(payload, scales, holder.block).scaling
+
+
+def _held(layer: MXLinear) -> Held:
+    tensors = tuple(layer._saved().values())
+    return Fp8.of(tensors[0], tensors[1], layer.block) if layer.weights == "fp8" else tensors
 
 
 def _config(model: Any, names: Names) -> dict[str, Any]:
@@ -108,20 +121,18 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
             replaced |= {name := f"{layer}.{part}", f"{name}_bias"}
             for key, matrix in _matrices(names, name).items():
                 shape = (matrix.shape[0], *matrix.shape[:0:-1]) if matrix.transposed else matrix.shape
-                entries[key], places[key] = Entry(shape, holder.weights), (layer, part, matrix)
+                entries[key], places[key] = Entry(shape, _format(holder)), (layer, part, matrix)
             for key, bias in names.keys(f"{name}_bias").items() if f"{name}_bias" in names.tensors else ():
                 entries[key], places[key] = Entry(tuple(bias.shape)), (layer, f"{part}_bias", None)
     given: dict[str, Any] = names.reverted(_plain(model, names, replaced)) | getattr(model, UNREAD, {})
     for key, each in given.items():
         is_plain = isinstance(each, Tensor)
-        entries[key] = (
-            Entry(tuple(each.shape)) if is_plain else Entry(stored.shape_of(each), stored.format_of(each).name)
-        )
+        entries[key] = Entry(tuple(each.shape)) if is_plain else Entry(stored.shape_of(each), stored.format_of(each))
 
     @functools.lru_cache(maxsize=1)
     def held_by(layer: str) -> dict[str, Any]:
         module = modules[layer]
-        return {"weight": tuple(module._saved().values())} if module is holders[layer] else experts.detached(module)
+        return {"weight": _held(module)} if module is holders[layer] else experts.detached(module)
 
     def read(key: str) -> Any:
         if key in given:

@@ -3,11 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from mx_kernels.models import families, selection
+from mx_kernels.models.fp8 import Fp8
 from mx_kernels.models.names import HALVES, ONE_EXPERT, PARTS, Names
 from mx_kernels.ops.functional import Stored, dequantize_stored
 
@@ -38,23 +40,42 @@ def _halves(key: str, tensor: Tensor, count: int) -> tuple[Tensor, ...]:
     return tensor.chunk(2)
 
 
+def _cut(names: Names, key: str) -> tuple[str, str | None, tuple[str, ...], str] | None:
+    """For a key that holds several experts or matrices: its layer, its expert, its matrices, and its last part."""
+    if found := _JOINED.fullmatch(key):
+        prefix, expert, whole, kind = found.groups()
+        parts = HALVES.get(whole, (whole,))
+        if (expert is None or len(parts) > 1) and not names.matrix(f"{key.rpartition('.')[0]}.weight", ()):
+            return prefix, expert, parts, kind
+    return None
+
+
+def _pieces(names: Names, key: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
+    if not (found := _cut(names, key)):
+        return [(key, tensor)]
+    prefix, expert, parts, kind = found
+    if expert is None and tensor.dim() == 0:
+        raise ValueError(f"{key} is one number; expected one for each expert")
+    return [
+        (f"{prefix}.{number}.{part}.{kind}", half)
+        for number, each in (enumerate(tensor) if expert is None else [(expert, tensor)])
+        for part, half in zip(parts, _halves(key, each, len(parts)), strict=True)
+    ]
+
+
+def fp8_one_by_one(names: Names, key: str, held: Fp8) -> Iterator[tuple[str, Fp8]]:
+    """``one_by_one`` for a payload and its scales."""
+    if (found := _cut(names, key)) and len(found[2]) > 1:
+        held = held.paired(key)
+    for (name, payload), (_, scales) in zip(*(_pieces(names, key, each) for each in held), strict=True):
+        yield name, replace(held, payload=payload, scales=scales)
+
+
 def one_by_one(names: Names, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Cuts up compressed-tensors' stacked experts, such as ``experts.gate_up_proj.weight_packed`` of ``[E, N, K]``."""
     result: dict[str, Tensor] = {}
     for key, tensor in tensors.items():
-        pieces = [(key, tensor)]
-        if found := _JOINED.fullmatch(key):
-            prefix, expert, whole, kind = found.groups()
-            parts, weight = HALVES.get(whole, [whole]), f"{key.rpartition('.')[0]}.weight"
-            if (expert is None or len(parts) > 1) and not names.matrix(weight, ()):
-                if expert is None and tensor.dim() == 0:
-                    raise ValueError(f"{key} is one number; expected one for each expert")
-                pieces = [
-                    (f"{prefix}.{number}.{part}.{kind}", half)
-                    for number, each in (enumerate(tensor) if expert is None else [(expert, tensor)])
-                    for part, half in zip(parts, _halves(key, each, len(parts)), strict=True)
-                ]
-        for name, piece in pieces:
+        for name, piece in _pieces(names, key, tensor):
             if result.setdefault(name, piece) is not piece:
                 raise ValueError(f"the checkpoint has {name} twice: by itself, and as a part of a larger tensor")
     return result

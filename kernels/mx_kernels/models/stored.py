@@ -1,22 +1,22 @@
-"""How a checkpoint holds MX matrices, and the ``quantization_config`` that says so.
+"""How a checkpoint holds quantized matrices, and the ``quantization_config`` that says so.
 
 The format is compressed-tensors. gpt-oss has one of its own, which is the only one that its loaders read.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from mx_kernels.models import selection
+from mx_kernels.models.fp8 import BY_TENSOR, Format, Fp8, Held, like
 from mx_kernels.models.names import HALVES, Matrix
-from mx_kernels.ops.functional import Stored
 from mx_kernels.spec import formats
 
 _FORMATS = {"mxfp8": "mxfp8-quantized", "mxfp4": "mxfp4-pack-quantized", "nvfp4": "nvfp4-pack-quantized"}
 _PRESETS = {"mxfp8": "MXFP8", "mxfp4": "MXFP4", "nvfp4": "NVFP4A16"}
 """NVFP4 activations would need a global scale from calibration, so its weights are written alone."""
-_EXPERTS = r"re:.*\.experts\..*"
+_FP8_PRESETS = {"tensor": "FP8", "channel": "FP8_DYNAMIC", "block": "FP8_BLOCK"}
 GPT_OSS: dict[str, Any] = {
     "quant_method": "mxfp4",
     "modules_to_not_convert": [
@@ -28,13 +28,16 @@ GPT_OSS: dict[str, Any] = {
 }
 
 
-def format_of(stored: Stored) -> formats.Format:
-    return formats.NVFP4 if len(stored) == 3 else formats.format_of(stored[0])
+def format_of(held: Held) -> Format:
+    if isinstance(held, Fp8):
+        return held.scaling
+    return formats.NVFP4.name if len(held) == 3 else formats.format_of(held[0]).name
 
 
-def shape_of(stored: Stored) -> tuple[int, ...]:
+def shape_of(held: Held) -> tuple[int, ...]:
     """That of the values, ``[..., N, K]``."""
-    return *stored[0].shape[:-1], stored[0].shape[-1] * formats.format_of(stored[0]).per_byte
+    payload, *_ = held
+    return *payload.shape[:-1], payload.shape[-1] * formats.format_of(payload).per_byte
 
 
 def is_gpt_oss(model: Any) -> bool:
@@ -48,25 +51,36 @@ def unfit_experts(model: Any, experts: Any) -> str | None:
     return selection.unfit_experts(experts)
 
 
-def compressed_tensors(
-    format: str, ignore: Iterable[str] = ("lm_head",), experts: str | None = None, targets: Sequence[str] = ("Linear",)
-) -> dict[str, Any]:
-    """The ``quantization_config`` of a model with ``targets`` in ``format``, but for ``ignore`` and the ``experts``."""
+def _group(format: Format, targets: list[str]) -> Any:
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    if isinstance(format, str):
+        group = preset_name_to_scheme(_PRESETS[format], targets)
+        group.format = _FORMATS[format]
+        if format == "mxfp4":  # The preset's own have 4 bits, which costs far more accuracy than the weights do.
+            group.input_activations = preset_name_to_scheme(_PRESETS["mxfp8"], targets).input_activations
+        return group
+    group = preset_name_to_scheme(_FP8_PRESETS[format.strategy], targets)
+    group.format = "float-quantized"
+    group.input_activations.dynamic, group.input_activations.observer = True, None  # No input's scale is kept.
+    if format.block:
+        group.weights.block_structure, group.input_activations.group_size = list(format.block), format.block[1]
+    return group
+
+
+def compressed_tensors(targets: Mapping[Format, list[str]], ignore: Iterable[str] = ("lm_head",)) -> dict[str, Any]:
+    """The ``quantization_config`` of a model that has these layers in each format, but for ``ignore``."""
     try:
-        from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+        from compressed_tensors.quantization import QuantizationConfig
     except ImportError as problem:
         raise ImportError("writing needs compressed-tensors: pip install 'mx-fusion-passes[quantize]'") from problem
-    by_format, groups = {experts: [_EXPERTS]} if experts else {}, {}
-    if targets:  # For vLLM, the class of linear layers takes in the experts.
-        by_format[format] = [*targets, *(by_format.get(format, ()) if "Linear" not in targets else ())]
-    for number, (each, target) in enumerate(by_format.items()):
-        groups[f"group_{number}"] = scheme = preset_name_to_scheme(_PRESETS[each], target)
-        scheme.format = _FORMATS[each]
-        if each == "mxfp4":  # The preset's own have 4 bits, which costs far more accuracy than the weights do.
-            scheme.input_activations = preset_name_to_scheme(_PRESETS["mxfp8"], target).input_activations
-    overall = _FORMATS[format] if len(groups) == 1 else "mixed-precision"
+    groups = {f"group_{number}": _group(*each) for number, each in enumerate(targets.items())}
+    overall, *others = {each.format for each in groups.values()}
     config = QuantizationConfig(
-        config_groups=groups, format=overall, quantization_status="compressed", ignore=list(ignore)
+        config_groups=groups,
+        format="mixed-precision" if others else overall,
+        quantization_status="compressed",
+        ignore=list(ignore),
     )
     return config.model_dump(mode="json", exclude_none=True)
 
@@ -77,12 +91,12 @@ def split(key: str, matrix: Matrix, expert: int) -> list[str]:
     return [f"{prefix}.{expert}.{part}.weight" for part in HALVES.get(matrix.part, [matrix.part])]
 
 
-def tensors(model: Any, key: str, matrix: Matrix | None, stored: Stored) -> Iterator[tuple[str, Tensor]]:
-    """What stands for ``key`` in the checkpoint, from its MX bytes. Only a stack needs its ``matrix``."""
-    payload, scales, *overall = stored
+def tensors(model: Any, key: str, matrix: Matrix | None, held: Held) -> Iterator[tuple[str, Tensor]]:
+    """What stands for ``key`` in the checkpoint, from its bytes. Only a stack needs its ``matrix``."""
+    payload, scales, *overall = held
     if matrix is None or payload.dim() == 2:
         yield f"{key}_packed" if formats.format_of(payload) == formats.MXFP4 else key, payload
-        yield f"{key}_scale", scales
+        yield f"{key}_scale", scales.flatten() if format_of(held) == BY_TENSOR else scales
         for each in overall:
             if len(distinct := each.unique()) > 1:
                 raise ValueError(f"{key} has several global scales, and a checkpoint holds one for a matrix")
@@ -93,5 +107,5 @@ def tensors(model: Any, key: str, matrix: Matrix | None, stored: Stored) -> Iter
     else:
         for expert in range(len(payload)):
             keys = split(key, matrix, expert)
-            for part, *own in zip(keys, *(each[expert].chunk(len(keys)) for each in stored), strict=True):
-                yield from tensors(model, part, None, tuple(own))
+            for part, *own in zip(keys, *(each[expert].chunk(len(keys)) for each in held), strict=True):
+                yield from tensors(model, part, None, like(held, tuple(own)))

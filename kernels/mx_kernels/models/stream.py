@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from mx_kernels.models import companions, declaration, drafts, files, fit, selection, stored, writer
+from mx_kernels.models import companions, declaration, dialects, drafts, files, fit, reader, selection, stored, writer
+from mx_kernels.models.fp8 import Format, Fp8, Held, Scaling
 from mx_kernels.models.names import Matrix, Names, read_skeleton
 from mx_kernels.models.output import check_unused
 from mx_kernels.ops.functional import Stored, dequantize_stored, quantize_weight
 from mx_kernels.spec import checks, formats, nvfp4
 
 _PIECE = 1 << 22
+_QUANTIZED = "is quantized already, and the input must be bfloat16, float16, float32 or FP8"
 
 
 @dataclass
@@ -33,6 +35,45 @@ class Outcome:
     """The keys that neither the model nor a draft layer has a place for. They were copied as they are."""
     bytes_before: int = 0
     bytes_after: int = 0
+
+
+class _Source:
+    """A checkpoint with 16-bit, 32-bit or FP8 weights, by the keys and the shapes of an unquantized one."""
+
+    def __init__(self, folder: Path, names: Names, declared: list[Format]) -> None:
+        source = files.Tensors(folder)
+        self.paths, self.shapes = source.paths, source.shapes
+        self.read: Callable[[str], Tensor | Fp8] = source.read
+        self.scalings: dict[str, Scaling] = {}
+        if not declared:
+            return
+        tensors, weights = reader.read(folder, names, declared)
+        if not weights:
+            raise ValueError(f"{folder} declares FP8 weights, and holds none with a scale")
+        self.shapes = {key: tuple(each.shape) for key, each in tensors.items()}
+        for key, held in weights.items():
+            if not isinstance(held, Fp8):
+                raise ValueError(f"{folder} {_QUANTIZED}, since {key} is {stored.format_of(held)}")
+            self.shapes[key] = tuple((held.payload.mT if held.transposed else held.payload).shape)
+            self.scalings[key] = held.scaling
+        self.read = (tensors | weights).__getitem__  # type: ignore[assignment]
+
+    def values(self, key: str) -> Tensor:
+        """FP8's are in float32, so that they are rounded only once more."""
+        return held.values(torch.float32) if isinstance(held := self.read(key), Fp8) else held
+
+
+def _declared(folder: Path) -> list[Format]:
+    """The formats of an FP8 checkpoint, or none for an unquantized one."""
+    if not (scheme := files.quantization_config(folder)):
+        return []
+    try:
+        declared = dialects.check_scheme(folder, scheme)
+    except ValueError as problem:
+        raise ValueError(f"{folder} {_QUANTIZED}: {problem}") from None
+    if not any(isinstance(each, Scaling) for each in declared):
+        raise ValueError(f"{folder} {_QUANTIZED}")
+    return declared
 
 
 def _left(names: Names, matrices: dict[str, Matrix], ignore: list[str], only_experts: bool) -> dict[str, str]:
@@ -67,7 +108,7 @@ def _left(names: Names, matrices: dict[str, Matrix], ignore: list[str], only_exp
     }
 
 
-def _global_scales(source: files.Tensors, chosen: dict[str, Matrix]) -> Callable[[str, Tensor], Tensor]:
+def _global_scales(source: _Source, chosen: dict[str, Matrix]) -> Callable[[str, Tensor], Tensor]:
     """Gives NVFP4's global scale for a matrix, or those of a stack. Matrices that vLLM joins share one."""
     groups, found = defaultdict(list), {}
     for key, matrix in chosen.items():
@@ -78,7 +119,7 @@ def _global_scales(source: files.Tensors, chosen: dict[str, Matrix]) -> Callable
             own = torch.stack([nvfp4.global_scale_for([(key, each)]) for each in weight])
             return own[:, None].expand(-1, 1 + (chosen[key].part == "gate_up_proj"))
         if (group := writer.scale_group(chosen[key])) not in found:
-            found[group] = nvfp4.global_scale_for((x, weight if x == key else source.read(x)) for x in groups[group])
+            found[group] = nvfp4.global_scale_for((x, weight if x == key else source.values(x)) for x in groups[group])
         return found[group]
 
     return scales_of
@@ -121,10 +162,10 @@ def quantize_checkpoint(
     check_unused(target := Path(output).expanduser())
     folder = files.folder_of(checkpoint, revision, weights=False)
     names = Names(read_skeleton(folder))
-    if files.quantization_config(folder):
-        raise ValueError(f"{checkpoint} is quantized already; start from its bfloat16, float16 or float32 original")
+    declared = _declared(folder)
     folder = files.fetch(checkpoint, revision, lambda found: [*files.weight_names(found), *companions.patterns(found)])
-    config, source, beside = files.read_json(folder / files.CONFIG), files.Tensors(folder), companions.own(folder)
+    config, beside = files.read_json(folder / files.CONFIG), companions.own(folder)
+    source = _Source(folder, names, declared)
     matrices = names.matrices(source.shapes)
     outcome = Outcome(_left(names, matrices, list(ignore), only_experts))
     chosen = {key: matrix for key, matrix in matrices.items() if matrix.layer not in outcome.left}
@@ -139,21 +180,23 @@ def quantize_checkpoint(
     squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     unread = set(source.shapes)
 
-    def read(key: str) -> Tensor | Stored:
-        tensor = source.read(key)
+    def read(key: str) -> Tensor | Held:
+        given = source.read(key)
         if key in unread:
             unread.remove(key)
-            outcome.bytes_before += tensor.nbytes
-            progress.update(tensor.numel())
+            outcome.bytes_before += sum(each.nbytes for each in (given if isinstance(given, Fp8) else [given]))
+            progress.update(math.prod(source.shapes[key]))
         if (matrix := chosen.get(key)) is None:
-            return tensor
+            return given
+        tensor = source.values(key) if isinstance(given, Fp8) else given
         weight = tensor.mT if matrix.transposed else tensor
         overall = scales_of(key, weight) if weights == "nvfp4" else None
         quantized, sums = _quantize(key, weight, weights, rounding, device, overall)
         squares[matrix.layer] += sums
         return quantized
 
-    entries = {key: writer.Entry(shape, weights if key in chosen else None) for key, shape in source.shapes.items()}
+    held = source.scalings | dict.fromkeys(chosen, weights)
+    entries = {key: writer.Entry(shape, held.get(key)) for key, shape in source.shapes.items()}
     total = sum(map(math.prod, source.shapes.values()))
     with tqdm(total=total, desc="Quantizing", unit=" weights", unit_scale=True, mininterval=1, delay=1) as progress:
         outcome.bytes_after = writer.write(

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from mx_kernels.models import declaration, drafts, families, files, fit, output, selection, stacks, stored
+from mx_kernels.models.fp8 import Format, Fp8, Held, Scaling
 from mx_kernels.models.names import Matrix, Names, scale_sharers, skeleton_of
-from mx_kernels.ops.functional import Stored
 from mx_kernels.spec import formats
 
 logger = logging.getLogger("mx_kernels")
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     """A tensor with the shape that it would have in an unquantized checkpoint, and the format to hold it in."""
 
     shape: tuple[int, ...]
-    format: str | None = None
+    format: Format | None = None
 
 
 class Contents(NamedTuple):
@@ -32,7 +32,7 @@ class Contents(NamedTuple):
     entries: dict[str, Entry]
     """By the keys of an unquantized checkpoint, in the order of writing."""
     read: Callable[[str], Any]
-    """Gives a key's tensor, or its MX bytes if its entry has a format."""
+    """Gives a key's tensor, or its bytes and scales if its entry has a format."""
 
 
 def scale_group(matrix: Matrix) -> tuple[object, ...]:
@@ -58,6 +58,8 @@ def _config(names: Names, contents: Contents) -> dict[str, Any]:
     """The source's config, less what the tensors do not bear out."""
     config = copy.deepcopy(contents.config)
     config.pop(files.NAMED_WEIGHTS, None)
+    for level in drafts.levels(config):
+        level.pop("quantization_config", None)
     config["architectures"] = config.get("architectures") or [type(names.model).__name__]
     if _has_broken_tie(names, contents):
         for level in drafts.levels(config):
@@ -80,9 +82,13 @@ def _misreadings(names: Names, entries: dict[str, Entry], matrices: dict[str, Ma
         yield "takes the scales of MXFP8 experts for plain factors"
     elif matrix and format == "nvfp4":
         yield "leaves out the global scales of NVFP4 experts"
+    elif matrix and isinstance(format, Scaling) and format.block:
+        yield "fails on FP8 experts with block scales"
     if cut := next((key for key in entries if names.pieces(key) > 1), None):
         yield f"fails on a tensor that it must cut up, such as {cut}"
-    elif format != "mxfp8" and (plain := next((key for key in entries if key not in held and names.pieces(key)), None)):
+    elif format in ("mxfp4", "nvfp4") and (
+        plain := next((key for key in entries if key not in held and names.pieces(key)), None)
+    ):
         yield f"fails on an unquantized tensor that it must rearrange, such as {plain}, beside 4-bit ones"
 
 
@@ -97,9 +103,46 @@ def _check_values(key: str, tensor: Tensor, is_weight: bool) -> None:
             raise ValueError(f"{key} holds NaN or Inf")
 
 
-def _check_bytes(key: str, value: Stored) -> None:
-    if len(value) == 2 and (value[1] == formats.NAN_SCALE).any():
+def _check_bytes(key: str, value: Held) -> None:
+    if isinstance(value, Fp8):
+        has_nan = any((each.view(torch.uint8) & 0x7F == 0x7F).any() for each in value.payload.split(1024))
+    else:
+        has_nan = len(value) == 2 and bool((value[1] == formats.NAN_SCALE).any())
+    if has_nan:
         raise ValueError(f"{key} holds NaN or Inf")
+
+
+def _why_not_fp8(names: Names, contents: Contents, matrices: dict[str, Matrix]) -> Iterator[tuple[str, str]]:
+    """The FP8 matrices that compressed-tensors' readers would not take, though their own dialect's did."""
+    model, declared = names.model, drafts.numbers(contents.config)
+    keys = [key for key, each in contents.entries.items() if isinstance(each.format, Scaling)]
+    plain = selection.sixteen_bit(model, [matrices[key].layer for key in keys if key in matrices])
+    is_mixed = len({each.format for each in contents.entries.values()} - {None}) > 1
+    for key in keys:
+        if (matrix := matrices.get(key)) is None:
+            if names.parameter(key) or not drafts.is_draft(key, declared) or families.is_plain_in_vllm(key):
+                yield key, "it is not a linear layer or an expert that every loader takes quantized"
+            elif is_mixed:
+                yield key, "it is in a draft layer, whose format a config with several cannot name"
+        elif matrix.layer in plain:
+            yield key, plain[matrix.layer]
+        elif stored.is_gpt_oss(model):
+            yield key, "gpt-oss's format has no FP8"
+        elif matrix.part != "weight" and (reason := stored.unfit_experts(model, model.get_submodule(matrix.layer))):
+            yield key, reason
+
+
+def _widened(names: Names, contents: Contents, matrices: dict[str, Matrix]) -> Contents:
+    """With those in bfloat16."""
+    reasons = dict(_why_not_fp8(names, contents, matrices))
+    for reason, key in {reason: key for key, reason in reversed(reasons.items())}.items():
+        logger.warning("%s and any like it are written in bfloat16, and not in FP8, since %s", key, reason)
+
+    def read(key: str) -> Any:
+        return contents.read(key).values(torch.bfloat16) if key in reasons else contents.read(key)
+
+    entries = {key: Entry(each.shape) if key in reasons else each for key, each in contents.entries.items()}
+    return contents._replace(entries=entries, read=read)
 
 
 def _is_published_transposed(names: Names, key: str, matrix: Matrix) -> bool:
@@ -119,7 +162,7 @@ def _tensors(names: Names, contents: Contents, matrices: dict[str, Matrix]) -> I
         value, name = contents.read(key), names.parameter(key)
         if entry.format:
             _check_bytes(key, value)
-            if len(value) == 3 and key in matrices:
+            if entry.format == "nvfp4" and key in matrices:
                 shared[scale_group(matrices[key])][tuple(value[2].flatten().tolist())] = key
             yield from stored.tensors(model, key, matrices.get(key), value)
             continue
@@ -149,6 +192,9 @@ def write(
     shapes = {key: each.shape for key, each in contents.entries.items()}
     matrices = names.matrices(shapes)
     fit.check(contents.origin, names, shapes, matrices)
+    contents = _widened(names, contents, matrices)
+    if not any(each.format for each in contents.entries.values()):
+        raise ValueError(f"{contents.origin} has no layer that a checkpoint can hold quantized")
     held = {key: each.format for key, each in contents.entries.items() if len(each.shape) > 1}
     config["quantization_config"] = declaration.quantization_config(names, config, held, matrices)
     for fault in () if stored.is_gpt_oss(names.model) else _misreadings(names, contents.entries, matrices):

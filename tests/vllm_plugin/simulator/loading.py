@@ -60,10 +60,22 @@ def mx_bytes(folder):
         return {name: x.data.view(torch.uint8).numpy() for name, x in model.named_parameters() if x.itemsize == 1}
 
 
+def _fp8_values(layer, stem, elements, scales):
+    """A scale for each block of 128 x 128, for each row, or for each projection."""
+    if scales.dim() < elements.dim():
+        parts = getattr(layer, "logical_widths", None) or elements.shape[1] // (1 + (stem == "w13_weight"))
+        by_row = scales.view(*elements.shape[:-2], -1).repeat_interleave(torch.tensor(parts), -1)
+        return elements * by_row[..., None]
+    rows = 1 if scales.shape[-2] == elements.shape[-2] else 128
+    return elements * scales.repeat_interleave(rows, -2).repeat_interleave(elements.shape[-1] // scales.shape[-1], -1)
+
+
 def _values(layer, stem):
     """What a matrix's bytes stand for, by the format's definition."""
     payload = getattr(layer, f"{stem}_packed" if hasattr(layer, f"{stem}_packed") else stem).data
     scales, divisors = getattr(layer, f"{stem}_scale").data, getattr(layer, f"{stem}_global_scale", None)
+    if scales.itemsize > 1:
+        return _fp8_values(layer, stem, payload.float(), scales.float())
     if divisors is None:
         return mx.dequantize(payload, scales, "mxfp4" if payload.dtype == torch.uint8 else "mxfp8", dtype=torch.float32)
     divisors = divisors.data.view(*payload.shape[:-2], -1).amax(-1, keepdim=True)  # vLLM keeps one for a layer.
