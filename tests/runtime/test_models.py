@@ -140,7 +140,7 @@ ONLINE = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
         (lambda tensors, scheme: scheme.update(quant_method="awq"), "quant_method='awq'"),
         (
             lambda tensors, scheme: scheme["config_groups"]["group_0"]["weights"].update(group_size=16),
-            "'group_size': 16",
+            "is mxfp4, but .* with nvfp4",
         ),
         (lambda tensors, scheme: scheme.update(transform_config=ONLINE), "transform R4 at run time"),
         (lambda tensors, scheme: tensors.pop("model.norm.weight"), "lacks model.norm.weight"),
