@@ -33,6 +33,7 @@ from mx_kernels.spec import formats
 
 BATCH_SIZES = (2, 8, 32, 128, 512, 1024, 4096, 16384)
 FAMILY_BATCH_SIZES = (1, 8, 32, 128, 512, 2048, 8192)
+IN_BLOCKS = {"fp8-block": Recipe("fp8", block=(128, 128))}
 
 State = MutableMapping[Any, Any]
 
@@ -62,7 +63,10 @@ def _switch(text: str) -> bool:
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, peers = functools.partial(parser.add_argument, nargs="+"), [*moe_peers.FP8_PEERS, *moe_peers.MX_PEERS]
+    add, peers = (
+        functools.partial(parser.add_argument, nargs="+"),
+        [*moe_peers.FP8_PEERS | moe_peers.BLOCK_PEERS | moe_peers.MX_PEERS],
+    )
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--model", "--models", nargs="+", type=_model, help=", ".join(MODELS))
     which.add_argument(
@@ -70,7 +74,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--tp-sizes", type=arguments.positive, help="default: 8, or with --families 1 and each model's usual sizes")
     add("--batch-size", "--batch-sizes", type=arguments.positive)
-    add("--formats", type=arguments.name, choices=["fp8", *formats.WEIGHT_FORMATS], help="default: the model's own")
+    add(
+        "--formats",
+        type=arguments.name,
+        choices=["fp8", *IN_BLOCKS, *formats.WEIGHT_FORMATS],
+        help="default: the model's own",
+    )
     add("--per-act-token-opts", type=_switch, help="FP8: a scale a token, or one fixed scale (default: false)")
     add("--per-out-ch-opts", type=_switch, help="FP8: a scale a weight row, or one an expert (default: false)")
     add("--routing", choices=list(ROUTINGS), help="default: uniform, or with --families both")
@@ -94,8 +103,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         chosen = layers(args)
     except ValueError as error:
         parser.error(str(error))
-    if (args.per_act_token_opts or args.per_out_ch_opts) and all(each.recipe.format != "fp8" for each in chosen):
+    if (args.per_act_token_opts or args.per_out_ch_opts) and all(
+        each.recipe.format != "fp8" or each.recipe.block for each in chosen
+    ):
         parser.error("--per-act-token-opts and --per-out-ch-opts apply to fp8, which --formats leaves out")
+    if any(each.recipe.block and each.shape.interleaved for each in chosen):
+        parser.error("fp8-block does not apply to gpt-oss, whose gate and up have interleaved rows")
     for path in filter(None, (args.output, args.tune)):
         if not path.parent.is_dir():
             parser.error(f"{path.parent} is not a folder")
@@ -105,7 +118,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def recipes(args: argparse.Namespace, own: str = "fp8") -> list[Recipe]:
     switches = list(itertools.product(args.per_act_token_opts or [False], args.per_out_ch_opts or [False]))
     chosen = args.formats or [own]
-    return [Recipe(format, *each) for format in chosen for each in (switches if format == "fp8" else [()])]
+    return [
+        IN_BLOCKS.get(format) or Recipe(format, *each)
+        for format in chosen
+        for each in (switches if format == "fp8" else [()])
+    ]
 
 
 def layers(args: argparse.Namespace) -> list[Layer]:

@@ -1,4 +1,4 @@
-"""Times MLP blocks against Marlin, Humming and quack, under CUDA-graph replay with cold weights.
+"""Times MLP blocks against the kernels that vLLM runs, under CUDA-graph replay with cold weights.
 
 Run it from the repository's root: python -m benchmarks.mlp
 """
@@ -70,9 +70,9 @@ class Bench:
         copies = timing.cold_copies(size) if cold else 1
         self.runs: dict[str, list[blocks.Run]] = {}
         self.skipped: dict[str, str] = {}
-        for name in names:
+        for name in case.contenders(names):
             try:
-                self.runs[name] = blocks.build(name, weights, gain, copies)
+                self.runs[name] = blocks.build(case, name, weights, gain, copies)
             except Exception as failure:
                 self.skipped[name] = f"{failure!r:.200}"
 
@@ -146,7 +146,7 @@ def compile_ahead(tasks: Sequence[tuple[Case, str]], ms: Sequence[int]) -> None:
 def build(work: Sequence[Case], names: Sequence[str], ms: Sequence[int], jobs: int) -> None:
     """Marlin's and quack's kernels serve every shape of a format, so one process builds those, and they start first."""
     lanes: dict[object, list[tuple[Case, str]]] = {}
-    for case, name in itertools.product(work, names):
+    for case, name in ((each, name) for each in work for name in each.contenders(names)):
         lanes.setdefault((name, case.weights if name in ("Marlin", "quack") else case), []).append((case, name))
     with ProcessPoolExecutor(jobs, CONTEXT, configure, (ms,)) as pool:
         for job in tqdm(
@@ -201,9 +201,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", nargs="+", default=list(MODELS), help=f"{', '.join(MODELS)} or a Hugging Face model")
     parser.add_argument("--tp", type=arguments.positive, default=1, help="tensor-parallel size of a Hugging Face model")
-    parser.add_argument(
-        "--weights", nargs="+", choices=list(formats.WEIGHT_FORMATS), default=list(formats.WEIGHT_FORMATS)
-    )
+    parser.add_argument("--weights", nargs="+", choices=blocks.FORMATS, default=blocks.FORMATS)
     parser.add_argument("--part", nargs="+", choices=list(blocks.PARTS), default=["block"])
     parser.add_argument("--m", nargs="+", type=arguments.positive, default=MS)
     parser.add_argument("--only", nargs="+", choices=blocks.CONTENDERS, default=blocks.CONTENDERS)

@@ -13,7 +13,7 @@ import mx_kernels as mx
 from mx_kernels.ops.experts import Experts
 from mx_kernels.plan.options import encode
 from mx_kernels.spec import experts as reference
-from mx_kernels.spec import formats, nvfp4
+from mx_kernels.spec import formats, fp8, nvfp4
 from mx_kernels.spec import reference as dense
 
 
@@ -40,12 +40,13 @@ class Shape:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The two flags apply to FP8. ``activations`` applies to MX."""
+    """The two flags apply to FP8 that has no ``block``. ``activations`` applies to MX."""
 
     format: str
     per_token: bool = True
     per_channel: bool = True
     activations: str = "mxfp8"
+    block: fp8.Block | None = None
 
     @property
     def element_bytes(self) -> float:
@@ -58,6 +59,8 @@ class Recipe:
     def __str__(self) -> str:
         if self.format != "fp8":
             return f"{self.format} weights, {self.activations} activations"
+        if self.block:
+            return "fp8, weights in blocks of {} x {}".format(*self.block)
         weights, activations = "channel" if self.per_channel else "tensor", "token" if self.per_token else "tensor"
         return f"fp8, per-{weights} weights, per-{activations} activations"
 
@@ -67,7 +70,9 @@ def _quantize(values: Tensor, recipe: Recipe) -> tuple[Tensor, ...]:
         return nvfp4.quantize(values)
     if recipe.format != "fp8":
         return dense.quantize(values, formats.get_format(recipe.format), "rceil", "row_major")
-    return reference.quantize_fp8(values, None if recipe.per_channel else values.abs().max().view(1, 1) / 448)
+    return reference.quantize_fp8(
+        values, None if recipe.per_channel and not recipe.block else values.abs().max().view(1, 1) / 448
+    )
 
 
 def _random_matrices(count: int, n: int, k: int, recipe: Recipe, device: torch.device, rows: int | None) -> list[Any]:
@@ -90,6 +95,12 @@ def _random_matrices(count: int, n: int, k: int, recipe: Recipe, device: torch.d
         )
     overall = torch.stack([draws[expert % 3][2] for expert in range(count)]) if recipe.format == "nvfp4" else None
     return [payload, scales, overall]
+
+
+def _in_blocks(scales: Tensor, block: fp8.Block, parts: int, n: int, k: int) -> Tensor:
+    """From each expert's one scale, a different one for each block of its ``parts`` matrices."""
+    shape = len(scales), parts * formats.ceil_div(n, block[0]), formats.ceil_div(k, block[1])
+    return scales * 2 ** (torch.rand(shape, device=scales.device) - 0.5)
 
 
 _TENSORS = "gate_up", "gate_up_scales", "down", "down_scales", "gate_up_bias", "down_bias"
@@ -125,6 +136,11 @@ class Checkpoint:
         count = min(shape.experts, distinct or shape.experts)
         *gate_up, first = _random_matrices(count, shape.width, shape.hidden, recipe, device, rows)
         *down, second = _random_matrices(count, shape.hidden, shape.intermediate, recipe, device, rows)
+        if recipe.block:
+            if shape.interleaved:
+                raise NotImplementedError("block scales do not go with interleaved rows")
+            gate_up[1] = _in_blocks(gate_up[1], recipe.block, 1 + shape.gating.gated, shape.intermediate, shape.hidden)
+            down[1] = _in_blocks(down[1], recipe.block, 1, shape.hidden, shape.intermediate)
         fixed = recipe.format == "fp8" and not recipe.per_token
         widths = (shape.width, shape.hidden) if shape.biases else ()
         biases = [torch.randn(count, width, device=device).bfloat16() for width in widths]
@@ -182,6 +198,7 @@ class Checkpoint:
             gated=self.shape.gating.gated,
             gate_up_global_scales=self.gate_up_global_scales,
             down_global_scales=self.down_global_scales,
+            block=self.recipe.block,
             **options,
         )
         return replace(experts, options=encode(gemm_backend=backend, **options)) if backend else experts
@@ -200,6 +217,10 @@ class Checkpoint:
             if overall is not None:
                 given = payload[expert], scales[expert], overall[expert]
                 return nvfp4.rounded(*given) if rounded else nvfp4.dequantize(*given, torch.float64)
+            if block := self.recipe.block:
+                parts = 1 + (self.shape.gating.gated and payload is self.gate_up)
+                halves = (each[expert].unflatten(0, (parts, -1)) for each in (payload, scales))
+                return fp8.dequantize(*halves, block, torch.float64).flatten(0, 1)
             if self.recipe.format == "fp8":
                 return payload[expert].double() * scales[expert]
             return dense.dequantize(payload[expert], scales[expert], "row_major", torch.float64)

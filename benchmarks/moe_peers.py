@@ -16,14 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import mx_kernels as mx
-from benchmarks import moe_gates
+from benchmarks import moe_fp8_peers, moe_gates
+from benchmarks.moe_fp8_peers import Run
 from benchmarks.moe_layers import Checkpoint, Recipe
 from benchmarks.peers import humming_layer
 from mx_kernels.spec.experts import SILU
 from mx_kernels.spec.formats import ceil_div, round_up
-
-Run = Callable[..., Tensor]
-"""Takes the tokens, the ids and the router's weights, or what its contender's ``inputs`` makes of them."""
 
 
 class Contender(NamedTuple):
@@ -62,55 +60,6 @@ def _as_stored(kernel: Callable[[Checkpoint], Run]) -> Builder:
         return Contender(lambda: kernel(checkpoint.spread_all(checkpoint)))
 
     return build
-
-
-def _activation_scales(checkpoint: Checkpoint) -> list[Tensor] | list[None]:
-    given = checkpoint.activation_scales
-    return [None, None] if given is None else [each.clone() for each in given]
-
-
-def vllm_triton(checkpoint: Checkpoint) -> Run:
-    recipe = checkpoint.recipe
-    if recipe.per_token != recipe.per_channel:
-        raise NotImplementedError("vLLM's Triton kernel has one switch for per-token and per-channel scales")
-    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
-    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
-
-    scales = [
-        each if recipe.per_channel else each.flatten() for each in (checkpoint.gate_up_scales, checkpoint.down_scales)
-    ]
-    config = fp8_w8a8_moe_quant_config(
-        *scales,
-        *_activation_scales(checkpoint),
-        per_act_token_quant=recipe.per_token,
-        per_out_ch_quant=recipe.per_channel,
-    )
-    return lambda x, ids, weights: fused_experts(
-        x, checkpoint.gate_up, checkpoint.down, weights, ids, quant_config=config
-    )
-
-
-def vllm_cutlass(checkpoint: Checkpoint) -> Run:
-    from vllm import _custom_ops
-    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-    from vllm.model_executor.layers.fused_moe.experts.cutlass_moe import run_cutlass_moe_fp8
-
-    shape, recipe, (first_scale, second_scale) = checkpoint.shape, checkpoint.recipe, _activation_scales(checkpoint)
-    widths = shape.hidden, shape.intermediate, 2 * shape.intermediate, shape.hidden
-    strides = [torch.full((shape.experts,), width, device=checkpoint.down.device) for width in widths]
-    scales = [each.flatten(1) for each in (checkpoint.gate_up_scales, checkpoint.down_scales)]
-
-    def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        out, workspaces = torch.empty_like(x), x.new_empty(2, ids.numel(), max(widths))
-        payload, scale = _custom_ops.scaled_fp8_quant(x, first_scale, use_per_token_if_dynamic=recipe.per_token)
-        run_cutlass_moe_fp8(
-            *(out, payload, checkpoint.gate_up, checkpoint.down, ids, MoEActivation.SILU, shape.experts, None),
-            *(*scales, scale, second_scale, *strides, *workspaces, None, x.dtype),
-            *(recipe.per_token, recipe.per_channel, False, weights, None),
-        )
-        return out
-
-    return run
 
 
 def marlin(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Contender:
@@ -295,7 +244,16 @@ OURS: dict[str, Builder] = {
     "CUTLASS": functools.partial(ours, backend="cutlass"),
     "Triton": functools.partial(ours, backend="triton"),
 }
-FP8_PEERS = {"vLLM Triton": _as_stored(vllm_triton), "vLLM CUTLASS": _as_stored(vllm_cutlass)}
+FP8_PEERS = {
+    "vLLM Triton": _as_stored(moe_fp8_peers.vllm_triton),
+    "vLLM CUTLASS": _as_stored(moe_fp8_peers.vllm_cutlass),
+}
+BLOCK_PEERS = {
+    "vLLM Triton": FP8_PEERS["vLLM Triton"],
+    "DeepGEMM": _as_stored(functools.partial(moe_fp8_peers.modular, "DEEPGEMM")),
+    "FlashInfer": _as_stored(functools.partial(moe_fp8_peers.modular, "FLASHINFER_CUTLASS")),
+}
+"""vLLM's own CUTLASS kernel for experts takes no block scales on Hopper."""
 MX_PEERS: dict[str, Builder] = {
     "Humming A8": functools.partial(humming, activation={"dtype": "float8e4m3"}),
     "Humming A8/128": functools.partial(humming, activation={"dtype": "float8e4m3", "group_size": 128}),
@@ -310,5 +268,5 @@ The closest rivals come first, so that they take turns with ours even where few 
 
 
 def contenders(recipe: Recipe, only: Sequence[str] | None = None) -> dict[str, Builder]:
-    everyone = OURS | (FP8_PEERS if recipe.format == "fp8" else MX_PEERS)
+    everyone = OURS | (BLOCK_PEERS if recipe.block else FP8_PEERS if recipe.format == "fp8" else MX_PEERS)
     return {name: everyone[name] for name in (everyone if only is None else only) if name in everyone}

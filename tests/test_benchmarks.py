@@ -24,7 +24,7 @@ def test_a_wrong_result_is_rejected(spoil):
     assert mlp.wrong(spoil(exact), exact).startswith("wrong result")
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", blocks.FORMATS)
 def test_a_blocks_exact_result_accepts_ours_and_not_another_weight(format):
     torch.manual_seed(0)
     case, gain = blocks.Case("tiny", 256, 2112, format, "block"), torch.ones(256, dtype=torch.bfloat16)
@@ -32,6 +32,12 @@ def test_a_blocks_exact_result_accepts_ours_and_not_another_weight(format):
     out, _ = blocks.forward({name: blocks.mx_linear(*each) for name, each in weights.items()}, gain, *inputs)
     assert all(mlp.wrong(out, each) is None for each in blocks.exact(case, weights, gain, *inputs))
     assert all(mlp.wrong(out, each) for each in blocks.exact(case, others, gain, *inputs))
+
+
+def test_each_format_meets_its_own_peers():
+    found = {each: blocks.Case("m", 1, 1, each, "block").contenders(blocks.CONTENDERS)[5:] for each in blocks.FORMATS}
+    assert found["fp8-block"] == ["DeepGEMM", "FlashInfer", "vLLM CUTLASS", "vLLM Triton"]
+    assert found["fp8-channel"] == ["vLLM CUTLASS"] and found["mxfp4"][0] == "Marlin"
 
 
 def time_a_case_or_crash(case, args, turn):

@@ -61,6 +61,20 @@ def test_each_switch_reaches_the_kernels(device, per_token, per_channel):
     assert out[1].any() == per_token and row_error(out[: 1 + per_token], expected[: 1 + per_token]) < 0.01
 
 
+def test_block_scales_reach_the_kernels_and_have_their_own_peers(device):
+    args = benchmark.parse(["--formats", "fp8-block"])
+    layer = benchmark.Layer("tiny", 1, Shape(2, 1, 160, 160), *benchmark.recipes(args))
+    assert list(moe_peers.contenders(layer.recipe, args.only)) == [
+        *("CUTLASS", "Triton", "vLLM Triton", "DeepGEMM", "FlashInfer")
+    ]
+    bench = benchmark.Bench(layer, device, ["Triton", "vLLM Triton"], [2], {})
+    checkpoint, batch = bench.checkpoint, random_tokens(2, layer.shape, device)
+    assert checkpoint.gate_up_scales.unique().shape == (2 * 4 * 2,) and checkpoint.prepare().format == "fp8_block"
+    assert row_error(bench.contenders["Triton"].load()(*batch), checkpoint.expected(*batch)) < 0.01
+    with pytest.raises(NotImplementedError, match="whole blocks"):
+        bench.contenders["vLLM Triton"].load()
+
+
 def test_a_backend_that_cannot_run_or_is_wrong_shows_nan_and_the_rest_are_timed(device, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(machine, "missing", {"hopper.cutlass": "nvcc was not found"}.get)
     monkeypatch.setitem(
@@ -223,6 +237,7 @@ def test_models_and_formats_as_people_type_them():
         ("--model gpt2", "'gpt2' is not one of"),
         ("--model qwen3 --tp-sizes 16", "does not split Qwen3-30B-A3B's 768 columns"),
         ("--per-out-ch-opts maybe", "'maybe' is not true or false"),
+        ("--model gpt-oss-20b --formats fp8-block", "does not apply to gpt-oss"),
         ("--formats mxfp8 --per-act-token-opts true", "apply to fp8"),
     ],
 )
