@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import mlp, moe_models
+from benchmarks import arguments, mlp
+from benchmarks.experts import models as moe_models
+from benchmarks.experts.layers import Recipe
 from benchmarks.mlp_report import Cell, markdown
-from benchmarks.moe_layers import Recipe
-from fusion_passes.cli import arguments
 from mx_kernels.tools.timing import cold_copies
 
 HERE = Path(__file__).resolve().parents[1]

@@ -22,11 +22,14 @@ import torch
 if not __package__:
     sys.path[:1] = [str(Path(__file__).resolve().parents[1] / each) for each in (".", "kernels")]
 
-from benchmarks import moe_build, moe_models, moe_peers, moe_tuning
-from benchmarks.moe_bench import ROUTINGS, Bench, ContextLost, Layer
-from benchmarks.moe_layers import Recipe, random_tokens
-from benchmarks.moe_models import FAMILIES, MODELS
-from fusion_passes.cli import arguments
+from benchmarks import arguments
+from benchmarks.experts import build as moe_build
+from benchmarks.experts import models as moe_models
+from benchmarks.experts import peers as moe_peers
+from benchmarks.experts import tuning as moe_tuning
+from benchmarks.experts.bench import ROUTINGS, Bench, ContextLost, Layer
+from benchmarks.experts.layers import Recipe, random_tokens
+from benchmarks.experts.models import FAMILIES, MODELS
 from mx_kernels.build import machine
 from mx_kernels.plan import tuning
 from mx_kernels.spec import formats

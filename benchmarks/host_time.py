@@ -21,10 +21,10 @@ import torch
 from torch import Tensor
 
 import mx_kernels as mx
-from benchmarks import blocks
-from benchmarks.moe_layers import Checkpoint, Recipe, random_tokens
-from benchmarks.moe_models import FAMILIES
-from fusion_passes.cli import arguments
+from benchmarks import arguments
+from benchmarks.dense import blocks
+from benchmarks.experts.layers import Checkpoint, Recipe, random_tokens
+from benchmarks.experts.models import FAMILIES
 from fusion_passes.compare.server import QUIET
 from fusion_passes.fusion_pass import GENERATED
 from mx_kernels.ops.moe import BoundExperts

@@ -21,11 +21,11 @@ import torch._inductor.config
 from torch import Tensor
 from tqdm import tqdm
 
-from benchmarks import blocks, mlp_report, peers
-from benchmarks.blocks import Case
-from benchmarks.moe_build import CONTEXT, DRAWN_ROWS, share_the_cores
+from benchmarks import arguments, mlp_report, peers
+from benchmarks.dense import blocks
+from benchmarks.dense.blocks import Case
+from benchmarks.experts.build import CONTEXT, DRAWN_ROWS, share_the_cores
 from fusion_passes.catalog import configs, projections
-from fusion_passes.cli import arguments
 from mx_kernels.spec import formats
 from mx_kernels.tools import timing
 

@@ -1,9 +1,6 @@
-"""Other GEMMs for Hopper. Each takes a row-major weight and returns a function of a bf16 activation.
+"""Humming, which is a peer in every benchmark."""
 
-A weight with a global scale is NVFP4.
-"""
-
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,31 +8,10 @@ from torch import Tensor
 
 from mx_kernels.spec import formats
 
-Linear = Callable[[Tensor], Tensor]
 
-
-def _format(payload: Tensor, global_scale: Tensor | None) -> formats.Format:
+def format_of(payload: Tensor, global_scale: Tensor | None) -> formats.Format:
+    """A weight with a global scale is NVFP4."""
     return formats.format_of(payload) if global_scale is None else formats.NVFP4
-
-
-def marlin(payload: Tensor, scales: Tensor, global_scale: Tensor | None = None) -> Linear:
-    """vLLM's other kernel on Hopper, with 16-bit activations."""
-    from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4, marlin_utils_fp8
-
-    format = _format(payload, global_scale)
-    n, k = scales.shape[0], scales.shape[1] * format.block
-    tensors = {"weight": payload, "weight_scale": scales, "weight_global_scale": global_scale}
-    layer = torch.nn.ParameterDict(
-        {name: torch.nn.Parameter(each.clone(), False) for name, each in tensors.items() if each is not None}
-    )
-    vars(layer).update(output_size_per_partition=n, input_size_per_partition=k, params_dtype=torch.bfloat16)
-    if format == formats.MXFP8:
-        marlin_utils_fp8.prepare_mxfp8_layer_for_marlin(layer)
-        apply, operands = marlin_utils_fp8.apply_mxfp8_marlin_linear, [layer.weight, layer.weight_scale]
-    else:
-        marlin_utils_fp4.prepare_fp4_layer_for_marlin(layer)
-        apply, operands = marlin_utils_fp4.apply_fp4_marlin_linear, [getattr(layer, name, None) for name in tensors]
-    return lambda x: apply(x, *operands, layer.workspace, n, k)
 
 
 def build_few_humming_kernels(token_counts: Collection[int], top_k: int = 1) -> None:
@@ -61,7 +37,7 @@ def humming_layer(
     payload: Tensor, scales: Tensor, global_scale: Tensor | None, bias: Tensor | None, activation: dict[str, Any]
 ) -> Any:
     """Of one weight, or of a stack of experts, padded as vLLM pads them."""
-    format = _format(payload, global_scale)
+    format = format_of(payload, global_scale)
     if activation and format == formats.NVFP4:
         raise NotImplementedError("with FP8 activations, Humming needs blocks of 32 or more")
     from humming.layer import HummingLayer
@@ -89,23 +65,3 @@ def humming_layer(
         layer.weight_scale_2.data.view(-1).copy_(global_scale)
     layer.transform()
     return layer
-
-
-def humming_a16(payload: Tensor, scales: Tensor, global_scale: Tensor | None = None) -> Linear:
-    return humming_layer(payload, scales, global_scale, None, {})
-
-
-def humming_a8(payload: Tensor, scales: Tensor, global_scale: Tensor | None = None) -> Linear:
-    """With per-token FP8 activations. Its time includes that quantization."""
-    return humming_layer(payload, scales, global_scale, None, {"dtype": "float8e4m3"})
-
-
-def quack(payload: Tensor, scales: Tensor, global_scale: Tensor | None = None) -> Linear:
-    from quack import gemm_w4
-
-    name, overall = _format(payload, global_scale).name, 1.0 if global_scale is None else global_scale.item()
-    prepared = gemm_w4.prepare_w4_weight(payload, scales, name)
-    return lambda x: gemm_w4.gemm_w4a16(x, *prepared, tensor_scale=overall, wformat=name)
-
-
-PEERS = {"Marlin": marlin, "Humming A16": humming_a16, "Humming A8": humming_a8, "quack": quack}

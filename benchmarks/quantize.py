@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 import mx_kernels as mx
+from benchmarks import arguments
 from benchmarks.mlp_report import markdown
-from fusion_passes.cli import arguments
 from mx_kernels.spec import formats, reference
 from mx_kernels.spec.formats import BLOCK, FOLDED, MXFP8
 from mx_kernels.tools import timing

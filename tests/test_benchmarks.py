@@ -4,14 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from benchmarks import blocks, host_time, mlp, mlp_report, serving_report
-from benchmarks.moe_layers import Shape
+from benchmarks import host_time, mlp, mlp_report, serving_report
+from benchmarks.dense import blocks
+from benchmarks.experts.layers import Shape
 from benchmarks.serving import engines, runs, schedule
 
 
@@ -32,6 +34,11 @@ def test_a_blocks_exact_result_accepts_ours_and_not_another_weight(format):
     out, _ = blocks.forward({name: blocks.mx_linear(*each) for name, each in weights.items()}, gain, *inputs)
     assert all(mlp.wrong(out, each) is None for each in blocks.exact(case, weights, gain, *inputs))
     assert all(mlp.wrong(out, each) for each in blocks.exact(case, others, gain, *inputs))
+
+
+def test_no_benchmark_imports_the_command():
+    files = list(Path(mlp.__file__).parent.rglob("*.py"))
+    assert len(files) > 20 and not [each for each in files if "fusion_passes.cli" in each.read_text()]
 
 
 def test_each_format_meets_its_own_peers():

@@ -4,14 +4,12 @@ import argparse
 import os
 from pathlib import Path
 
-import filelock
 import torch
 from tqdm import tqdm
 
 from fusion_passes.cli import arguments, workload
 from mx_kernels.build import machine
 from mx_kernels.plan import options, tuning
-from mx_kernels.spec import formats
 from mx_kernels.tools import tuner
 
 
@@ -46,18 +44,6 @@ def report(title: str, results: tuning.Results, entry: tuning.Entry) -> str:
     return "\n".join(lines)
 
 
-def record(path: Path, table: tuning.Table, shape: tuning.Shape, results: tuning.Results) -> tuning.Entry:
-    """Merges results into what the file holds by now, since other runs may be extending it too."""
-    low, default = ("triton", 0) if shape[0] in formats.EXPERT_FORMATS else ("cutedsl", tuning.DEFAULT_LOW_M_MAX)
-    with filelock.FileLock(f"{(path := path.resolve())}.lock"):
-        present = tuning.to_extend(path, table.arch, table.gpu)
-        # The new entry will hide the shipped one from dispatch, so it starts from that.
-        earlier = present.entries.get(shape) or tuning.shipped_entry(shape, table.arch, table.gpu)
-        entry = present.entries[shape] = tuner.summarize(results, low, default, earlier)
-        tuning.write(path, present)
-    return entry
-
-
 def run(args: argparse.Namespace) -> None:
     found = workload.from_arguments(args, "sm_90", settings := options.resolve())
     if not (work := {(weights, *layer.shape): layer.label for weights, layer in found.dense if layer.shape}):
@@ -77,6 +63,6 @@ def run(args: argparse.Namespace) -> None:
                     progress.update()
             finally:  # An interrupt, or running out of memory at a large M, keeps what was measured.
                 if results:
-                    entry = record(args.output, table, shape, results)
+                    entry = tuner.record(args.output, table, shape, results)
                     progress.write(report("{} ({}, {} x {})".format(name, *shape), results, entry))
     print(f"Use it with MX_FUSION_TUNING_TABLE={args.output.absolute()}")

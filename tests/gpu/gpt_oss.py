@@ -6,8 +6,8 @@ import json
 import safetensors.torch
 import torch
 
-from benchmarks.moe_layers import Checkpoint, Recipe
-from benchmarks.moe_models import FAMILIES
+from benchmarks.experts.layers import Checkpoint, Recipe
+from benchmarks.experts.models import FAMILIES
 from benchmarks.serving.models import GPT_OSS_20B
 
 DISTINCT = 5

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fusion_passes
 import mx_kernels as mx
-from benchmarks.moe_layers import Recipe, Shape, random_tokens
+from benchmarks.experts.layers import Recipe, Shape, random_tokens
 from mx_kernels import ops
 from mx_kernels.ops.weights import Weight
 from mx_kernels.spec.formats import FOLDED

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Shape, random_tokens
+from benchmarks.experts.layers import Shape, random_tokens
 from mx_kernels import ops
 from mx_kernels.backends import Fused, Problem
 from mx_kernels.plan import dispatch, options

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
+from benchmarks.experts.layers import Checkpoint, Recipe, Shape, random_tokens
 from mx_kernels.backends import Fused, Operands, Problem
 from mx_kernels.backends.hopper import cutedsl, folding
 from mx_kernels.backends.hopper.cutedsl import grouped

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Checkpoint, Shape, random_tokens
+from benchmarks.experts.layers import Checkpoint, Shape, random_tokens
 from mx_kernels.backends.hopper.cutlass import grouped
 from mx_kernels.backends.triton import launch
 from mx_kernels.build import jit

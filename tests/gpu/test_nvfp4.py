@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Shape, random_tokens
+from benchmarks.experts.layers import Shape, random_tokens
 from mx_kernels.backends import Operands
 from mx_kernels.spec import nvfp4
 from mx_kernels.spec.formats import FOLDED

@@ -10,11 +10,11 @@ import torch
 import fusion_passes
 import mx_kernels as mx
 from fusion_passes.cli import main
-from fusion_passes.cli.tune import record
 from fusion_passes.fusion_pass import FusionPass
 from mx_kernels.backends.hopper.cutlass.tiles import Tile
 from mx_kernels.plan import tuning
 from mx_kernels.tools import tuner
+from mx_kernels.tools.tuner import record
 
 H100 = "NVIDIA H100 80GB HBM3"
 TILE, OTHER = Tile(128, 1, 2), Tile(64, 2, 1)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
+from benchmarks.experts.layers import Checkpoint, Recipe, Shape, random_tokens
 from mx_kernels.backends.triton import moe
 from mx_kernels.ops import moe as ops
 from mx_kernels.plan import options

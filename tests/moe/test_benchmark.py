@@ -11,8 +11,12 @@ import torch
 
 import mx_kernels as mx
 from benchmarks import benchmark_cutlass_moe_fp8 as benchmark
-from benchmarks import moe_bench, moe_build, moe_gates, moe_peers, moe_tuning
-from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
+from benchmarks.experts import bench as moe_bench
+from benchmarks.experts import build as moe_build
+from benchmarks.experts import gates as moe_gates
+from benchmarks.experts import peers as moe_peers
+from benchmarks.experts import tuning as moe_tuning
+from benchmarks.experts.layers import Checkpoint, Recipe, Shape, random_tokens
 from mx_kernels.backends.triton import grouped
 from mx_kernels.build import machine
 from mx_kernels.plan import tuning

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Checkpoint, Shape, random_tokens
+from benchmarks.experts.layers import Checkpoint, Shape, random_tokens
 from mx_kernels.backends.experts import most_tiles
 from mx_kernels.backends.triton import moe
 from mx_kernels.build import machine

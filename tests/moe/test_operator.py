@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Checkpoint, random_tokens
+from benchmarks.experts.layers import Checkpoint, random_tokens
 from mx_kernels.build import machine
 from mx_kernels.ops import moe as ops
 from mx_kernels.ops.experts import problem_of

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Recipe, Shape, random_tokens
+from benchmarks.experts.layers import Recipe, Shape, random_tokens
 from mx_kernels.backends import Operands, Problem
 from mx_kernels.backends.triton import gemm
 from mx_kernels.ops import experts as expert_ops

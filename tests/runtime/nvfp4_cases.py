@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Recipe, Shape, random_tokens
+from benchmarks.experts.layers import Recipe, Shape, random_tokens
 from mx_kernels.backends import Operands, Problem
 from mx_kernels.backends.hopper import folding, packing
 from mx_kernels.backends.triton import expand, gemm

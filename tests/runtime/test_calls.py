@@ -13,7 +13,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Checkpoint, random_tokens
+from benchmarks.experts.layers import Checkpoint, random_tokens
 from mx_kernels import ops
 from mx_kernels.backends.triton import launch, producers
 from mx_kernels.plan import calls, dispatch, options

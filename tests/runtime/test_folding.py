@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Recipe, Shape, random_tokens
+from benchmarks.experts.layers import Recipe, Shape, random_tokens
 from mx_kernels import backends, ops
 from mx_kernels.ops.functional import quantize_weight
 from mx_kernels.ops.weights import prepare_in_layout

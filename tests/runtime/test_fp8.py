@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Shape, random_tokens
+from benchmarks.experts.layers import Shape, random_tokens
 from mx_kernels.backends.cpu import dequantize_weight
 from mx_kernels.backends.hopper import folding, packing
 from mx_kernels.ops.weights import prepare_in_layout

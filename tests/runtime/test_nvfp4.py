@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import random_tokens
+from benchmarks.experts.layers import random_tokens
 from mx_kernels.backends.hopper import folding, packing
 from mx_kernels.backends.hopper.layout import scales_size
 from mx_kernels.ops.weights import prepare_in_layout

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 import mx_kernels as mx
-from benchmarks.moe_layers import Shape
+from benchmarks.experts.layers import Shape
 from mx_kernels.ops.functional import quantize_weight
 from mx_kernels.spec import experts as reference
 from mx_kernels.spec import nvfp4

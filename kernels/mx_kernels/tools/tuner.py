@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 
 from mx_kernels import ops
@@ -19,7 +21,7 @@ from mx_kernels.ops.functional import quantize_weight
 from mx_kernels.plan import tuning
 from mx_kernels.plan.options import Options
 from mx_kernels.plan.tuning import Results, Timing
-from mx_kernels.spec import reference
+from mx_kernels.spec import formats, reference
 from mx_kernels.spec.formats import FOLDED, ceil_div, round_up
 from mx_kernels.tools import timing
 
@@ -132,4 +134,16 @@ def summarize(
     entry = tuning.Entry(cut, results=known)
     for name, m in sorted(tiles):
         entry.tiles.setdefault(name, {})[m] = tiles[name, m]
+    return entry
+
+
+def record(path: Path, table: tuning.Table, shape: tuning.Shape, results: tuning.Results) -> tuning.Entry:
+    """Merges results into what the file holds by now, since other runs may be extending it too."""
+    low, default = ("triton", 0) if shape[0] in formats.EXPERT_FORMATS else ("cutedsl", tuning.DEFAULT_LOW_M_MAX)
+    with filelock.FileLock(f"{(path := path.resolve())}.lock"):
+        present = tuning.to_extend(path, table.arch, table.gpu)
+        # The new entry will hide the shipped one from dispatch, so it starts from that.
+        earlier = present.entries.get(shape) or tuning.shipped_entry(shape, table.arch, table.gpu)
+        entry = present.entries[shape] = summarize(results, low, default, earlier)
+        tuning.write(path, present)
     return entry

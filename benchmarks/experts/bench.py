@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from benchmarks import moe_peers
-from benchmarks.moe_layers import Checkpoint, Recipe, Shape, random_tokens
-from benchmarks.moe_peers import Contender, Run
+from benchmarks.experts import peers
+from benchmarks.experts.layers import Checkpoint, Recipe, Shape, random_tokens
+from benchmarks.experts.peers import Contender, Run
 from mx_kernels.spec.formats import ceil_div
 from mx_kernels.tools import timing
 
@@ -102,7 +102,7 @@ class Bench:
     ) -> None:
         self.layer, self.device, self.state, self.checkpoint = layer, device, state, layer.checkpoint(device)
         self.copies = min(8, ceil_div(timing.COLD_BYTES, layer.bytes))
-        builders = moe_peers.contenders(layer.recipe, only)
+        builders = peers.contenders(layer.recipe, only)
         self.names = list(builders)
         self.skipped = {name: state[layer, name] for name in builders if (layer, name) in state}
         self.contenders: dict[str, Contender] = {}
@@ -186,8 +186,8 @@ class Bench:
             if len(names) > self.at_once:
                 self.loaded.clear()
                 torch.cuda.empty_cache()  # a capture cannot take memory back from the allocator's cache
-        ours = next((times[name] for name in moe_peers.OURS if name in times), None)
-        peer = min(times.keys() - moe_peers.OURS.keys(), key=times.__getitem__, default=None)
+        ours = next((times[name] for name in peers.OURS if name in times), None)
+        peer = min(times.keys() - peers.OURS.keys(), key=times.__getitem__, default=None)
         limits = layer.limits(batches)
         return {
             "model": layer.model,

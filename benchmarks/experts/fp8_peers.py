@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmarks.moe_layers import Checkpoint
+from benchmarks.experts.layers import Checkpoint
 
 Run = Callable[..., Tensor]
 """Takes the tokens, the ids and the router's weights, or what its contender's ``inputs`` makes of them."""

@@ -6,7 +6,7 @@ Each takes a payload and its float32 scales, for blocks of 128 x 128 or for rows
 import torch
 from torch import Tensor
 
-from benchmarks.peers import Linear
+from benchmarks.dense.peers import Linear
 
 BLOCK = 128, 128
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import moe_peers
-from benchmarks.moe_bench import Layer, reason
-from benchmarks.moe_layers import Checkpoint, random_tokens
-from benchmarks.moe_peers import Contender
+from benchmarks.experts import peers
+from benchmarks.experts.bench import Layer, reason
+from benchmarks.experts.layers import Checkpoint, random_tokens
+from benchmarks.experts.peers import Contender
 
 CONTEXT = multiprocessing.get_context("spawn")
 DRAWN_ROWS = 256
@@ -68,7 +68,7 @@ def lanes(layers: Sequence[Layer], only: Sequence[str]) -> list[list[tuple[Layer
     """
     found: dict[object, list[tuple[Layer, str]]] = {}
     for name in only:
-        for layer in (each for each in layers if name in moe_peers.contenders(each.recipe)):
+        for layer in (each for each in layers if name in peers.contenders(each.recipe)):
             shared = {"Marlin": layer.recipe.format, "triton_kernels": layer.shape.biases}
             found.setdefault((name, shared.get(name, layer)), []).append((layer, name))
     return sorted((sorted(lane, key=lambda task: task[0].bytes) for lane in found.values()), key=len, reverse=True)
@@ -79,7 +79,7 @@ def _work(tasks: Any, token_counts: Sequence[int], room: Room) -> None:
     share_the_cores()
     for lane in iter(tasks.get, None):
         for layer, name in lane:
-            began, outcome, builder = time.monotonic(), "built", moe_peers.contenders(layer.recipe)[name]
+            began, outcome, builder = time.monotonic(), "built", peers.contenders(layer.recipe)[name]
             try:
                 warm(
                     layer,

@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import mx_kernels as mx
-from benchmarks import moe_fp8_peers, moe_gates
-from benchmarks.moe_fp8_peers import Run
-from benchmarks.moe_layers import Checkpoint, Recipe
+from benchmarks.experts import fp8_peers, gates
+from benchmarks.experts.fp8_peers import Run
+from benchmarks.experts.layers import Checkpoint, Recipe
 from benchmarks.peers import humming_layer
 from mx_kernels.spec.experts import SILU
 from mx_kernels.spec.formats import ceil_div, round_up
@@ -70,7 +70,7 @@ def marlin(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Contender:
     from vllm.scalar_type import scalar_types
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    format, gate = checkpoint.recipe.format, moe_gates.of_vllm(checkpoint.shape)
+    format, gate = checkpoint.recipe.format, gates.of_vllm(checkpoint.shape)
     steps = {"mxfp8": (1, 1), "mxfp4": (256, 128), "nvfp4": (64, 128 if checkpoint.shape.hidden % 128 else 64)}
     few, layer = checkpoint.padded(*steps[format]), SimpleNamespace(params_dtype=torch.bfloat16)
     shape, tensors = few.shape, (few.gate_up, few.down, few.gate_up_scales, few.down_scales)
@@ -126,7 +126,7 @@ def humming(checkpoint: Checkpoint, token_counts: Sequence[int], activation: dic
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 
     few = checkpoint.padded(activation.get("group_size", 1), activation.get("group_size", 64))
-    shape, compute, gate = few.shape, json.dumps({"gemm_type": "indexed"}), moe_gates.of_humming(few.shape)
+    shape, compute, gate = few.shape, json.dumps({"gemm_type": "indexed"}), gates.of_humming(few.shape)
     locks = torch.zeros(2048, dtype=torch.int32, device=few.down.device)
 
     def prepare(
@@ -205,7 +205,7 @@ def triton_kernels(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Conte
     from triton_kernels.tensor import Bitmatrix
 
     few = checkpoint.padded(1, 64)
-    shape, gate = few.shape, moe_gates.of_vllm(few.shape)
+    shape, gate = few.shape, gates.of_vllm(few.shape)
     swizzled = _swizzle_mxfp4(few.gate_up, few.gate_up_scales), _swizzle_mxfp4(few.down, few.down_scales)
 
     def spread(wrapped: Any) -> Any:
@@ -224,7 +224,7 @@ def triton_kernels(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Conte
         def run(x: Tensor, ids: Tensor, weights: Tensor, bits: Tensor) -> Tensor:
             chosen = Bitmatrix(bits, shape=[len(x), 32 * bits.shape[1]], shape_max=[len(x), None])
             routing, gather, scatter = routing_from_bitmatrix(chosen, weights, ids, shape.experts, shape.top_k)
-            if shape.interleaved and shape.gating == moe_gates.OAI:
+            if shape.interleaved and shape.gating == gates.OAI:
                 operands = torch.empty_like(x), x, first, second, routing, gather, scatter
                 return triton_kernel_fused_experts(*operands, topk=shape.top_k, quant_config=config)
             rows = matmul_ogs(x, first, biases[0], routing, gather_indx=gather, precision_config=precisions[0])
@@ -245,13 +245,13 @@ OURS: dict[str, Builder] = {
     "Triton": functools.partial(ours, backend="triton"),
 }
 FP8_PEERS = {
-    "vLLM Triton": _as_stored(moe_fp8_peers.vllm_triton),
-    "vLLM CUTLASS": _as_stored(moe_fp8_peers.vllm_cutlass),
+    "vLLM Triton": _as_stored(fp8_peers.vllm_triton),
+    "vLLM CUTLASS": _as_stored(fp8_peers.vllm_cutlass),
 }
 BLOCK_PEERS = {
     "vLLM Triton": FP8_PEERS["vLLM Triton"],
-    "DeepGEMM": _as_stored(functools.partial(moe_fp8_peers.modular, "DEEPGEMM")),
-    "FlashInfer": _as_stored(functools.partial(moe_fp8_peers.modular, "FLASHINFER_CUTLASS")),
+    "DeepGEMM": _as_stored(functools.partial(fp8_peers.modular, "DEEPGEMM")),
+    "FlashInfer": _as_stored(functools.partial(fp8_peers.modular, "FLASHINFER_CUTLASS")),
 }
 """vLLM's own CUTLASS kernel for experts takes no block scales on Hopper."""
 MX_PEERS: dict[str, Builder] = {

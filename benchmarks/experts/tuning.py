@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.moe_layers import Checkpoint
-from benchmarks.moe_peers import Run
-from fusion_passes.cli.tune import record
+from benchmarks.experts.layers import Checkpoint
+from benchmarks.experts.peers import Run
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass
 from mx_kernels.backends.triton import grouped as triton
 from mx_kernels.ops import moe as ops
@@ -54,4 +53,4 @@ class Sweep:
     def save(self, table: tuning.Table, path: Path) -> None:
         problem = self.layer
         results = {m: {name: self._fastest(m, name) for name in self.gemms} for m in self.losses}
-        record(path, table, (problem.weights, problem.n, problem.k), results)
+        tuner.record(path, table, (problem.weights, problem.n, problem.k), results)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 import fusion_passes
 import mx_kernels as mx
-from benchmarks.fp8_peers import BLOCK, FP8_PEERS
-from benchmarks.peers import PEERS, Linear
+from benchmarks.dense.fp8_peers import BLOCK, FP8_PEERS
+from benchmarks.dense.peers import PEERS, Linear
 from mx_kernels.ops.functional import quantize_weight
 from mx_kernels.spec import formats, fp8, nvfp4
 

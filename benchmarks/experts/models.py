@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks.moe_gates import CLAMPED, OAI, SITU
-from benchmarks.moe_layers import Shape
+from benchmarks.experts.gates import CLAMPED, OAI, SITU
+from benchmarks.experts.layers import Shape
 from mx_kernels.spec.formats import BLOCK, ceil_div
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.moe_layers import Shape
+from benchmarks.experts.layers import Shape
 from mx_kernels.spec.experts import SILU, Gating
 
 CLAMPED = Gating(limit=10.0)
