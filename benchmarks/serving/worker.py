@@ -13,6 +13,7 @@ import mx_kernels
 from benchmarks import peers
 from benchmarks.serving import engines
 from fusion_passes.compare import worker
+from fusion_passes.compare.random_weights import randomize
 from fusion_passes.compare.server import plugin_lines
 
 SETTLING_STEPS = 4
@@ -49,8 +50,10 @@ class Worker(worker.Worker):
     def load_model(self, **options: Any) -> None:
         """vLLM's warm-ups are skipped: the benchmark warms up what it will time."""
         job, code = engines.current_job(), Path(mx_kernels.__file__).resolve()
-        if job.side == engines.BEFORE and not code.is_relative_to(job.arguments.before.resolve()):
-            raise RuntimeError(f"the side {job.side} runs {code}")
+        if job.side == engines.BEFORE:
+            if not code.is_relative_to(job.arguments.before.resolve()):
+                raise RuntimeError(f"the side {job.side} runs {code}")
+            self.fill = randomize  # The same values, with no call into the other checkout's reader of configs.
         if job.arguments.few_humming_kernels and job.side in engines.HUMMING_SIDES:
             peers.build_few_humming_kernels(engines.step_sizes(job), job.random.top_k)
         warmup: Any = importlib.import_module("vllm.model_executor.warmup.kernel_warmup")

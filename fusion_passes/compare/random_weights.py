@@ -103,7 +103,9 @@ def use_random_weights(fill: Callable[[torch.nn.Module], None] | None = None) ->
         online = [layer for layer in model.modules() if any(x.is_meta for x in layer.parameters(recurse=False))]
         with mock.patch.object(dummy_loader, "initialize_single_dummy_weight", draw):
             load_dummy(loader, model, config)
+        if fill:
+            return fill(model)
         declared = schemes.read(config.hf_config.to_dict()).schemes
-        fill(model) if fill else randomize(model, online, any(each.powers_of_two for each in declared))
+        return randomize(model, online, any(each.powers_of_two for each in declared))
 
     dummy_loader.DummyModelLoader.load_weights = load
