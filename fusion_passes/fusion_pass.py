@@ -15,7 +15,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 import mx_kernels
-from fusion_passes import codegen, epilogues, fusion, lowering, no_ops, patterns, sites
+from fusion_passes import codegen, decompose, epilogues, fusion, lowering, no_ops, patterns, sites
 from fusion_passes.graph import Editor
 from fusion_passes.report import Report
 from mx_kernels import ops
@@ -70,8 +70,10 @@ class FusionPass(CustomGraphPass):
         return settings.from_json(json.dumps(merged))
 
     def run(self, graph: Graph) -> Report:
+        quantized = [each.input for node in graph.nodes for consumer in self.consumers() if (each := consumer(node))]
+        decompose.towards(graph, quantized)
         editor, report = Editor(graph), Report()
-        if any(consumer(node) for node in graph.nodes for consumer in self.consumers()):
+        if quantized:
             no_ops.remove(editor)
         fusion.share(editor, self.consumers())
         found = list(fusion.fuse(editor, self.producers(), self.consumers(), self.options.disable))

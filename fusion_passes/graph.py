@@ -24,6 +24,8 @@ _RESHAPES = {
     aten.alias.default,
     aten.clone.default,
 }
+_MAY_WRITE = ("triton_kernel_wrapper_mutation", "wrap_with_set_grad_enabled", "wrap_with_autocast")
+"""Higher-order operators. ``torch.export`` leaves in-place operators in the regions of the last two."""
 _PROVENANCE = ("stack_trace", "nn_module_stack", "from_node", "custom", "stream")
 
 
@@ -112,15 +114,15 @@ def arguments(node: Node) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
-def _mutates(node: Node) -> bool:
+def mutates(node: Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverload):
         return node.target._schema.is_mutable
-    return node.target is torch.ops.higher_order.triton_kernel_wrapper_mutation
+    return getattr(node.target, "__name__", None) in _MAY_WRITE
 
 
 def escapes(node: Node) -> bool:
     """Whether a value's memory, under any view, is returned or handed to an in-place operator."""
-    return any(user.op == "output" or _mutates(user) or (is_view(user) and escapes(user)) for user in node.users)
+    return any(user.op == "output" or mutates(user) or (is_view(user) and escapes(user)) for user in node.users)
 
 
 class Editor:
@@ -137,7 +139,7 @@ class Editor:
         writes = 0
         for position, node in enumerate(graph.nodes):
             self.position[node], self.writes_before[node] = position, writes
-            writes += _mutates(node)
+            writes += mutates(node)
             if isinstance(size := node.meta.get("val"), torch.SymInt):
                 self._sizes.setdefault(size.node.expr, node)
             self._note_axes(node)
@@ -155,8 +157,10 @@ class Editor:
         node.meta.update({key: before.meta[key] for key in _PROVENANCE if key in before.meta})
         fake_args, fake_kwargs = inputs = map_arg((args, kwargs), value)
         mode = detect_fake_mode([value(each) for each in node.all_input_nodes])
-        assert mode is not None
-        with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if mode is not None:  # Arithmetic on sizes has none.
+                stack.enter_context(mode)
+                stack.enter_context(mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext())
             node.meta["val"] = target(*fake_args, **fake_kwargs)
         if getattr(target, "namespace", "aten") not in ("aten", "mx_kernels"):
             # Inductor gives an operator these strides. Ours take any, so they are spared the copies.

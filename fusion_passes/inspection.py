@@ -19,20 +19,23 @@ from fusion_passes.report import Report
 _NO_CACHE = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
 
 
-class _Captured(BaseException):
+class Stop(BaseException):
     """Ends a compilation once its graph has been seen. Inductor would wrap an ``Exception``."""
 
 
 def through_post_grad(
     module: GraphModule, inputs: Sequence[Any], ours: Callable[[Graph], None], then: Callable[[GraphModule], Any]
 ) -> Any:
-    """Compiles a Dynamo graph with ``ours`` as the pass, no cache, and ``then`` in place of code generation."""
+    """Compiles a Dynamo graph with ``ours`` as the pass, no cache, and ``then`` in place of code generation.
+
+    If ``ours`` raises ``Stop``, Inductor's later passes are left out.
+    """
 
     def inner_compile(graph: GraphModule, inputs: Sequence[Any], **details: Any) -> Any:
         compile_fx.view_to_reshape(graph)
         with torch.no_grad():
             mode = compile_fx.fake_tensor_prop(graph, inputs)
-        with V.set_fake_mode(mode):
+        with V.set_fake_mode(mode), contextlib.suppress(Stop):
             compile_fx._recursive_post_grad_passes(graph, is_inference=details.get("is_inference", False))
         return then(graph)
 
@@ -41,7 +44,7 @@ def through_post_grad(
 
 
 def _stop(graph: GraphModule) -> None:
-    raise _Captured
+    raise Stop
 
 
 def _compiled_frames() -> dict[int, types.CodeType]:
@@ -49,14 +52,17 @@ def _compiled_frames() -> dict[int, types.CodeType]:
     return {id(code): code for code in seen if code and eval_frame._debug_get_cache_entry_list(code)}
 
 
+def private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps its cache on code objects. This copy takes the entry that would land on a model's forward."""
+    return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+
+
 def _trace(call: Callable[[], Any], compiler: Callable[..., Any]) -> None:
     """Runs ``call`` under Dynamo, and then forgets the frames that only this run compiled."""
-    # Dynamo keeps its cache on code objects. This copy takes the entry that would land on the model's forward.
-    private = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
     known = _compiled_frames()
     try:
         with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
-            torch.compile(private, backend=compiler, dynamic=False)()
+            torch.compile(private_copy(call), backend=compiler, dynamic=False)()
     finally:
         for identity, code in _compiled_frames().items():
             if identity not in known:
@@ -69,7 +75,7 @@ def report_of(run: Callable[[Graph], Report], model: Callable[..., Any], *inputs
 
     def compiler(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         report = Report()
-        with contextlib.suppress(_Captured):
+        with contextlib.suppress(Stop):
             through_post_grad(module, example_inputs, lambda graph: report.extend(run(graph)), _stop)
 
         def forward(*args: Any) -> Any:

@@ -133,7 +133,9 @@ class Report:
 def locate(node: Node) -> tuple[str, str]:
     """The path of the module that computed a node, and the innermost line of the model's own code."""
     stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    module = re.sub(r"\._modules\['(\w+)'\]", r".\1", stack[-1]).partition(".")[2] if stack else ""
+    module = re.sub(r"\._modules\['(\w+)'\]", r".\1", stack[-1]) if stack else ""
+    if stack and stack[0]:  # Dynamo's paths begin with the variable that holds the model, and export's do not.
+        module = module.partition(".")[2]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
     return module, ":".join(own[-1]) if own else "unknown source"

@@ -11,7 +11,8 @@ from fusion_passes.sites import Miss
 _KINDS: dict[object, str] = {
     **dict.fromkeys([aten.rsqrt.default, aten.sqrt.default], "norm"),
     **dict.fromkeys([aten.exp.default, aten.sigmoid.default, aten.erf.default, aten.tanh.default], "act"),
-    aten.relu.default: "act",
+    **dict.fromkeys([aten.relu.default, aten.silu.default], "act"),
+    **dict.fromkeys([aten.relu_.default, aten.silu_.default, aten.gelu_.default, aten.sigmoid_.default], "act"),
 }
 _EXPECTED = {"act": "act(gate) * up with SiLU or GELU", "norm": "x * rsqrt(mean(x^2) + eps) * weight"}
 _REACH = 24

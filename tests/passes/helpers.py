@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from torch import nn
 
+import fusion_passes
 import mx_kernels as mx
 from fusion_passes import inspection
 from fusion_passes.fusion_pass import FusionPass
@@ -14,8 +15,17 @@ from fusion_passes.report import Report
 K = 64
 
 
+def fused(model, *inputs, dynamic=False, **options):
+    """The graph after the pass, and the report."""
+    graph = fusion_passes.capture(model, *inputs, dynamic=dynamic)
+    return graph, fusion_passes.fuse(graph, **options)
+
+
 class Captured:
-    """``model`` after the pass. Each compilation adds to ``graphs`` and ``report``, and must add no guard."""
+    """``model`` after the pass and Inductor's later ones, traced as often as its inputs need.
+
+    Each compilation adds to ``graphs`` and ``report``, and must add no guard.
+    """
 
     def __init__(self, model, dynamic=None, fusion=None, **options):
         self.fusion, self.graphs, self.report = fusion or FusionPass(**options), [], Report()

@@ -9,7 +9,7 @@ import mx_kernels as mx
 from mx_kernels import ops
 from mx_kernels.spec import formats, reference
 from tests.matrix import matrix
-from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, linear, quantize, randn
+from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, fused, linear, quantize, randn
 
 SPLITS = {
     "chunk": lambda x: x.chunk(2, -1),
@@ -43,15 +43,15 @@ def check_silu_mul(split, view, leading, dynamic, up_first, dtype, format, round
         gate, up = SPLITS[split](x)
         return mx.quantize(VIEWS[view](up * F.silu(gate) if up_first else F.silu(gate) * up), format, rounding, layout)
 
-    captured = Captured(model)
-    for shape in [leading, tuple(size + 2 for size in leading)] if dynamic else [leading]:
-        x = randn(*shape, 2 * K, dtype=dtype)
-        if dynamic:
-            torch._dynamo.mark_dynamic(x, list(range(len(shape))))
+    inputs = [randn(*(size + more for size in leading), 2 * K, dtype=dtype) for more in (0, 2)[: 1 + dynamic]]
+    if dynamic:
+        torch._dynamo.mark_dynamic(inputs[0], list(range(len(leading))))
+    graph, report = fused(model, inputs[0])
+    for x in inputs:
         product = VIEWS[view](reference.act_mul(*SPLITS[split](x)))
-        assert_same_bytes(captured(x), mx.quantize(product, format, rounding, layout))
-    assert captured.operators() == ["act_mul_and_quant"]
-    assert (len(captured.report.fused), captured.report.skipped) == (1, [])
+        assert_same_bytes(graph(x), mx.quantize(product, format, rounding, layout))
+    assert graph.operators() == ["act_mul_and_quant"]
+    assert (len(report.fused), report.skipped) == (1, [])
 
 
 UNCHANGED = {
@@ -75,9 +75,9 @@ def test_an_operator_that_changes_nothing_hides_no_site(name):
         gate, up = x.chunk(2, -1)
         return quantize(UNCHANGED[name](UNCHANGED[name](F.silu(gate)) * up))
 
-    captured, x = Captured(model), randn(5, 2 * K)
-    assert_same_bytes(captured(x), quantize(reference.act_mul(*x.chunk(2, -1))))
-    assert captured.operators() == ["act_mul_and_quant"]
+    graph, _ = fused(model, x := randn(5, 2 * K))
+    assert_same_bytes(graph(x), quantize(reference.act_mul(*x.chunk(2, -1))))
+    assert graph.operators() == ["act_mul_and_quant"]
 
 
 def gpt_oss(gate, up):
@@ -110,9 +110,9 @@ FORMS = {
 def test_each_activation_fuses_from_separate_tensors_with_no_copy(form, dtype):
     function, settings = FORMS[form]
     gate, up = randn(2, 7, K, dtype=dtype), randn(2, 7, K, dtype=dtype)
-    captured = Captured(lambda g, u: quantize(function(g, u)))
-    assert_same_bytes(captured(gate, up), quantize(reference.act_mul(gate, up, **settings)))
-    assert captured.operators() == ["act_mul_and_quant"]
+    graph, _ = fused(lambda g, u: quantize(function(g, u)), gate, up)
+    assert_same_bytes(graph(gate, up), quantize(reference.act_mul(gate, up, **settings)))
+    assert graph.operators() == ["act_mul_and_quant"]
     if dtype == torch.float32:
         torch.testing.assert_close(reference.act_mul(gate, up, **settings), function(gate, up))
 
@@ -135,9 +135,9 @@ def test_what_the_operator_cannot_express_stays_in_front_of_it(prepare):
         gate, up = prepare(gate, up)
         return quantize(F.silu(gate) * up)
 
-    gate, up, captured = torch.randn(9, K), torch.randn(9, K), Captured(model)
-    assert_same_bytes(captured(gate, up), quantize(reference.act_mul(*prepare(gate, up))))
-    assert len(captured.report.fused) == 1
+    graph, report = fused(model, gate := torch.randn(9, K), up := torch.randn(9, K))
+    assert_same_bytes(graph(gate, up), quantize(reference.act_mul(*prepare(gate, up))))
+    assert len(report.fused) == 1
 
 
 @matrix(
@@ -149,11 +149,11 @@ def test_what_the_operator_cannot_express_stays_in_front_of_it(prepare):
 )
 def test_two_mlps_give_two_rewrites_and_the_oracle(formats, dtype, leading, bias, dynamic):
     layers = [MLP(weights=formats[0], activations=formats[1], bias=bias, dtype=dtype) for _ in range(2)]
-    captured, x = Captured(nn.Sequential(*layers), dynamic=dynamic), randn(*leading, K, dtype=dtype)
-    assert torch.equal(captured(x), layers[1].oracle(layers[0].oracle(x)))
-    assert captured.operators() == ["quantize", "gemm", "act_mul_and_quant", "gemm"] * 2
-    assert [site.module for site in captured.report.fused] == ["0", "1"]
-    assert (len(captured.report.plain), captured.report.skipped) == (2, [])
+    graph, report = fused(nn.Sequential(*layers), x := randn(*leading, K, dtype=dtype), dynamic=dynamic)
+    assert torch.equal(graph(x), layers[1].oracle(layers[0].oracle(x)))
+    assert graph.operators() == ["quantize", "gemm", "act_mul_and_quant", "gemm"] * 2
+    assert [site.module for site in report.fused] == ["0", "1"]
+    assert (len(report.plain), report.skipped) == (2, [])
 
 
 def test_float_attributes_stay_constant_under_dynamic_shapes():

@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusion_passes
 import mx_kernels as mx
 from fusion_passes.fusion_pass import FusionPass
 from mx_kernels import ops
-from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, error, quantize, randn
+from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, error, fused, quantize, randn
 
 
 def norm(x, weight, power=2, axis=-1, of=None, mean=torch.mean, eps=1e-6):
@@ -68,10 +69,10 @@ def values(quantized):
 @pytest.mark.parametrize("name", MISSES)
 def test_a_near_miss_is_left_alone_with_its_reason(name):
     function, reason = MISSES[name]
-    gate, up, captured = randn(K, K), randn(K, K), Captured(lambda g, u: quantize(function(g, u)))
-    got = captured(gate, up)
-    assert (captured.report.fused, len(captured.calls(ops.quantize))) == ([], 1)
-    (site,) = captured.report.skipped
+    graph, report = fused(lambda g, u: quantize(function(g, u)), gate := randn(K, K), up := randn(K, K))
+    got = graph(gate, up)
+    assert (report.fused, graph.operators().count("quantize")) == ([], 1)
+    (site,) = report.skipped
     assert reason in site.reason and "test_near_misses.py:" in site.source
     assert error(values(got), values(quantize(function(gate, up)))) < 3e-2
 
@@ -127,15 +128,14 @@ def test_an_in_place_operator_in_the_graph_stops_the_fusion():
     assert "in-place" in captured.report.skipped[0].reason
 
 
-@pytest.mark.parametrize(("disable", "fused"), [("act", ["norm"]), ("norm", ["act"]), ("act,norm", [])])
-def test_disable(disable, fused, monkeypatch):
+@pytest.mark.parametrize(("disable", "kinds"), [("act", ["norm"]), ("norm", ["act"]), ("act,norm", [])])
+def test_disable(disable, kinds, monkeypatch):
     monkeypatch.setenv("MX_FUSION_DISABLE", disable)
     mlp, weight = MLP(), randn(K)
-    captured = Captured(lambda x: mlp(norm(x, weight)))
-    captured(randn(5, K))
-    assert [site.kind for site in captured.report.fused] == fused
-    assert [site.reason for site in captured.report.skipped] == [
-        f"the disable setting names {kind}" for kind in ("norm", "act") if kind not in fused
+    _, report = fused(lambda x: mlp(norm(x, weight)), randn(5, K))
+    assert [site.kind for site in report.fused] == kinds
+    assert [site.reason for site in report.skipped] == [
+        f"the disable setting names {kind}" for kind in ("norm", "act") if kind not in kinds
     ]
 
 
@@ -189,9 +189,10 @@ def test_a_pattern_with_one_random_twist_computes_what_it_did(seed):
         steps = iter(range(len(places)))
         return quantize(template(lambda x: twist(x) if next(steps) == place else x, gate, up).expand(K, K))
 
-    fused = Captured(model)
-    got = fused(gate, up)
+    graph = fusion_passes.capture(model, gate, up)
     # Inductor itself drops a round trip through float16, so the unfused graph is the baseline.
-    expected = Captured(model, disable="act,norm")(gate, up) if fused.report.fused else got
+    expected = graph(gate, up)
+    fusion_passes.fuse(graph)
+    got = graph(gate, up)
     assert (values(got) != values(expected)).float().mean() <= 1e-3
     assert error(values(got), values(model(gate, up))) < 3e-2

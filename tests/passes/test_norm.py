@@ -8,7 +8,7 @@ import mx_kernels as mx
 from mx_kernels import ops
 from mx_kernels.spec import formats, reference
 from tests.matrix import matrix
-from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, error, linear, quantize, randn
+from tests.passes.helpers import MLP, Captured, K, assert_same_bytes, error, fused, linear, quantize, randn
 
 EPS = 2.0**-4
 
@@ -35,8 +35,11 @@ def narrow(x, weight):
     return x * (torch.rsqrt(EPS + (x * x).mean(-1, keepdim=True)) * weight)
 
 
+NORMS = [llama, gemma, functional, functional_on_cuda, narrow]
+
+
 @matrix(
-    norm=[llama, gemma, functional, functional_on_cuda, narrow],
+    norm=NORMS,
     add=[False, True],
     dtype=formats.FLOAT_DTYPES,
     leading=[(5,), (2, 3)],
@@ -51,10 +54,10 @@ def test_norm_fuses(norm, add, dtype, leading, dynamic, format):
     x, residual, weight = randn(*leading, K, dtype=dtype), randn(*leading, K, dtype=dtype), randn(K, dtype=dtype)
     factor = 1 + weight.float() if norm is gemma else weight
     normed, total = reference.rms_norm(x, factor, EPS, residual if add else None)
-    captured = Captured(model, dynamic=dynamic)
-    assert_same_bytes(captured(x, residual, weight), (*quantize(normed.reshape(-1, K), format), total))
-    assert [site.pattern for site in captured.report.fused] == ["add+rms_norm" if add else "rms_norm"]
-    assert len(captured.operators()) == 1 or norm is gemma
+    graph, report = fused(model, x, residual, weight, dynamic=dynamic)
+    assert_same_bytes(graph(x, residual, weight), (*quantize(normed.reshape(-1, K), format), total))
+    assert [site.pattern for site in report.fused] == ["add+rms_norm" if add else "rms_norm"]
+    assert len(graph.operators()) == 1 or norm is gemma
 
 
 def test_a_residual_added_in_float32():
@@ -63,18 +66,19 @@ def test_a_residual_added_in_float32():
         normed = total * torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + EPS)
         return *quantize(normed.to(x.dtype) * weight), total.to(x.dtype)
 
-    x, residual, weight, captured = randn(5, K), randn(5, K), randn(K), Captured(model)
+    x, residual, weight = randn(5, K), randn(5, K), randn(K)
+    graph, _ = fused(model, x, residual, weight)
     normed, total = reference.rms_norm(x, weight, EPS, residual)
-    assert_same_bytes(captured(x, residual, weight), (*quantize(normed), total))
-    assert captured.operators() == ["add_rms_norm_and_quant"]
+    assert_same_bytes(graph(x, residual, weight), (*quantize(normed), total))
+    assert graph.operators() == ["add_rms_norm_and_quant"]
 
 
 @pytest.mark.parametrize("add", [lambda x, r: x + r[0], lambda x, r: torch.add(x, r, alpha=2), lambda x, r: x + 1])
 def test_an_add_that_is_no_residual_add_stays(add):
     x, other, weight = randn(5, K), randn(5, K), randn(K)
-    captured = Captured(lambda x, other, weight: quantize(llama(add(x, other), weight)))
-    assert_same_bytes(captured(x, other, weight), quantize(reference.rms_norm(add(x, other), weight, EPS)[0]))
-    assert captured.operators() == ["add", "rms_norm_and_quant"]
+    graph, _ = fused(lambda x, other, weight: quantize(llama(add(x, other), weight)), x, other, weight)
+    assert_same_bytes(graph(x, other, weight), quantize(reference.rms_norm(add(x, other), weight, EPS)[0]))
+    assert graph.operators() == ["add", "rms_norm_and_quant"]
 
 
 @pytest.mark.parametrize("weight_from_sum", [False, True])
@@ -84,11 +88,12 @@ def test_users_of_the_sum_that_come_before_the_norm(weight_from_sum):
         early = total * 2
         return early, *quantize(llama(total, early[0] if weight_from_sum else weight)), total
 
-    x, residual, weight, captured = randn(5, K), randn(5, K), randn(K), Captured(model)
+    x, residual, weight = randn(5, K), randn(5, K), randn(K)
+    graph, _ = fused(model, x, residual, weight)
     early = (x + residual) * 2
     normed, total = reference.rms_norm(x, early[0] if weight_from_sum else weight, EPS, residual)
-    assert_same_bytes(captured(x, residual, weight), (early, *quantize(normed), total))
-    assert ("add" in captured.operators()) == weight_from_sum
+    assert_same_bytes(graph(x, residual, weight), (early, *quantize(normed), total))
+    assert ("add" in graph.operators()) == weight_from_sum
 
 
 class Block(nn.Module):
@@ -120,10 +125,9 @@ def test_a_norm_shared_by_three_projections_is_one_site():
         normed = llama(x, weight)
         return [layer(normed) for layer in layers]
 
-    captured = Captured(model)
-    captured(randn(5, K))
-    assert captured.operators() == ["rms_norm_and_quant", "gemm", "gemm", "gemm"]
-    assert [len(site.gemms) for site in captured.report.fused] == [3]
+    graph, report = fused(model, randn(5, K))
+    assert graph.operators() == ["rms_norm_and_quant", "gemm", "gemm", "gemm"]
+    assert [len(site.gemms) for site in report.fused] == [3]
 
 
 @pytest.mark.parametrize(
