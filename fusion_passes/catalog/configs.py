@@ -57,6 +57,7 @@ def decoder(config: dict[str, Any]) -> SimpleNamespace:
     own = config.get("text_config") or config.get("llm_config") or config
     fields = {"model_type": config.get("model_type"), "dtype": config.get("dtype") or config.get("torch_dtype")}
     stated = {name: each for name, each in own.items() if each is not None}
+    stated["architectures"] = [*(config.get("architectures") or ()), *(own.get("architectures") or ())]
     if has_class(config):
         known = _transformers_config(config)
         defaults = {name: each for name, each in known.to_dict().items() if each is not None}

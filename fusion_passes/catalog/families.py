@@ -21,6 +21,12 @@ _NOT_COMPILED = (
     "qwen4",
 )
 """How the model types begin that vLLM runs with no compilation."""
+_NOT_COMPILED_CLASSES = (
+    *("AliceAI", "Beam", "DeepseekV32", "DeepseekV4", "DeepSeekV4", "Dots3Note", "Ergo", "Glm5Next", "GlmMoeDsa"),
+    *("HYV4", "Inkling", "KimiK3", "KimiLinear", "MiniCPM5MoE", "MiniMaxM3", "MistralLarge4", "MuseSpark", "Qwen4"),
+    "Step5",
+)
+"""The same for the classes that a config's ``architectures`` names."""
 _LETTERS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 
 
@@ -61,7 +67,8 @@ def names(config: Any) -> Names:
 
 def is_compiled(config: Any) -> bool:
     """Whether vLLM compiles the model, which the pass needs."""
-    return not is_family(config, *_NOT_COMPILED) and not size(config, "routed_expert_hidden_size")
+    by_class = any(each.startswith(_NOT_COMPILED_CLASSES) for each in getattr(config, "architectures", None) or ())
+    return not (by_class or is_family(config, *_NOT_COMPILED) or size(config, "routed_expert_hidden_size"))
 
 
 def activation(config: Any) -> str:

@@ -21,6 +21,12 @@ class Placed:
     scheme: Scheme
     refusal: Refusal | None
     linear: Linear | None = None
+    in_experts: int = 0
+
+    @property
+    def weights(self) -> int:
+        """How many it has on one rank, or 0 if that is not known."""
+        return self.linear.weights if self.linear else self.in_experts
 
 
 class Model:
@@ -33,11 +39,19 @@ class Model:
 
     @property
     def formats(self) -> list[str]:
-        """The formats of ours that the checkpoint holds."""
-        return list(dict.fromkeys(each.weights for each in self.quantization.schemes if each.is_supported))
+        """The formats of ours that the checkpoint holds, as the kernels name them."""
+        return list(dict.fromkeys(each.format for each in self.quantization.schemes if each.is_supported))
+
+    @property
+    def is_tied(self) -> bool:
+        return bool(self.file.get("tie_word_embeddings", getattr(self.config, "tie_word_embeddings", False)))
+
+    def holds(self, weights: str) -> bool:
+        """To a user, every kind of FP8 is "fp8"."""
+        return any(weights in (each.weights, each.format) for each in self.quantization.schemes if each.is_supported)
 
     def _assumed(self, weights: str | None) -> Scheme | None:
-        return None if weights is None or weights in self.formats else Scheme(weights)
+        return None if weights is None or self.holds(weights) else Scheme.of(weights)
 
     def dense(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
         """With ``weights`` that the checkpoint does not hold, every layer is taken to be quantized to them at load."""
@@ -57,14 +71,18 @@ class Model:
         return self.merged and kind in options.quantize and scheme.weights == schemes.UNQUANTIZED.weights
 
     def _at_load(self, layer: Linear) -> Placed:
-        is_tied = self.file.get("tie_word_embeddings", getattr(self.config, "tie_word_embeddings", False))
-        refusal = schemes.quantize_refusal(layer.shape[1] if layer.shape else 0, layer.kind == "head" and bool(is_tied))
+        refusal = schemes.quantize_refusal(layer.shape[1] if layer.shape else 0, layer.kind == "head" and self.is_tied)
         return Placed(layer.name, schemes.UNQUANTIZED if refusal else AT_LOAD, refusal, layer)
 
-    def head(self, options: Options) -> Iterator[Placed]:
-        """It is listed only where ``MX_FUSION_QUANTIZE`` names it."""
-        if self._is_asked_for("head", self.quantization.dense("lm_head"), options):
+    def head(self, arch: str, options: Options) -> Iterator[Placed]:
+        """It is listed only where it is quantized, or ``MX_FUSION_QUANTIZE`` names it."""
+        if self._is_asked_for("head", scheme := self.quantization.dense("lm_head"), options):
             yield self._at_load(projections.output_head(self.config, self.tp))
+        elif scheme.is_supported and self.merged and not self.is_tied:
+            layer = projections.output_head(self.config, self.tp)
+            refusal = schemes.dense_refusal(scheme, arch, options, sizes=[configs.size(self.config, "hidden_size")])
+            left = Refusal("it is an output head", is_fallback=False)
+            yield Placed(layer.name, scheme, left if scheme.weights == "nvfp4" else refusal, layer)
 
     def experts(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
         if not families.expert_count(self.config):
@@ -74,11 +92,10 @@ class Model:
         for index in (index for index, kind, _ in families.blocks(self.config) if kind == "moe"):
             name = f"model.layers.{index}.{names.experts}"
             scheme = self._assumed(weights) or self.quantization.experts(name, parts=names.matrices)
-            yield Placed(
-                name, scheme, schemes.experts_refusal(scheme, arch, options, activation=activation, sizes=sizes)
-            )
+            refusal = schemes.experts_refusal(scheme, arch, options, activation=activation, sizes=sizes)
+            yield Placed(name, scheme, refusal, None, expert_layers.weights_on_a_rank(self.config, self.ranks))
 
     def layers(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
         yield from self.dense(arch, options, weights)
         yield from self.experts(arch, options, weights)
-        yield from self.head(options)
+        yield from self.head(arch, options)

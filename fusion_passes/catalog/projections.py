@@ -6,7 +6,7 @@ from typing import Any
 
 from fusion_passes.catalog import expert_layers, families
 from fusion_passes.catalog.configs import is_family, size
-from mx_kernels.spec.formats import BLOCK, round_up
+from mx_kernels.spec.formats import BLOCK, ceil_div, round_up
 
 _LABELS = {"qkv_proj": "qkv", "o_proj": "o", "gate_up_proj": "gate_up", "down_proj": "down"}
 
@@ -30,6 +30,10 @@ class Linear:
     def label(self) -> str:
         last = self.name.rpartition(".")[2]
         return "shared " * ("shared" in self.name) + _LABELS.get(last, last)
+
+    @property
+    def weights(self) -> int:
+        return self.shape[0] * self.shape[1] if self.shape else 0
 
     def padded(self) -> "Linear":
         """With a K that our kernels take. An input that must be padded for that is not fused."""
@@ -56,9 +60,12 @@ def _heads(config: Any, tp: int, field: str = "num_attention_heads") -> int:
     return _share(size(config, field, needed=True), tp, "{} heads")
 
 
+def head_size(config: Any) -> int:
+    return size(config, "head_dim") or size(config, "hidden_size") // size(config, "num_attention_heads", needed=True)
+
+
 def _attention(config: Any, index: int, hidden: int, tp: int) -> Iterator[Linear]:
-    heads = _heads(config, tp)
-    head = size(config, "head_dim") or hidden // (heads * tp)
+    heads, head = _heads(config, tp), head_size(config)
     q, kv = heads * head, max(1, (size(config, "num_key_value_heads") or heads * tp) // tp) * head
     parts = {"q_proj": q * (1 + is_family(config, "qwen3_next", "qwen3_5")), "k_proj": kv, "v_proj": kv}
     if is_family(config, "minimax_m3") and config.layer_types[index] != "full_attention":
@@ -113,6 +120,15 @@ def _gated_delta_net(config: Any, hidden: int, tp: int) -> Iterator[Linear]:
     yield Linear("out_proj", (hidden, values))
 
 
+def _mamba2(config: Any, hidden: int, tp: int) -> Iterator[Linear]:
+    heads, groups = _heads(config, tp, "mamba_num_heads"), ceil_div(size(config, "n_groups", needed=True), tp)
+    inner = heads * size(config, "mamba_head_dim", needed=True)
+    yield Linear(
+        "in_proj", (2 * inner + 2 * groups * size(config, "ssm_state_size", needed=True) + heads, hidden), "norm"
+    )
+    yield Linear("out_proj", (hidden, inner))
+
+
 def _mlp(config: Any, hidden: int, width: int, tp: int) -> Iterator[Linear]:
     width = _share(width, tp, "an intermediate size of {}")
     if families.activation(config).endswith("_no_mul"):
@@ -149,6 +165,8 @@ def _block(config: Any, index: int, kind: str, tp: int) -> Iterator[Linear]:
         yield from _under(names.moe, _beside_experts(config, hidden, tp))
     elif kind == "linear_attention" and size(config, "linear_num_value_heads"):
         yield from _under("linear_attn", _gated_delta_net(config, hidden, tp))
+    elif kind == "mamba" and is_family(config, "nemotron_h"):
+        yield from _under(names.mixer, _mamba2(config, hidden, tp))
     elif kind != "attention":
         size(config, "num_attention_heads", needed=True)
         yield Linear(f"{kind if kind == 'conv' else names.mixer}.in_proj", None)

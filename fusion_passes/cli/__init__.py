@@ -30,7 +30,9 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namesp
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="mx-fusion", description="Fused MXFP8 and MXFP4 inference for torch.compile.")
+    parser = argparse.ArgumentParser(
+        prog="mx-fusion", description="Faster quantized language models in vLLM and torch.compile."
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(dest="command", required=True)

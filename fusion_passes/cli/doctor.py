@@ -5,18 +5,18 @@ import functools
 import platform
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import mx_kernels as mx
 from fusion_passes.integrations.vllm import compat
 from mx_kernels import ops
 from mx_kernels.backends import Problem
 from mx_kernels.build import machine
-from mx_kernels.ops.functional import dequantize_stored, quantize_weight
 from mx_kernels.plan import dispatch, options, support
-from mx_kernels.spec import formats, nvfp4, reference
+from mx_kernels.spec import formats, reference
+from mx_kernels.tools import samples
 
 _PACKAGES = (
     "mx-fusion-passes",
@@ -58,14 +58,11 @@ def _exact(payload: torch.Tensor, scales: torch.Tensor, layout: str = "row_major
 
 def _gemm_error(backend: str, weights: str, activations: str, device: torch.device) -> float:
     """The worst row's relative error against the float64 product."""
-    payload, scales, *overall = stored = quantize_weight(_data(_N, torch.device("cpu")), weights)
+    sample, errors = samples.quantized(_data(_N, torch.device("cpu")), weights), []
+    given = tree_map_only(torch.Tensor, lambda each: each.to(device), sample.arguments)
     forced = backend if backend in options.GEMM_BACKENDS else "auto"
-    settings: dict[str, Any] = {"gemm_backend": forced, "activations": activations}
-    weight = mx.prepare_weight(
-        payload.to(device), scales.to(device), weights, global_scale=next(iter(overall), None), **settings
-    )
-    is_rounded = overall and weight.layout == formats.FOLDED
-    values, errors = nvfp4.rounded(*stored) if is_rounded else dequantize_stored(stored, torch.float64), []
+    weight = mx.prepare_weight(**given, gemm_backend=forced, activations=activations)
+    values = sample.values(weight.layout)
     held = weight.data, weight.scales, None, "row_major", weight.format, weight.layout
     for rows in _ROWS:
         x = mx.quantize(_data(rows, device), activations)
@@ -101,7 +98,7 @@ def _check(label: str, measure: Callable[[], float], bound: float) -> bool:
 
 def _self_check(arch: str, device: torch.device, usable: list[support.Candidate]) -> bool:
     passed = []
-    for weights in formats.WEIGHT_FORMATS:
+    for weights in formats.GEMM_FORMATS:
         activations = dispatch.default_activations(arch, weights, options.Options())
         has_quantizers = device.type != "cpu" and weights in formats.FORMATS
         for layout in dict.fromkeys(each.layout or "row_major" for each in usable if has_quantizers):

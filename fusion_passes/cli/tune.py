@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
     found = workload.from_arguments(args, "sm_90", settings := options.resolve())
     if not (work := {(weights, *layer.shape): layer.label for weights, layer in found.dense if layer.shape}):
         advice = "; its experts are tuned by benchmarks/benchmark_cutlass_moe_fp8.py --tune" * bool(found.experts)
-        raise ValueError(f"by its quantization_config, the model has no dense MX layer of ours to tune{advice}")
+        raise ValueError(f"by its quantization_config, the model has no dense layer of ours to tune{advice}")
     if not torch.cuda.is_available():
         raise RuntimeError("tuning measures a GPU, and none was found")
     device = torch.device("cuda", torch.cuda.current_device())

@@ -1,7 +1,6 @@
 """Build the kernels that a model needs, ahead of its first start. With --arch this needs no GPU."""
 
 import argparse
-import itertools
 import os
 from typing import Any
 
@@ -62,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     work = workload.from_arguments(args, arch, settings)
     config = work.model and work.model.config
     if not work.formats:
-        return _nothing_to_build("The quantization_config has no MXFP8, MXFP4 or NVFP4 layer", settings)
+        return _nothing_to_build("The quantization_config has no FP8, MXFP8, MXFP4 or NVFP4 layer", settings)
     if not (work.dense or work.experts):
         return _nothing_to_build("No layer of a known shape would run on our kernels", settings)
 
@@ -74,11 +73,11 @@ def run(args: argparse.Namespace) -> None:
     kinds = ((weights, each.shape, tuple(_after(each, config))) for weights, each in work.dense if each.shape)
     for weights, (n, k), after in dict.fromkeys(kinds):
         kernels.add(weights, n, k, after)
-    # The dispatchers that exchange tokens between data-parallel ranks may ask the router for int64 ids.
-    for weights, ids in itertools.product(work.experts, (torch.int32, torch.int64)[: 1 + (args.dp > 1)]):
+    for weights in work.experts:
         ranks = args.tp * args.dp, args.expert_parallel
-        for layer in expert_layers.layers(config, *ranks, weights, arch, kernels.dtype, settings, ids):
-            for form in kernels.forms(layer):
+        for layer in expert_layers.layers(config, *ranks, weights, arch, kernels.dtype, settings):
+            delivered = [layer, *(expert_layers.as_delivered(layer) if args.dp > 1 else ())]
+            for form in dict.fromkeys(form for each in delivered for form in kernels.forms(each)):
                 kernels.add_experts(form)
     if work.model and work.model.merged and (work.dense or work.experts):
         kernels.add_rotary()

@@ -19,7 +19,7 @@ def chosen_formats(model: Model, asked: Sequence[str] | None, default: Sequence[
     """``--weights``, or else the checkpoint's formats. Says so where a flag overrides the checkpoint."""
     if (method := model.quantization.method) is None:
         return asked or default
-    for weights in (each for each in asked or () if each not in model.formats):
+    for weights in (each for each in asked or () if not model.holds(each)):
         print(f"The quantization_config ({method}) has no {weights}, so --weights takes every layer to be in it")
     return asked or model.formats
 
@@ -35,7 +35,7 @@ def counted(lines: Iterable[str]) -> list[str]:
 def left_to_vllm(layers: Iterable[Placed]) -> list[str]:
     """One line for each kind of layer that is refused."""
     return counted(
-        f"{any_layer(each.name)}: {f'{each.scheme.weights}, but ' * each.scheme.is_supported}{each.refusal}"
+        f"{any_layer(each.name)}: {f'{each.scheme.title}, but ' * each.scheme.is_supported}{each.refusal}"
         for each in layers
         if each.refusal
     )
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser, with_experts: bool) -> None:
     parser.add_argument(
         "--weights",
         type=arguments.name,
-        choices=list(formats.WEIGHT_FORMATS),
+        choices=list(formats.GEMM_FORMATS),
         nargs="+",
         help="default: the checkpoint's, or else both MX formats",
     )
@@ -88,7 +88,7 @@ class Work:
 
 
 def from_arguments(args: argparse.Namespace, arch: str, options: Options) -> Work:
-    """Prints the MX layers that it leaves out."""
+    """Prints the quantized layers that it leaves out."""
     if not (args.model or args.shape):
         raise ValueError("name a model, or give --shape NxK")
     for n, k in args.shape:
@@ -101,26 +101,25 @@ def from_arguments(args: argparse.Namespace, arch: str, options: Options) -> Wor
         return Work(None, chosen, bare, [])
     # Where vLLM keeps its own GEMM the quantizers are still ours. Outside vLLM, weight-only layers are ours too.
     dense_options = options if model.merged else replace(options, activations="mxfp8")
-    layers = [
-        each
-        for weights in chosen
-        for each in (
-            *model.dense(arch if weights == "nvfp4" and model.merged else "sm_90", dense_options, weights),
-            *model.experts(arch, options, weights),
-        )
-        if each.scheme.weights == weights
-    ]
+    layers: list[Placed] = []
+    for weights in chosen:
+        anywhere = model.dense("sm_90", dense_options, weights)
+        pairs = zip(anywhere, model.dense(arch, dense_options, weights), strict=True)
+        linears = (each if each.scheme.weights in formats.FORMATS or not model.merged else own for each, own in pairs)
+        found = (*linears, *model.experts(arch, options, weights), *model.head(arch, options))
+        layers += (each for each in found if weights in (each.scheme.weights, each.scheme.format))
+    layers = list(dict.fromkeys(layers))
     if options.quantize:
         converted = (
             *(each for weights in chosen or [None] for each in model.dense(arch, options, weights)),
-            *model.head(options),
+            *model.head(arch, options),
         )
         layers += dict.fromkeys(each for each in converted if each.scheme is AT_LOAD and each not in layers)
     ours = [each for each in layers if each.refusal is None]
     unknown = [any_layer(each.name) for each in ours if each.linear and not each.linear.shape]
     print_section("Left to vLLM", left_to_vllm(layers))
     print_section("The config does not give these shapes, so add them with --shape", counted(unknown))
-    dense = [(each.scheme.weights, each.linear) for each in ours if each.linear and each.linear.shape]
-    with_experts = list(dict.fromkeys(each.scheme.weights for each in ours if each.linear is None))
-    needed = [*(chosen or (_BOTH if bare else [])), *(weights for weights, _ in dense)]
+    dense = [(each.scheme.format, each.linear) for each in ours if each.linear and each.linear.shape]
+    with_experts = list(dict.fromkeys(each.scheme.format for each in ours if each.linear is None))
+    needed = [*with_experts, *(weights for weights, _ in dense + bare)] or chosen
     return Work(model, list(dict.fromkeys(needed)), dense + bare, with_experts)

@@ -70,8 +70,7 @@ def gpu(monkeypatch):
 
 
 @pytest.mark.parametrize(("arch", "joined"), [("sm_90", True), ("sm_100", False)])
-def test_explain_names_the_steps_that_vllms_gemms_take_on(run, monkeypatch, arch, joined):
-    monkeypatch.setattr("fusion_passes.catalog.configs.has_decoder", lambda file: False)
+def test_explain_names_the_steps_that_vllms_gemms_take_on(run, arch, joined):
     text = run(
         "explain", LLAMA | {"intermediate_size": 128, "quantization_config": compressed(group(4))}, "--arch", arch
     )
@@ -79,6 +78,55 @@ def test_explain_names_the_steps_that_vllms_gemms_take_on(run, monkeypatch, arch
     assert (
         steps == [("o", "input's quantization"), ("gate_up", "activation"), ("down", "input's quantization")] * joined
     )
+
+
+def test_explain_leads_with_the_answer(run):
+    """A layer has 81,920 weights in attention and 4 x 18,432 in experts, and the head has 4,096."""
+    sizes = {"head_dim": 64, "num_attention_heads": 5, "num_key_value_heads": 5, "num_experts_per_tok": 2}
+    answer = run("explain", GPT_OSS | sizes, "--arch", "sm_90").partition("On our kernels in vLLM")[0]
+    assert "On our kernels: 47% of the weights, and 31% of those that a token uses 3 layers of experts" in answer
+    assert "off norm with quantize: no dense layer takes quantized activations on norm with router on rotary" in answer
+    assert "MX_FUSION_QUANTIZE=attention,head" in answer and "100% of the weights; the fusion of norm with" in answer
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "disable", "advice"),
+    [
+        ({"quantization_config": WEIGHT_ONLY}, [], "", "set MX_FUSION_ACTIVATIONS=mxfp8"),
+        ({"quantization_config": BLOCKS}, [], "fp8", "unset MX_FUSION_DISABLE"),
+        ({"quantization_config": {"quant_method": "awq"}}, [], "", "serve an FP8, MXFP8, MXFP4 or NVFP4 checkpoint"),
+        ({"quantization_config": compressed(group(8))}, ["--tp", 2], "", "use a smaller --tensor-parallel-size"),
+        (
+            EXPERTS | {"model_type": "unknown", "moe_intermediate_size": 192, "quantization_config": BLOCKS},
+            ["--tp", 2],
+            "",
+            "serve with --enable-expert-parallel",
+        ),
+    ],
+)
+def test_explain_says_what_would_give_more(run, monkeypatch, change, flags, disable, advice):
+    monkeypatch.setenv("MX_FUSION_DISABLE", disable)
+    assert advice in run("explain", LLAMA | change, "--arch", "sm_90", *flags).partition("To get more:")[2]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "format"),
+    [
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}, "mxfp8"),
+    ],
+)
+def test_each_command_takes_an_fp8_checkpoint_as_its_kernels_will(run, added, gpu, tmp_path, scheme, format):
+    config = LLAMA | {"hidden_size": 128, "intermediate_size": 256, "quantization_config": scheme}
+    assert "12 dense layers: fp8" in run("explain", config)
+    assert "mlp.down_proj: fp8" in run("explain", config, "--arch", "sm_100").partition("Left to vLLM")[2]
+    shapes = {(format, 384, 128), (format, 128, 128), (format, 512, 128), (format, 128, 256)}
+    for flags in ([], ["--weights", "fp8"]):
+        assert f"for {format} weights" in run("warmup", config, *flags) and set(added) == shapes
+    assert "nothing to build" in run("warmup", config, "--arch", "sm_100")
+    run("tune", config, "--m", 8, "--output", table := tmp_path / "table.json")
+    assert set(tuning.read(table).entries) == shapes
 
 
 def test_gpt_oss_has_mx_experts_and_plain_attention(run):
@@ -105,7 +153,7 @@ def test_layers_that_the_setting_quantizes_at_load_are_ours(run, added, monkeypa
     text = run("explain", config | {"tie_word_embeddings": True}, "--arch", "sm_90", "--tp", 2, status=1)
     assert "lm_head: the weight is tied" in text and "o_proj: K = 48 is not a multiple of 32" in text
     mlps = LLAMA | {"quantization_config": compressed(group(4), ignore=["lm_head", "re:.*self_attn"])}
-    assert "fused 2 activation and 4 norm sites" in run("explain", mlps, "--arch", "sm_90")
+    assert "fused 2 activation and 4 norm sites" in run("explain", mlps, "--arch", "sm_90", "--trace")
 
 
 @pytest.mark.parametrize(
@@ -118,7 +166,7 @@ def test_layers_that_the_setting_quantizes_at_load_are_ours(run, added, monkeypa
 )
 def test_nvfp4_is_ours_on_hopper_alone(run, added, scheme):
     config = LLAMA | {"quantization_config": scheme}
-    text = run("explain", config, "--arch", "sm_90")
+    text = run("explain", config, "--arch", "sm_90", "--trace")
     assert "3 x mlp.down_proj: nvfp4 weights, mxfp8 activations" in text and "fused 2 activation and 4 norm" in text
     text = run("explain", config, "--arch", "sm_100")
     assert "mlp.down_proj: nvfp4, but NVFP4 is left alone on sm_100" in text and "fused" not in text
@@ -129,7 +177,7 @@ def test_nvfp4_is_ours_on_hopper_alone(run, added, scheme):
 
 
 def test_only_the_checkpoints_mx_layers_are_traced(run):
-    text = run("explain", NO_DOWN, "--arch", "sm_90")
+    text = run("explain", NO_DOWN, "--arch", "sm_90", "--trace")
     assert "3 x mlp.down_proj: the weights are not quantized" in text and "N=64 K=96" not in text
     assert "mxfp8 weights" not in text and "fused 0 activation and 4 norm sites" in text
 
@@ -161,11 +209,11 @@ def test_a_family_whose_shapes_are_not_known_says_so(run, added):
     hybrid = LLAMA | scheme | {"model_type": "unknown", "layer_types": ["mamba", "attention", "mamba"]}
     assert "add them with --shape: 2 x mamba.in_proj" in run("warmup", hybrid, "--arch", "sm_90") and len(added) == 3
     text = run("explain", scheme | {"model_type": "unknown", "d_model": 64}, "--arch", "sm_90")
-    assert "declares mxfp8 weights" in text and "not listed, since a unknown model has no hidden_size" in text
+    assert "declares weights in mxfp8" in text and "not listed, since a unknown model has no hidden_size" in text
 
 
 def test_modelopts_file_beside_the_config(run, added, tmp_path):
-    scheme = {"quant_algo": "MXFP8", "exclude_modules": ["*self_attn*"]}
+    scheme = {"quant_algo": "MXFP8", "exclude_modules": ["*self_attn*", "lm_head"]}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
     run("warmup", LLAMA, "--arch", "sm_90")
     assert added == [("mxfp8", 192, 64), ("mxfp8", 64, 96)]
@@ -209,7 +257,7 @@ def test_tune_measures_the_layers_that_are_ours(run, gpu, tmp_path):
     assert set(tuning.read(table).entries) == {("mxfp4", 192, 64), ("mxfp4", 64, 64)}
     run("tune", NO_DOWN, "--weights", "nvfp4", "--m", 8, "--output", table)
     assert Counter(weights for weights, *_ in tuning.read(table).entries) == {"mxfp4": 2, "nvfp4": 3}
-    assert "no dense MX layer of ours to tune; its experts are tuned by" in run("tune", GPT_OSS, status=1)
+    assert "no dense layer of ours to tune; its experts are tuned by" in run("tune", GPT_OSS, status=1)
 
 
 def test_runs_that_overlap_keep_each_others_entries(gpu, tmp_path):

@@ -111,7 +111,7 @@ def test_bad_arguments(argv):
 def test_doctor_checks_each_usable_backend(run, simulate, arch, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     calls = simulate(arch)
-    assert "FAILED" not in run("doctor")
+    assert "FAILED" not in (text := run("doctor")) and "triton GEMM, fp8_block x mxfp8 ok" in text
     chosen = {mx.select_backend(arch, weights, m, 384, 512) for weights in ("mxfp8", "mxfp4") for m in (1, 4096)}
     assert {name for name, _ in calls} == chosen | {"triton"}
 

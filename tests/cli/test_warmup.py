@@ -142,6 +142,7 @@ OAI = {"limit": 7.0, "alpha": 1.702, "beta": 1.0}
         (GPT_OSS, ["--tp", "2"], 6, 96, torch.int32, OAI),
         (GPT_OSS, ["--tp", "2", "--dp", "2"], 6, 64, torch.int64, OAI),
         (GPT_OSS, ["--dp", "2", "--expert-parallel"], 3, 160, torch.int64, OAI),
+        (GPT_OSS | {"delivered": 1}, ["--dp", "2", "--expert-parallel"], 3, 160, torch.int64, OAI),
         (EXPERTS | SITU, ["--tp", "2"], 6, 32, torch.int32, {"activation": "situ"}),
         (EXPERTS | {"model_type": "unknown", "hidden_act": "relu2"}, [], 6, 64, torch.int32, {"activation": "relu2"}),
     ],
@@ -168,7 +169,8 @@ def test_experts_need_nothing_more(built, monkeypatch, tmp_path, config, flags, 
     biases = {"gate_up_bias": matrices[0][..., 0], "down_bias": matrices[1][..., 0]} if call is OAI else {}
     tensors = (tensor for each in matrices for tensor in mx.quantize(each, "mxfp4"))
     prepared = prepare_in_layout(layout, *tensors, "mxfp4", gated=gated, interleaved=call is OAI, **biases)
-    routing = torch.zeros(0, 2, dtype=ids), torch.ones(0, 2)
+    slots = config.get("delivered", 2)  # DeepEP v2 may deliver a row for each pair of token and expert.
+    routing = torch.zeros(0, slots, dtype=ids), torch.ones(0, slots)
     expert_map = torch.arange(6, dtype=torch.int32) if count == 3 else None
     mx.fused_experts(torch.ones(0, 128, dtype=torch.bfloat16), prepared, *routing, expert_map=expert_map, **call)
     assert any(isinstance(each, jit.Build) for each in asked) and len(asked) > 8 and asked <= set(built)

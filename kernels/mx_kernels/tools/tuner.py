@@ -15,15 +15,14 @@ from mx_kernels.backends import Operands, Problem, Tunable
 from mx_kernels.backends.cpu import dequantize_weight
 from mx_kernels.backends.hopper import cutedsl as cutedsl_sm90
 from mx_kernels.backends.hopper import cutlass as cutlass_sm90
-from mx_kernels.backends.hopper import folding
 from mx_kernels.build import machine
-from mx_kernels.ops.functional import quantize_weight
+from mx_kernels.ops.weights import prepare_in_layout
 from mx_kernels.plan import tuning
 from mx_kernels.plan.options import Options
 from mx_kernels.plan.tuning import Results, Timing
 from mx_kernels.spec import formats, reference
 from mx_kernels.spec.formats import FOLDED, ceil_div, round_up
-from mx_kernels.tools import timing
+from mx_kernels.tools import samples, timing
 
 DEFAULT_MS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 MARGIN = 1.03
@@ -43,13 +42,9 @@ class Tuner:
             "cutedsl": cutedsl_sm90.Gemm(problem, options, device),
             "cutlass": cutlass_sm90.Gemm(problem, options, device),
         }
-        payload, scales, *overall = quantize_weight(self._random(self.n), weights)
-        self.weight = folding.fold(payload, scales, overall[0].expand(self.n) if overall else None)
-        self.values = dequantize_weight(
-            self.weight.tiles, self.weight.scales, problem.weights, FOLDED, self.k, torch.float32
-        )
-        count = timing.cold_copies(self.weight.tiles.numel())
-        self.copies = [self.weight.tiles.clone() for _ in range(count)]
+        self.weight = prepare_in_layout(FOLDED, **samples.quantized(self._random(self.n), weights).arguments)
+        self.values = dequantize_weight(self.weight.data, self.weight.scales, weights, FOLDED, self.k, torch.float32)
+        self.copies = [self.weight.data.clone() for _ in range(timing.cold_copies(self.weight.data.numel()))]
 
     def _random(self, rows: int) -> torch.Tensor:
         return torch.randn(rows, self.k, device=self.device, dtype=torch.bfloat16)

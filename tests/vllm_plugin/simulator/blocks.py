@@ -25,7 +25,7 @@ class NoAttention(torch.nn.Module):
         super().__init__()
 
 
-_V41_KERNELS = (
+V41_KERNELS = (
     "is_hopper",
     "supports_ampere_mhc_overlap",
     "supports_mhc_all_reduce",
@@ -35,7 +35,7 @@ _V41_KERNELS = (
 _V4 = {"_select_dsv4_attn_cls": lambda config: NoAttention}
 STAND_INS = {
     "DeepSeekV4": ("deepseek_v4", _V4),
-    "DeepSeekV41": ("deepseek_v41", _V4 | dict.fromkeys(_V41_KERNELS, lambda *config: False)),
+    "DeepSeekV41": ("deepseek_v41", _V4 | dict.fromkeys(V41_KERNELS, lambda *config: False)),
     "KimiK3": ("kimi_k3", {"MultiHeadLatentAttention": NoAttention}),
     "MiniMaxM3": ("minimax_m3", {"MiniMaxM3Attention": NoAttention}),
 }

@@ -1,0 +1,116 @@
+"""Which of the plugin's fusions a model will get in a vLLM server that has the usual flags."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusion_passes.catalog import expert_layers, families, projections
+from fusion_passes.catalog.configs import is_family, size
+from fusion_passes.catalog.placement import Model, Placed
+from mx_kernels.ops import router
+from mx_kernels.plan.options import Options
+
+ROTARY_HEADS = (64, 128, 256)
+PREFETCH_BYTES = 24_000_000
+_PLAIN_ROTARY = {"gemma2", "gpt_oss", "granite", "granitemoe", "llama", "mistral", "mixtral"}
+_PLAIN_ROTARY |= {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
+"""The model types that are known to run on FlashAttention, and to rotate their heads in halves."""
+_FUSED_WITH_NO_GRAPH = ("afmoe", "deepseek_v4", "llama4", "minimax_m3", "qwen")
+"""Those whose MLPs hand their activation to vLLM's manual fusion table, or straight to ``down_proj``."""
+_NOT_FUSED_WITH_NO_GRAPH = ("deepseek", "glm", "kimi")
+_NOT_COMPILED = "vLLM does not compile this model"
+_ONLY_AT_START = "it depends on the model's code in vLLM, so see the server's log"
+_BYTES = {"mxfp8": 1, "fp8": 1, "mxfp4": 0.5, "nvfp4": 0.5}
+
+
+class Verdict(NamedTuple):
+    is_on: bool | None
+    """None if the config does not tell."""
+    reason: str = ""
+
+
+def _unless(obstacles: dict[str, bool], is_known: bool = True) -> Verdict:
+    otherwise = Verdict(True) if is_known else Verdict(None, _ONLY_AT_START)
+    return next((Verdict(False, reason) for reason, holds in obstacles.items() if holds), otherwise)
+
+
+def _quantizes(layer: Placed, arch: str) -> bool:
+    """Where vLLM keeps its own GEMM for MX weights, that quantizes its input on the GPUs which multiply MX."""
+    is_native = arch.startswith(("sm_1", "gfx95")) and layer.scheme.weights in ("mxfp8", "mxfp4")
+    return layer.refusal is None or (is_native and not layer.scheme.weight_only)
+
+
+def _producer(kind: str, config: Any, layers: Sequence[Placed], arch: str) -> Verdict:
+    dense = [each for each in layers if each.linear and each.linear.kind != "head" and _quantizes(each, arch)]
+    sites = [each for each in dense if each.linear and each.linear.after == kind and not each.scheme.rotated]
+    in_graph = families.is_compiled(config) and any("shared" not in each.name for each in sites)
+    by_table = kind == "act" and is_family(config, *_FUSED_WITH_NO_GRAPH)
+    has_no_way = not by_table and (kind == "norm" or is_family(config, *_NOT_FUSED_WITH_NO_GRAPH))
+    obstacles = {
+        "no dense layer takes quantized activations": not dense,
+        f"the MLPs' activation is {families.activation(config)}": kind == "act" and not families.gating(config),
+        _NOT_COMPILED: not families.is_compiled(config) and has_no_way,
+        f"no dense layer of ours directly follows {'an activation' if kind == 'act' else 'a norm'}": not sites,
+        "shared experts run outside vLLM's graph": not in_graph and has_no_way,
+    }
+    return _unless(obstacles, is_known=in_graph or by_table)
+
+
+def _common(config: Any, layers: Sequence[Placed], arch: str) -> dict[str, bool]:
+    has_own = bool(size(config, "kv_lora_rank")) or is_family(config, "deepseek_v4")
+    return {
+        f"the GPU is {arch}, not sm_90": arch != "sm_90",
+        "no layer is ours": all(each.refusal for each in layers),
+        "the model has its own kind of attention": has_own,
+    }
+
+
+def _rotary(config: Any, layers: Sequence[Placed], arch: str) -> Verdict:
+    head = size(config, "global_head_dim") or projections.head_size(config)
+    rope = getattr(config, "rope_parameters", None) or {}
+    part = rope.get("partial_rotary_factor") or getattr(config, "partial_rotary_factor", 1)
+    obstacles = _common(config, layers, arch) | {
+        _NOT_COMPILED: not families.is_compiled(config),
+        "the model has no rotary embedding": is_family(config, "nemotron_h", "jamba"),
+        f"it has heads of {head} elements": head not in ROTARY_HEADS,
+        "it rotates only a part of each head": part != 1,
+    }
+    return _unless(obstacles, is_known=config.model_type in _PLAIN_ROTARY)
+
+
+def _prefetch(model: Model, layers: Sequence[Placed], arch: str) -> Verdict:
+    """It fetches o_proj, and then gate_up_proj, or before experts the next layer's qkv_proj."""
+
+    def largest(ending: str) -> float:
+        found = (each for each in layers if each.name.endswith(ending))
+        return max((each.weights * _BYTES.get(each.scheme.weights, 2) for each in found), default=0)
+
+    fetched = largest(".o_proj") + (largest(".mlp.gate_up_proj") or largest(".qkv_proj"))
+    after = (each for each in layers if each.linear is None or each.linear.after == "act")
+    obstacles = _common(model.config, layers, arch) | {
+        "it needs a single GPU": model.ranks > 1,
+        "no MLP or expert is ours": all(each.refusal for each in after),
+        f"under {PREFETCH_BYTES // 10**6} MB of dense weights follow attention": fetched < PREFETCH_BYTES,
+    }
+    return _unless(obstacles, is_known=model.config.model_type in _PLAIN_ROTARY)
+
+
+def _router(config: Any, layers: Sequence[Placed], options: Options) -> Verdict:
+    obstacles = {
+        "the experts are not ours": all(each.refusal for each in layers if each.linear is None),
+        "the fusion of norms is off, or batch invariance is on": not router.is_wanted(options),
+        "the hidden size is too large": not router.takes(torch.bfloat16, expert_layers.hidden(config)),
+    }
+    return _unless(obstacles)
+
+
+def verdicts(model: Model, layers: Sequence[Placed], arch: str, options: Options) -> dict[str, Verdict]:
+    """By their names in ``MX_FUSION_DISABLE``. Only gpt-oss has a router to fuse."""
+    found = {kind: _producer(kind, model.config, layers, arch) for kind in ("act", "norm")}
+    if is_family(model.config, "gpt_oss"):
+        found["router"] = _router(model.config, layers, options)
+    found |= {"rotary": _rotary(model.config, layers, arch), "prefetch": _prefetch(model, layers, arch)}
+    return found | {
+        name: Verdict(False, f"MX_FUSION_DISABLE names {name}") for name in found if name in options.disable
+    }
