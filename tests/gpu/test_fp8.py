@@ -98,16 +98,16 @@ def test_any_weight_meets_any_activation(format):
 
 @hopper
 def test_zero_and_extreme_block_scales_keep_to_themselves(kernel):
-    payload, scales, _ = quantized(patchy(384, 1024, "cuda"), (128, 128))
-    scales[0, 1], scales[0, 4], scales[1] = 0, 0, scales[1] * 2.0**-40
-    scales[2] = 0
+    payload, scales, _ = quantized(patchy(512, 1024, "cuda"), (128, 128))
+    scales[0, 1], scales[0, 4], scales[3] = 0, 0, 0
+    scales[2] *= 2.0**-40
     weight, x = mx.prepare_weight(payload, scales, "fp8", block=(128, 128)), random(256, 1024)
     values = payload.double() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    gemm = gemm_of(kernel, weight.format, 384, 1024)
+    gemm = gemm_of(kernel, weight.format, 512, 1024)
     for tile in every_tile(gemm, 256):
-        out = run_tile(gemm, tile, x, weight, None, 384)
-        assert all(worst_row(out[:, rows], x, values[rows]) < BOUND for rows in (slice(128), slice(128, 256))), tile
-        assert not out[:, 256:].any(), tile
+        out = run_tile(gemm, tile, x, weight, None, 512)
+        assert all(worst_row(out[:, rows], x, values[rows]) < BOUND for rows in (slice(128), slice(256, 384))), tile
+        assert not out[:, 384:].any(), tile
 
 
 @hopper

@@ -16,7 +16,7 @@ from mx_kernels.backends.hopper.cutlass.tiles import BAND
 from mx_kernels.backends.hopper.layout import BLOCK_ROWS
 from mx_kernels.backends.pipeline import Pipeline
 from mx_kernels.build import jit
-from mx_kernels.spec.formats import ceil_div
+from mx_kernels.spec.formats import FP8_BLOCK, ceil_div
 
 _FLOAT32 = DTYPE_CODES[torch.float32]
 
@@ -29,10 +29,15 @@ class Tile:
 TILES = tuple(map(Tile, (32, 64, 128, 192, 256)))
 
 
+def tiles_of(format: str) -> tuple[Tile, ...]:
+    """With block scales the widest is no faster, and has too few registers."""
+    return TILES[:-1] if format == FP8_BLOCK.name else TILES
+
+
 def default(m: int, format: str) -> Tile:
     """Room to spare is nearly free. But in FP8 the widest tile has few stages, so it needs many tokens to pay."""
     most = (12, 48, 74, 160) if format.endswith("fp4") else (12, 32, 74, 1023)
-    return TILES[bisect.bisect_left(most, m)]
+    return tiles_of(format)[: 1 + bisect.bisect_left(most, m)][-1]
 
 
 def activates(problem: Problem) -> bool:
@@ -48,9 +53,9 @@ def _blocks(format: str, tile: Tile, k: int) -> int:
 
 def _variants(problem: Problem, activate: bool) -> dict[tuple[Tile, bool], Variant]:
     """For each tile, gate_up's and down's."""
-    format = library.format_class(problem.weights.removesuffix("-experts"))
+    format = library.format_class(weights := problem.weights.removesuffix("-experts"))
     found, inner = {}, problem.intermediate if isinstance(problem, Layer) else problem.n // 2
-    for tile, down in itertools.product(TILES, (False, True)):
+    for tile, down in itertools.product(tiles_of(weights), (False, True)):
         gating = problem.gating if isinstance(problem, Layer) and activate and not down and tile == TILES[-1] else None
         k, output = inner if down else problem.k, f"RowStore<{gates.values(gating)}>"
         found[tile, down] = Variant(format, "ExpertTable", output, tile.tokens, _blocks(format, tile, k))
@@ -80,7 +85,7 @@ class Gemm(Pipeline):
         return Tile(128)
 
     def candidates(self, m: int) -> list[Tile]:
-        return list(TILES)
+        return list(tiles_of(self.problem.format))
 
     def _bound(self, tile: Tile, down: bool, rows: int, biased: bool, scale_stride: int) -> Callable[..., None]:
         layer, kernel = self.problem, self.kernels[self.variants[tile, down]]

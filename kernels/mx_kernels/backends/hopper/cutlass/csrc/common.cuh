@@ -24,6 +24,7 @@ using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
 using Hint = cute::TMA::CacheHintSm90;
 
 constexpr int kChunkBytes = kChunk * kTileN * 2;  // of one warpgroup's total, and of a buffer for its output
+constexpr int kChunkPairs = kChunk / 4;           // of sums, in one thread
 constexpr int kSegmentTiles = kSegment / kTileK;
 constexpr int kScaleThreads = 96;
 

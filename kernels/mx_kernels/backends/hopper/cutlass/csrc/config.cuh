@@ -13,14 +13,17 @@ struct Config {
   using Output = Output_;
   static constexpr int kTokens = Tokens, kChunks = Tokens / kChunk;
 
+  // Operands that need no registers leave enough for a total in float32. The next few apply to one in fp16.
+  static constexpr bool kFloatTotal = !Format::kInRegisters;
   // Where a run fits fp16 as it is, the tensor cores sum it in that: with no conversion, and in half the registers.
   static constexpr bool kHalfRuns = Format::kRunFitsHalf;
   // Otherwise, up to this many tokens there are registers to sum a segment in float32.
   static constexpr int kNarrow = kHalfRuns ? 0 : Blocks == 1 ? 128 : 32;
   using Sum = std::conditional_t<kHalfRuns, cutlass::half_t, float>;
-  // Reading a segment's ratios after every run costs up to 7%. Runs in fp16 leave registers to hold them. FP8's widest
-  // tile does without them if there is one segment, since they are then all 1.
-  static constexpr bool kHoldsRatios = kHalfRuns, kSparesRatios = Tokens == 256 && !Format::kInRegisters;
+  // Reading a segment's ratios after every run costs up to 7%. Runs in fp16 leave registers to hold them.
+  static constexpr bool kHoldsRatios = kHalfRuns;
+  // Between runs as short as one stage, waiting for a turn costs more than it orders.
+  static constexpr bool kTakesTurns = !Format::kHasFactors;
   // Whether the last stage stops halfway if K does, as gpt-oss's 2,880 does.
   static constexpr bool kSparesPadding = Tokens == 256 && kHalfRuns && Scheduler::kRagged;
 
@@ -47,7 +50,7 @@ struct Config {
 
   // What the scale threads hand the consumers for each segment. The first two are in `token_slot` order.
   struct alignas(16) Slot : Output::template PerToken<Tokens> {
-    alignas(16) __half ratio[Tokens];
+    alignas(16) std::conditional_t<kFloatTotal, __nv_bfloat16, __half> ratio[Tokens];
     float largest[Tokens];
     float2 row[kRows];  // scale and bias
     int first_token, first_row;

@@ -5,15 +5,16 @@
 
 namespace mx {
 
-template <bool Rescales>
-struct Fp8Blocks : Mxfp8 {
-  static constexpr bool kHasFactors = true, kRescales = Rescales;
+struct Fp8Block : Mxfp8 {
+  static constexpr bool kHasFactors = true;
 
   template <class T>
   struct Operand : Mxfp8::Operand<T> {
     using State = typename T::State;
 
-    float2 factors;  // of this thread's two rows, in the stage that was loaded last
+    float2 latest;  // the factors of the stage that was loaded last
+
+    CUTLASS_DEVICE float2 factors() const { return latest; }
 
     template <int Tiles, class Stages>
     CUTLASS_DEVICE void load(const Stages& stages, const State& at, const State&) {
@@ -21,13 +22,10 @@ struct Fp8Blocks : Mxfp8 {
       stages.await(at);
       const float* own = stages.s.factors[at.index()];
       // Where the copy pairs a tile of the gate with one of up, their factors still lie one after the other.
-      factors = T::kPairsRows ? float2{own[stages.warp], own[kConsumerWarps + stages.warp]}
-                              : reinterpret_cast<const float2*>(own)[stages.warp];
+      latest = T::kPairsRows ? float2{own[stages.warp], own[kConsumerWarps + stages.warp]}
+                             : reinterpret_cast<const float2*>(own)[stages.warp];
     }
   };
 };
-
-using Fp8Block = Fp8Blocks<false>;
-using Fp8Rescaled = Fp8Blocks<true>;
 
 }  // namespace mx

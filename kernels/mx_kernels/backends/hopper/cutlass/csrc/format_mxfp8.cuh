@@ -18,8 +18,8 @@ struct Mxfp8 {
   struct Operand {
     using State = typename T::State;
 
-    template <class Stages>
-    CUTLASS_DEVICE void prepare(const Stages&) {}
+    // What the sums of this thread's two rows are multiplied by.
+    CUTLASS_DEVICE float2 factors() const { return {1.f, 1.f}; }
 
     // The work on a run of `Tiles` stages that comes before the warpgroup's turn.
     template <int Tiles, class Stages>

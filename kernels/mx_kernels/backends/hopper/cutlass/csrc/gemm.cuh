@@ -92,7 +92,7 @@ struct Gemm {
     for (int count = 0;; ++count, ++turn) {
       const int size = Scheduler::template size<T>(p, s.ring, count);
       if (size == 0) break;
-      Total<T> total{p, group, thread};
+      Total<T> total{{p, group, thread}};
       accumulate<Tokens>(s, place, size, mainloop, turn, total);
       const uint32_t owned = Scheduler::complete(p, s, size, total);
       if (p.out_dtype == kBfloat16) {

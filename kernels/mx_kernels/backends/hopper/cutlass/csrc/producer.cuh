@@ -203,9 +203,15 @@ CUTLASS_DEVICE void prepare_scales(const Sizes& p, typename T::Storage& s, int t
 #pragma unroll
       for (int share = 0, token = first; share < kShare; ++share, token += kStep) {
         if (token >= T::kTokens) break;
+        float from = own[share], to = largest[share];
+        if constexpr (T::kFloatTotal) {
+          // A segment counts as no smaller than this, so that the total cannot overflow in its scale. NaN stays NaN.
+          const float least = to * 0x1p-40f;
+          from = from < least ? least : from;
+          if (passed + 1 < segments) to = fmaxf(scale(share, segment + 1), least);
+        }
         // Plain FP8 has one scale a row. It is no power of two, so a division might not give 1.
-        const float ratio = own[share] == largest[share] ? 1.f : __fdividef(own[share], largest[share]);
-        slot.ratio[token_slot(token)] = __float2half_rn(ratio * (T::kHalfRuns ? p.shrink : 1.f));
+        slot.ratio[token_slot(token)] = (from == to ? 1.f : __fdividef(from, to)) * (T::kHalfRuns ? p.shrink : 1.f);
         slot.largest[token_slot(token)] = tokens[share].store(slot, token, token < work.size, largest[share]);
       }
     }

@@ -112,10 +112,10 @@ struct DenseOrder {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint4* slot = inbox + (2 * (first + place.part) + half) * kThreads;
-        const __half2* pairs = total.pairs + chunk * kChunkPairs + 4 * half;
+        const auto word = [&](int index) { return bits(total.in_half(chunk * kChunkPairs + 4 * half + index)); };
         asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
                          cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), rank)),
-                     "r"(barrier), "r"(bits(pairs[0])), "r"(bits(pairs[1])), "r"(bits(pairs[2])), "r"(bits(pairs[3]))
+                     "r"(barrier), "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3))
                      : "memory");
       }
       if (++owner == p.split) owner = 0, first += p.split;
@@ -125,9 +125,7 @@ struct DenseOrder {
 #pragma unroll
     for (int chunk = 0; chunk < T::kChunks; ++chunk) {
       if (!(owned >> chunk & 1)) continue;
-      __half2* pairs = total.pairs + chunk * kChunkPairs;
-#pragma unroll
-      for (int inside = 0; inside < kChunkPairs; ++inside) pairs[inside] = {};
+      __half2 pairs[kChunkPairs] = {};
 #pragma unroll 1
       for (int sender = 0; sender < p.split; ++sender, inbox += 2 * kThreads) {
         const uint4 received[2] = {inbox[0], inbox[kThreads]};
@@ -136,6 +134,8 @@ struct DenseOrder {
           pairs[inside] += reinterpret_cast<const __half2*>(received)[inside];
         }
       }
+#pragma unroll
+      for (int inside = 0; inside < kChunkPairs; ++inside) total.set(chunk * kChunkPairs + inside, pairs[inside]);
     }
     return owned & real;
   }
