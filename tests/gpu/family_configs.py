@@ -1,5 +1,7 @@
 """Four layers of each large family, with few experts. Attention has the sizes for which vLLM has kernels."""
 
+import torch
+
 from tests.checkpoints import compressed_tensors_config
 from tests.vllm_plugin.families import VISION
 
@@ -16,6 +18,23 @@ COMMON = {
 }
 EXPERTS, WIDTH = 32, 1024
 """No kernel of vLLM's pads this width, so both engines draw the same weights."""
+PROJECTIONS = (".fused_qkv_a_proj", ".q_b_proj", ".kv_b_proj", ".o_proj", ".fused_wqa_wkv", ".wq_b", ".wo_b")
+"""Those of DeepSeek's attention that it calls as layers."""
+
+
+def projection_input(tokens, k):
+    return torch.randn(tokens, k, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+
+@torch.inference_mode()
+def projection_outputs(model, tokens):
+    """Those of the ``PROJECTIONS`` that are FP8 in blocks of 128 x 128, each for a fixed input."""
+    found = {}
+    for name, layer in model.named_modules():
+        if name.endswith(PROJECTIONS) and getattr(layer, "weight_block_size", None) == [128, 128]:
+            output = layer(projection_input(tokens, layer.input_size).to(layer.weight.device))
+            found[name] = (output[0] if isinstance(output, tuple) else output).float().cpu()
+    return found
 
 
 def _named(architecture, model_type, **rest):
@@ -37,6 +56,21 @@ def _deepseek(hidden, **rest):
 def _fp8(block):
     blocks = {"weight_block_size": [block, block], "scale_fmt": "ue8m0"}
     return {"quant_method": "fp8", "activation_scheme": "dynamic", **blocks}
+
+
+def deepseek_v32():
+    latent = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    latent |= {"v_head_dim": 128, "num_attention_heads": 128, "num_key_value_heads": 128, "attention_bias": False}
+    indexer = {"index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048}
+    yarn = {"type": "yarn", "factor": 2, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 4096}
+    rope = {"rope_theta": 10000, "rope_scaling": yarn | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+    experts = {"n_routed_experts": EXPERTS, "num_experts_per_tok": 8, "moe_intermediate_size": WIDTH}
+    experts |= {"n_shared_experts": 1, "first_k_dense_replace": 1, "moe_layer_freq": 1, "hidden_act": "silu"}
+    router = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
+    router |= {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}
+    sizes = {"hidden_size": 7168, "intermediate_size": 2048, "num_nextn_predict_layers": 0}
+    text = COMMON | latent | indexer | rope | experts | router | sizes
+    return text | _named("DeepseekV32ForCausalLM", "deepseek_v32", quantization_config=_fp8(128))
 
 
 def deepseek_v4():
@@ -124,6 +158,7 @@ def nemotron():
 
 
 FAMILIES = {
+    "deepseek_v32": (deepseek_v32, {}),
     "deepseek_v4": (deepseek_v4, {"kv_cache_dtype": "fp8", "block_size": 256}),
     "deepseek_v41": (deepseek_v41, {}),
     "kimi_k3": (kimi_k3, {}),

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from fusion_passes.compare.random_weights import use_random_weights
 from tests.gpu import engines
-from tests.gpu.family_configs import FAMILIES
+from tests.gpu.family_configs import FAMILIES, projection_outputs
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.results import median_error
 
@@ -33,7 +33,7 @@ def prepare(top_k):
 
 
 def block_outputs(llm):
-    """By the block's name and the number of tokens."""
+    """By the name of the block or of attention's projection, and the number of tokens."""
     import vllm
 
     def fixed(block, inputs):
@@ -52,6 +52,8 @@ def block_outputs(llm):
     for count in TOKENS:
         (reply,) = llm.generate({"prompt_token_ids": (cases.tokens(count) + 3).tolist()}, settings, use_tqdm=False)
         assert reply.outputs[0].cumulative_logprob > -float("inf")
+    for count in TOKENS:
+        found |= {(name, count): each for name, each in projection_outputs(model, count).items()}
     return found
 
 
@@ -91,6 +93,9 @@ def test_each_block_agrees_with_stocks(started, name):
     """Stock rounds the activations of some families too, and we round NVFP4's weights, hence the half again."""
     ours, stock = (engine.result() for engine in started[name])
     assert "MoE layers run fused_experts" in started[name][0].log and "mx-fusion" not in started[name][1].log
+    if name in ("deepseek_v32", "deepseek_v4"):
+        assert "dense FP8 layers run on our GEMMs" in started[name][0].log
+        assert any(each.endswith(".wq_b") for each, _ in ours)
     assert ours.keys() == stock.keys() and len(ours) >= 2 * len(TOKENS)
     errors, cost = {key: median_error(ours[key], stock[key]) for key in ours}, cost_of_mxfp8_activations()
     print(

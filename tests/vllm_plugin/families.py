@@ -54,7 +54,8 @@ class Family(MoeCase):
     def matrices(self, layer, shared=False):
         """Gate, up and down. The first two often give results beyond any clamp."""
         generator = torch.Generator().manual_seed(2 * layer + shared)
-        count, format, block = (1, "mxfp8", self.shared_block) if shared else (EXPERTS, self.format, (1, 32))
+        format, block = ("mxfp8", self.shared_block) if shared or self.format == "fp8" else (self.format, (1, 32))
+        count = 1 if shared else EXPERTS
         wide, narrow = (count, self.intermediate, self.width), (count, self.width, self.intermediate)
         matrices = [oracle.matrix(generator, format, *each, block) for each in ((wide, 8), (wide, 8), (narrow, 0.03))]
         if self.unfoldable and layer == 1:
@@ -88,6 +89,8 @@ class DeepSeekV4(Family):
     quantization: ClassVar[dict] = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
 
     def stored(self, payload, scales):
+        if self.format == "fp8":
+            return payload, scales.view(torch.float8_e8m0fnu).float()
         return payload.view(torch.int8) if payload.dtype == torch.uint8 else payload, scales.view(torch.float8_e8m0fnu)
 
     def text(self):
@@ -104,7 +107,7 @@ class DeepSeekV4(Family):
         return self.text() | {
             "architectures": ["DeepseekV4ForCausalLM"],
             "model_type": "deepseek_v4",
-            "expert_dtype": "fp4",
+            "expert_dtype": self.format.removeprefix("mx"),
             "num_hash_layers": 1,
             "quantization_config": self.quantization | {"weight_block_size": [128, 128]},
         }

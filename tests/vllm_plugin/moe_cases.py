@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,23 @@ class MoeCase(cases.Case):
 
     def checkpoint(self):
         return checkpoint(self)
+
+
+@dataclass(frozen=True)
+class Spoilable(MoeCase):
+    spoiled: str = ""
+    """The name of a tensor that ``change`` replaces."""
+    change: str = ""
+    """One of ``changes``, or "missing"."""
+    changes: ClassVar[dict]
+
+    def checkpoint(self):
+        config, tensors = super().checkpoint()
+        if self.spoiled:
+            tensor = tensors.pop(self.spoiled)
+            if self.change != "missing":
+                tensors[self.spoiled] = self.changes[self.change](tensor).contiguous()
+        return config, tensors
 
 
 def float_config(case):

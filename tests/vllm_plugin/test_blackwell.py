@@ -103,3 +103,10 @@ def test_sm_120_keeps_cutlass_at_every_m(tmp_path):
         result = machine.run(Case())
     result.assert_every_site_fused("mxfp8")
     assert all(result.count(m) == {"quantize": LAYERS, "cutlass": GEMMS} for m in result.outputs)
+
+
+def test_fp8_is_left_alone_even_with_our_gemm_forced(gpu):
+    forced = {"MX_FUSION_GEMM_BACKEND": "triton"}
+    result = gpu.run(Case("Qwen3", "fp8", "compressed-tensors channel", rows=(), environment=forced))
+    assert f"{GEMMS} dense FP8 layers keep vLLM's kernel, since FP8 is left alone" in "\n".join(result.lines("INFO"))
+    assert result.kernels and "MxFusionFp8LinearKernel" not in result.kernels

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from mx_kernels.models.names import JOINED
-from tests.vllm_plugin import cases, draft_cases, fp8_dialects, moe_cases, oracle
+from tests.vllm_plugin import cases, draft_cases, families, fp8_dialects, moe_cases, oracle
 from tests.vllm_plugin.cases import LAYERS, Case
-from tests.vllm_plugin.moe_cases import EXPERTS, MoeCase
+from tests.vllm_plugin.moe_cases import EXPERTS, Spoilable
 from tests.vllm_plugin.results import BOUNDS, GEMMS, error, median_error, transformers_output
 from tests.vllm_plugin.test_experts import EXACT, STRICT, assert_formula, assert_ours, run, with_flags
 from tests.vllm_plugin.test_weights import DIRECT, EAGER, assert_reloads, fresh
@@ -20,6 +20,8 @@ OURS = {"MxFusionFp8LinearKernel"}
 DENSE = Case("Qwen3", "fp8", "fp8 block", engine=EAGER, rows=(33,))
 KINDS = "tensor", "channel", "block"
 QKV, SHARED = r"re:.*\.[qkv]_proj$", r"re:.*shared_expert\..*_proj$"
+ROUNDED = 2**-8 + 2**-23
+"""A product's error once it is rounded to float32, and then to bfloat16."""
 full = pytest.mark.full
 
 
@@ -27,20 +29,22 @@ def some(default, *others):
     return [*default, *(pytest.param(*each if isinstance(each, tuple) else [each], marks=full) for each in others)]
 
 
+CHANGES = {
+    "negative": torch.neg,
+    "infinite": lambda scales: scales / 0,
+    "NaN": lambda scales: scales * torch.nan,
+    "taller": lambda scales: scales.repeat(2, 1),
+    "narrower": lambda scales: scales[:, :1],
+    "one number": lambda scales: scales.flatten()[:1],
+    "three quarters": lambda scales: scales * 0.75,
+}
+
+
 @dataclass(frozen=True)
-class Moe(MoeCase):
+class Moe(Spoilable):
     format: str = "fp8"
     source: str = "fp8 block"
-    spoiled: str = ""
-    """The name of a tensor that ``change`` replaces."""
-    change: str = ""
-
-    def checkpoint(self):
-        config, tensors = super().checkpoint()
-        if self.spoiled:
-            tensor = tensors.pop(self.spoiled)
-            tensors |= {} if self.change == "missing" else {self.spoiled: CHANGES[self.change](tensor).contiguous()}
-        return config, tensors
+    changes = CHANGES
 
     def experts(self, layer):
         weights = moe_cases.float_weights(self)
@@ -53,15 +57,6 @@ class Moe(MoeCase):
 
 
 MOE = Moe(engine=EAGER, environment=STRICT, rows=(33,))
-CHANGES = {
-    "negative": torch.neg,
-    "infinite": lambda scales: scales / 0,
-    "NaN": lambda scales: scales * torch.nan,
-    "taller": lambda scales: scales.repeat(2, 1),
-    "narrower": lambda scales: scales[:, :1],
-    "one number": lambda scales: scales.flatten()[:1],
-    "three quarters": lambda scales: scales * 0.75,
-}
 
 
 def assert_exact_weights(machine, case, weights):
@@ -72,7 +67,7 @@ def assert_exact_weights(machine, case, weights):
         parent, _, last = layer.rpartition(".")
         names = [f"{parent}.{part}" for part in JOINED.get(last, [last])]
         expected = torch.cat([fp8_dialects.values(case.source, name, weights[f"{name}.weight"]) for name in names])
-        torch.testing.assert_close(found.double(), expected, rtol=2**-8 * 1.001, atol=0)
+        torch.testing.assert_close(found.double(), expected, rtol=ROUNDED, atol=0)
 
 
 def assert_near_transformers(result, case, bound=BOUNDS["mxfp8"]):
@@ -178,6 +173,17 @@ def test_two_ranks(pair, source, intermediate, expert_parallel):
         assert_near_transformers(result, case)
 
 
+@full
+def test_load_balancing_moves_experts_with_their_scales(pair):
+    before, after = [0, 1, 2, 3, 0, 1], [3, 1, 0, 2, 2, 1]
+    flags = {"enable_eplb": True, "eplb_config": {"num_redundant_experts": len(before) - EXPERTS}}
+    case = with_flags(families.DeepSeekV4(format="fp8"), enable_expert_parallel=True, **flags)
+    result, given, *outputs = pair.call("ranks:balance", case, pair.folder, before, after)
+    assert_ours(result)
+    for layer in range(LAYERS):
+        assert max(error(each[layer], case.experts(layer)(*given)) for each in outputs) < EXACT
+
+
 @pytest.mark.parametrize("source", some(["compressed-tensors channel"], "quark channel", "fp8 tensor"))
 def test_experts_with_no_blocks_are_padded_from_any_width(gpu, source):
     result = run(gpu, case := replace(MOE, source=source, intermediate=176, spared=(SHARED,)))
@@ -206,8 +212,9 @@ def test_a_weight_only_checkpoint_is_ours_only_when_asked(gpu, tool):
     [
         ({"environment": {"MX_FUSION_DISABLE": "fp8"}}, "MX_FUSION_DISABLE names fp8"),
         ({"engine": EAGER | {"linear_backend": "marlin", "moe_backend": "triton"}}, r"--\w+-backend is"),
+        ({"engine": EAGER | {"monokernel": True}}, "--monokernel runs"),
     ],
-    ids=["disabled", "pinned"],
+    ids=["disabled", "pinned", "monokernel"],
 )
 def test_layers_that_are_left_with_vllm_are_reported(gpu, changes, reason):
     result = run(gpu, replace(MOE, source="compressed-tensors channel", rows=(), **{"environment": {}} | changes))
@@ -218,6 +225,7 @@ def test_layers_that_are_left_with_vllm_are_reported(gpu, changes, reason):
     assert result.kernels and result.kernels.isdisjoint(OURS) and not result.expert_layouts
 
 
+@full
 def test_a_backend_that_is_pinned_for_blocks_alone_is_kept(gpu):
     flags = EAGER | {"kernel_config": {"linear_backend_per_quant": {"fp8_block_w8a8": "triton"}}}
     assert gpu.run(replace(DENSE, engine=flags, rows=())).kernels.isdisjoint(OURS)
@@ -230,6 +238,7 @@ def test_batch_invariant_mode_runs_our_kernel(gpu):
     assert error(result.outputs[33], transformers_output(case, 33, "mxfp8")) < BOUNDS["mxfp8"]
 
 
+@full
 def test_the_values_choose_the_format_only_under_the_configs_word(gpu):
     """One scale that is no power of two keeps its layer off the MXFP8 path, which the cache key then shows."""
     case = replace(MOE, source="fp8 powers", rows=())
@@ -242,7 +251,8 @@ def test_the_values_choose_the_format_only_under_the_configs_word(gpu):
 @pytest.mark.parametrize(
     ("source", "directly"),
     some(
-        [("fp8 block", True), ("compressed-tensors channel", False)],
+        [("fp8 block", True)],
+        ("compressed-tensors channel", False),
         ("fp8 block", False),
         ("fp8 powers", True),
         ("fp8 powers", False),
@@ -255,6 +265,34 @@ def test_dummy_weights_and_then_real_ones(gpu, source, directly):
     case = replace(MOE, source=source)
     first = replace(case, engine=EAGER | {"load_format": "dummy"} | (DIRECT if directly else {}))
     assert not assert_reloads(gpu, first, [(case, directly), (replace(case, seed=1), directly)]).lines("WARNING")
+
+
+@full
+@pytest.mark.parametrize("method", ["fp8", "fp8_per_block"])
+def test_a_reload_is_quantized_as_the_first_load_was(gpu, method):
+    case = with_flags(replace(MOE, source="online fp8"), quantization=method)
+    result, moved = gpu.call("reloads:run", case, [(new := replace(case, seed=1), False)], gpu.folder)
+    assert not moved and torch.equal(result.outputs[0], run(gpu, new).outputs[33])
+
+
+@full
+def test_experts_that_vllm_quantizes_again_lose_their_old_scales(gpu):
+    result = run(gpu, case := with_flags(MOE, quantization_config={"moe": "fp8_per_channel"}))
+    assert {layer.weights for layer in result.expert_layers} == {"fp8-experts"}
+    assert_near_transformers(result, case, 2 * BOUNDS["mxfp8"])
+
+
+@dataclass(frozen=True)
+class WithHead(draft_cases.Target):
+    def checkpoint(self):
+        return cases.quantized(self, self.config(), self.weights(), [])
+
+
+def test_a_quantized_head_is_ours(gpu):
+    case = WithHead(format="fp8", source="modelopt tensor", engine=EAGER)
+    held = gpu.call("reloads:read_back", case, gpu.folder, "lm_head")
+    expected = fp8_dialects.values(case.source, "lm_head", case.weights()["lm_head.weight"])
+    torch.testing.assert_close(held.double(), expected, rtol=ROUNDED, atol=0)
 
 
 @full

@@ -9,7 +9,7 @@ import torch
 from fusion_passes import schemes
 from tests.vllm_plugin import cases, moe_cases, oracle
 from tests.vllm_plugin.cases import LAYERS, Case
-from tests.vllm_plugin.moe_cases import EXPERTS, MoeCase
+from tests.vllm_plugin.moe_cases import EXPERTS, Spoilable
 from tests.vllm_plugin.results import BOUNDS, GEMMS, error, transformers_output
 from tests.vllm_plugin.test_experts import (
     EXACT,
@@ -27,21 +27,19 @@ OURS = {"MxFusionNvfp4LinearKernel"}
 DENSE = Case("Qwen3", "nvfp4", engine=EAGER, rows=(33,))
 full = pytest.mark.full
 each_source = pytest.mark.parametrize("source", ["compressed-tensors", "modelopt"])
+CHANGES = {
+    "zero": torch.zeros_like,
+    "infinite": lambda scale: scale / 0,
+    "bytes": lambda scales: scales.view(torch.uint8),
+    "blocks of 32": lambda scales: scales[:, ::2],
+    "negative": lambda scales: (scales.view(torch.uint8) | 0x80).view(scales.dtype),
+}
 
 
 @dataclass(frozen=True)
-class Moe(MoeCase):
+class Moe(Spoilable):
     format: str = "nvfp4"
-    spoiled: str = ""
-    """The name of a tensor that ``change`` replaces."""
-    change: str = ""
-
-    def checkpoint(self):
-        config, tensors = super().checkpoint()
-        if self.spoiled:
-            tensor = tensors.pop(self.spoiled)
-            tensors |= {} if self.change == "missing" else {self.spoiled: CHANGES[self.change](tensor).contiguous()}
-        return config, tensors
+    changes = CHANGES
 
     def experts(self, layer, ranks=1):
         """Each rank's share of the intermediate size is padded to whole blocks of activations."""
@@ -58,13 +56,6 @@ class Moe(MoeCase):
 
 
 MOE = Moe(engine=EAGER, environment=STRICT)
-CHANGES = {
-    "zero": torch.zeros_like,
-    "infinite": lambda scale: scale / 0,
-    "bytes": lambda scales: scales.view(torch.uint8),
-    "blocks of 32": lambda scales: scales[:, ::2],
-    "negative": lambda scales: (scales.view(torch.uint8) | 0x80).view(scales.dtype),
-}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusion_passes.integrations.vllm import compat
 from fusion_passes.schemes import FP8_BLOCK, Scheme
 from mx_kernels.spec import fp8
-from mx_kernels.spec.formats import MXFP8, ceil_div
+from mx_kernels.spec.formats import BLOCK, MXFP8, ceil_div
 
 OF_BLOCKS = "weight_scale_inv"
 """DeepSeek's name for the scales of blocks. They multiply, as all others do."""
@@ -115,11 +115,11 @@ class Checked:
             seen = self.seen[stem]
             if last == "weight" and tensor.dtype == MXFP8.dtype and tensor.dim() == 2:
                 seen["payload"] = tensor.shape
-            elif last in _STORED_NAMES and tensor.itemsize > 1:  # MX scales are bytes, beside the same payload.
-                seen["scales"] = name, tensor.shape
+            elif last in _STORED_NAMES:  # Bytes may be the scales of an MXFP8 layer, whose payload looks the same.
+                seen["scales"] = name, tensor.shape, self.blocks | ({(1, BLOCK)} if tensor.itemsize == 1 else set())
             if len(seen) == 2:
-                (scales_name, shape), payload = seen.pop("scales"), seen.pop("payload")
-                _check_shape(scales_name, shape, payload, self.blocks)
+                (scales_name, shape, blocks), payload = seen.pop("scales"), seen.pop("payload")
+                _check_shape(scales_name, shape, payload, blocks)
         return name, tensor
 
     @contextlib.contextmanager
