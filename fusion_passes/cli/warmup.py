@@ -83,8 +83,7 @@ def run(args: argparse.Namespace) -> None:
         kernels.add_rotary()
         if work.experts and configs.is_family(config, "gpt_oss"):
             kernels.add_router(expert_layers.hidden(config))
-        if args.tp == args.dp == 1:
-            kernels.add_prefetch()
+        kernels.add_projections(expert_layers.hidden(config))
     total, jobs = len(kernels.needed), args.jobs or len(os.sched_getaffinity(0))
     print(f"{total} kernels for {' and '.join(work.formats)} weights, in {dtype}, on {arch}", flush=True)
     for _ in tqdm(kernels.build(jobs), total=total, unit="kernel"):

@@ -9,6 +9,7 @@ MX_TEST_NVFP4_MOE_MODEL one with NVFP4 experts.
 import importlib.util
 import multiprocessing
 import os
+import re
 import shutil
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -146,7 +147,7 @@ def test_nvfp4_projections_keep_their_own_global_scales(started, name):
 def test_gpt_oss_is_as_near_to_stock_as_mxfp8_activations_allow(started, name):
     """Stock has the same weights and 16-bit activations, so the gap is that cost plus both engines' bf16 roundings."""
     log, (tokens, ours), (_, stock) = finished(started, name)
-    assert "2 MoE layers run fused_experts on cutlass" in log and "1 layers prefetch weights" in log
+    assert "2 MoE layers run fused_experts on cutlass" in log and re.search("on: .*16-bit projections", log)
     assert "one kernel rotates" in log
     model = GptOss()
     rounded, exact = (scores_of(model.reference(quantized), tokens) for quantized in (True, False))

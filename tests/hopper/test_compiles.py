@@ -13,6 +13,7 @@ from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.hopper import cutedsl as cutedsl_sm90
 from mx_kernels.backends.hopper import cutlass as cutlass_sm90
 from mx_kernels.backends.hopper.cutedsl import grouped as cutedsl_grouped
+from mx_kernels.backends.hopper.cutedsl import plain
 from mx_kernels.backends.hopper.cutlass import grouped
 from mx_kernels.build import jit, machine
 from mx_kernels.plan import options
@@ -100,3 +101,9 @@ def test_cutedsl_with_fusions_and_for_experts(weights):
     builds = [*cutedsl_sm90.builds(problem), *cutedsl_grouped.builds(layer_of("sm_90", weights, FOLDED))]
     for path, kernel in zip(jit.ensure(builds, options.resolve().cache_dir), (b"gemm", b"down"), strict=True):
         assert b"mx_cutedsl_" + kernel in path.read_bytes() and callable(cutedsl_sm90.library.load(path))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.full)])
+def test_cutedsl_for_16_bit_weights(dtype):
+    (path,) = jit.ensure(plain.builds(dtype)[:1], options.resolve().cache_dir)
+    assert b"mx_cutedsl_gemm" in path.read_bytes() and callable(cutedsl_sm90.library.load(path))

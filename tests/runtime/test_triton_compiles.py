@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mx_kernels.backends import Problem
-from mx_kernels.backends.triton import gemm, launch, prefetch, producers, rotary, router
+from mx_kernels.backends.triton import gemm, launch, producers, rotary, router
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.formats import FOLDED, MXFP4, MXFP8
 from tests.matrix import matrix
@@ -68,11 +68,6 @@ def test_gemm(arch, compiled, weights):
 def test_nvfp4_gemm(arch, compiled, layout):
     gemm.prepare(Problem(arch, "nvfp4", "mxfp8", 136, 4096, layout), Options(batch_invariant=True), "cpu", "triton")
     assert {each.name for each in compiled} == {"mx_decode", "mx_gemm"}
-
-
-def test_the_prefetch_writes_nothing():
-    code = launch.compile_variant(prefetch.VARIANT, "sm_90").asm["ptx"]
-    assert "cp.async.bulk.prefetch.L2" in code and "st.global" not in code
 
 
 @matrix(angles=[torch.bfloat16, torch.float32], size=rotary.HEAD_SIZES)

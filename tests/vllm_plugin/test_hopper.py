@@ -51,7 +51,6 @@ def test_one_report_says_what_is_on_and_what_is_off_with_its_remedy(gpu):
         "on: the fusion of activations",
         "off: the fusion of norms, since MX_FUSION_DISABLE names norm",
         "off: the rotary fusion, since attention runs on CausalAttention; it needs --attention-backend FLASH_ATTN",
-        "off: the prefetch, since there are no full CUDA graphs",
     ]
 
 
@@ -308,8 +307,8 @@ def test_near_misses_are_left_alone_with_their_reasons(gpu):
 
 
 def test_norms_that_vllm_has_moved_into_collectives_are_counted_as_skipped(gpu):
-    first, second = gpu.call("snippets:norms_in_collectives")
-    assert "fuse_allreduce_rms" in first and "enable_sp" in second
+    (reason,) = gpu.call("snippets:norms_in_collectives")
+    assert "fuse_allreduce_rms" in reason
 
 
 def test_the_log_says_where_a_range_of_token_counts_has_fewer_sites(gpu, tmp_path):

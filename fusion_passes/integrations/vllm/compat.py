@@ -405,10 +405,18 @@ def cache_scales(attention: Any) -> tuple[Tensor, Tensor]:
     return attention._buffers["_k_scale"], attention._buffers["_v_scale"]
 
 
-def cached_sequences(attention: Any) -> tuple[Tensor, int]:
-    """The tensor from which FlashAttention reads this step's lengths, and the bytes of a token's key and value."""
-    metadata, _, cache, _ = find(ATTENTION_CONTEXT)(attention.layer_name)
-    return metadata.seq_lens, 2 * attention.num_kv_heads * attention.head_size * cache.element_size()
+def runs_on_cublas(layer: Any) -> bool:
+    """Whether it is a 16-bit linear layer for which neither vLLM, the model nor the user has chosen another GEMM."""
+    method: Any = getattr(layer, "quant_method", None)
+    if type(method) is not find("vllm.model_executor.layers.linear:UnquantizedLinearMethod"):
+        return False
+    is_default = method._gemm_impl is find("vllm.model_executor.layers.utils:cuda_unquantized_gemm")
+    return is_default and getattr(layer, "weight", None) is not None and not getattr(layer, "use_skinny_gemm", False)
+
+
+def set_unquantized_gemm(method: Any, multiply: Any) -> None:
+    """``multiply`` takes the layer, its input, its weight and its bias."""
+    method._gemm_impl = multiply
 
 
 def is_reloaded_in_place(parameter: Tensor) -> bool:

@@ -107,7 +107,6 @@ def _for_engines() -> list[Patch]:
 
 def _for_workers() -> list[Patch]:
     from fusion_passes.integrations.vllm.layers import weights
-    from fusion_passes.integrations.vllm.passes import prefetch
 
     def export(target: str, what: str) -> Patch:
         return Patch(
@@ -122,13 +121,6 @@ def _for_workers() -> list[Patch]:
         export(f"{_LOADERS}.sharded_state_loader:ShardedStateLoader.save_model", "a sharded state"),
         export(f"{_LOADERS}.tensorizer_loader:TensorizerLoader.save_model", "a tensorized model"),
         *(shares if compat.has_model_share() else []),
-        Patch(
-            "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model",
-            prefetch.capture,
-            why="Adds the prefetch's branch to CUDA graphs. While they are captured, it also wraps each layer's write "
-            "of the KV cache, and CUDAGraph.capture_end.",
-            until="A plugin can add work to a graph that is being captured.",
-        ),
     ]
 
 

@@ -10,8 +10,9 @@ import torch
 
 from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.experts import Layer
+from mx_kernels.backends.hopper.cutedsl import plain
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
-from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, prefetch, producers, rotary, router
+from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, producers, rotary, router
 from mx_kernels.backends.triton.launch import Variant
 from mx_kernels.build import jit, machine
 from mx_kernels.ops.router import is_wanted, takes
@@ -100,9 +101,14 @@ class Kernels:
             else:
                 self.needed |= dict.fromkeys(dispatch.load_backend(backend.kernels or backend.module).builds(layer))
 
-    def add_prefetch(self) -> None:
-        if self.arch == "sm_90" and "prefetch" not in self.options.disable:
-            self.needed[prefetch.VARIANT] = None
+    def add_projections(self, hidden: int) -> None:
+        """The GEMM of 16-bit weights, and the norm before it."""
+        is_chosen = self.options.gemm_backend in ("auto", "cutedsl") and not self.options.batch_invariant
+        if self.arch == "sm_90" and is_chosen and "prefetch" not in self.options.disable:
+            _require("hopper.cutedsl")
+            self.needed |= dict.fromkeys(plain.builds(self.dtype))
+            if takes(self.dtype, hidden):
+                self.needed[router.variants(self.dtype, hidden)[0]] = None
 
     def add_rotary(self) -> None:
         if self.arch == "sm_90" and "rotary" not in self.options.disable:
@@ -128,9 +134,9 @@ class Kernels:
             if (module, problem.weights) == ("hopper.cutlass", "nvfp4"):
                 self.needed |= dict.fromkeys(expand.variants(problem.weights))
 
-    def _add_fused(self, plain: Problem, **step: Any) -> None:
-        problem = Fused(**vars(plain), **step)
-        for each in dispatch.fusing(problem, dispatch.choose(plain, self.options), self.options):
+    def _add_fused(self, unfused: Problem, **step: Any) -> None:
+        problem = Fused(**vars(unfused), **step)
+        for each in dispatch.fusing(problem, dispatch.choose(unfused, self.options), self.options):
             self.needed |= dict.fromkeys(dispatch.load_backend(each.module).builds(problem))
 
     def _build_one(self, kernel: jit.Build | Variant) -> None:

@@ -224,8 +224,7 @@ def norms_in_collectives():
     def function(x, weight):
         tensors = {"allreduce_in": x, "residual": x.clone(), "norm_out": None, "quant_out": None, "scale_out": None}
         reduced = torch.ops.higher_order.auto_functionalized(fused, **tensors, rms_gamma=weight, rms_eps=1e-6, **rest)
-        gathered = torch.ops.vllm.all_gather(ir.ops.rms_norm(x, weight, 1e-6), 0, 2, "tp")
-        return [mx.quantize(each, "mxfp8") for each in (reduced[1], gathered)]
+        return mx.quantize(reduced[1], "mxfp8")
 
     with ir.enable_torch_wrap(True):
         graph = make_fx(function, tracing_mode="fake")(_input(4, 64), _input(64)).graph

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from fusion_passes.integrations.vllm import state
-from fusion_passes.integrations.vllm.passes import graph_pass, prefetch, rope, router, uncompiled
+from fusion_passes.integrations.vllm.passes import graph_pass, projections, rope, router, uncompiled
 from fusion_passes.schemes import Refusal
 
 
@@ -27,7 +27,7 @@ REWRITES = {
     "norm": Rewrite("the fusion of norms", graph_pass.concerns, graph_pass.obstacle),
     "router": Rewrite("the fusion of routers", router.concerns, router.obstacle),
     "rotary": Rewrite("the rotary fusion", rope.concerns, rope.offer),
-    "prefetch": Rewrite("the prefetch", prefetch.concerns, prefetch.obstacle),
+    "prefetch": Rewrite("the GEMM for 16-bit projections", projections.concerns, projections.offer),
 }
 """By their names in ``MX_FUSION_DISABLE``."""
 

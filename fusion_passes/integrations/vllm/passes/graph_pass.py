@@ -15,7 +15,7 @@ from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from fusion_passes.fusion_pass import FusionPass
 from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import linear
-from fusion_passes.integrations.vllm.passes import blackwell, producers, rocm, router
+from fusion_passes.integrations.vllm.passes import blackwell, producers, projections, rocm, router
 from fusion_passes.lowering import Lowering
 from fusion_passes.schemes import Refusal
 from fusion_passes.sites import Consumer, Producer
@@ -58,6 +58,8 @@ class VllmFusionPass(FusionPass, InductorPass):
         if self.piecewise:
             if self.state.is_on("router"):
                 router.join(graph)
+            if self.state.is_on("prefetch") and "norm" not in self.options.disable:
+                projections.start_early(graph)
             counters["inductor"][COUNTER + json.dumps(vars(self.run(graph).tally()))] += 1
 
     def uuid(self) -> str:

@@ -80,13 +80,11 @@ def ir_norm(node: Node, dtype: torch.dtype) -> Produced | Miss | None:
 
 
 def norm_in_collective(node: Node, dtype: torch.dtype) -> Miss | None:
-    """vLLM's passes for tensor parallelism run before ours, and move a norm out of its reach."""
+    """vLLM's pass for tensor parallelism runs before ours, and moves a norm out of its reach."""
     call = node.args[0] if node.target is operator.getitem else node
     if not isinstance(call, Node):
         return None
     name = operator_name(call.args[0] if call.target in FUNCTIONALIZED else call.target) or ""
     if "allreduce" in name and "norm" in name:
         return Miss("norm", "vLLM has fused the norm into an all-reduce (pass_config.fuse_allreduce_rms)")
-    if name == "vllm::all_gather" and ir_norm(call.all_input_nodes[0], dtype):
-        return Miss("norm", "vLLM gathers the norm's result from its ranks (pass_config.enable_sp)")
     return None

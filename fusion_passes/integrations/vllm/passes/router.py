@@ -20,7 +20,7 @@ from mx_kernels.ops.router import MOST_COLUMNS, is_wanted, norm_and_route, takes
 codegen.call_directly([norm_and_route])
 
 
-def _routers(model: nn.Module) -> list[Any]:
+def routers(model: nn.Module) -> list[Any]:
     """The linear layers that have a bias, and an output for each of our experts."""
     shapes = {(layer.moe_config.num_logical_experts,) for layer in moe_method.our_layers(model)}
     biased = (each for each in model.modules() if getattr(getattr(each, "bias", None), "shape", None) in shapes)
@@ -28,14 +28,14 @@ def _routers(model: nn.Module) -> list[Any]:
 
 
 def concerns(model: nn.Module, load: state.Load) -> bool:
-    return bool(_routers(model))
+    return bool(routers(model))
 
 
 def obstacle(model: nn.Module, load: state.Load) -> Refusal | None:
     if not is_wanted(load.options):
         cause = "batch invariance is on" if load.options.batch_invariant else "MX_FUSION_DISABLE names norm"
         return Refusal(cause, False)
-    if not any(takes(each.weight.dtype, each.weight.shape[1]) for each in _routers(model)):
+    if not any(takes(each.weight.dtype, each.weight.shape[1]) for each in routers(model)):
         return Refusal(f"it takes 16-bit routers with a hidden size of up to {MOST_COLUMNS}", False)
     return compat.why_not_compiled(load.config, model)
 

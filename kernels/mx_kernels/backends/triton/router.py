@@ -69,23 +69,37 @@ def variants(dtype: torch.dtype, k: int) -> list[launch.Variant]:
     ]
 
 
-def router(x: Tensor, experts: int) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-    """The ``norm_and_route`` operator for tokens like these. The kernel just before must not write its parameters."""
+def normalizer(x: Tensor) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The ``add_rms_norm`` operator for tokens like these. The kernel just before must not write its gain."""
     (tokens, k), new_rows = x.shape, allocator(x)
-    norm, both = (launch.load(each, x.device) for each in variants(x.dtype, k))
-    new_logits, is_few = allocator(x.new_empty(tokens, experts)), tokens * experts <= MOST_LOGITS
+    norm = launch.load(variants(x.dtype, k)[0], x.device)
 
-    def call(
-        x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def call(x: Tensor, residual: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         normed, total = new_rows(), new_rows()
-        held = aligned(x), aligned(residual), *map(aligned_weight, (gain, weight, bias))
-        addresses = [each.data_ptr() for each in (normed, total, *held)]
-        if not is_few:
-            norm((tokens, 1, 1), *addresses, 0, 0, eps)
-            return normed, total, F.linear(normed, weight, bias)
-        logits = new_logits()
-        both((tokens, ceil_div(experts, GROUP), 1), *addresses, logits.data_ptr(), experts, eps)
-        return normed, total, logits
+        held = normed, total, aligned(x), aligned(residual), aligned_weight(gain)
+        norm((tokens, 1, 1), *[each.data_ptr() for each in held], 0, 0, 0, 0, eps)
+        return normed, total
 
     return call
+
+
+def router(x: Tensor, experts: int) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    """The ``norm_and_route`` operator for tokens like these. The kernel just before must not write its parameters."""
+    (tokens, k), new_rows, new_logits = x.shape, allocator(x), allocator(x.new_empty(len(x), experts))
+    norm, both = normalizer(x), launch.load(variants(x.dtype, k)[1], x.device)
+
+    def apart(
+        x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        normed, total = norm(x, residual, gain, eps)
+        return normed, total, F.linear(normed, weight, bias)
+
+    def joined(
+        x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        normed, total, logits = new_rows(), new_rows(), new_logits()
+        held = normed, total, aligned(x), aligned(residual), *map(aligned_weight, (gain, weight, bias)), logits
+        both((tokens, ceil_div(experts, GROUP), 1), *[each.data_ptr() for each in held], experts, eps)
+        return normed, total, logits
+
+    return joined if tokens * experts <= MOST_LOGITS else apart

@@ -1,6 +1,7 @@
 """The low-M Hopper GEMM of ``device/plain.py``, for 16-bit weights as PyTorch holds them."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 
 import torch
@@ -12,7 +13,10 @@ from mx_kernels.build import jit
 from mx_kernels.spec.experts import SILU
 from mx_kernels.spec.formats import FOLDED
 
-TOKENS = tiles.TOKENS[:3]
+TOKENS = tiles.TOKENS[:2]
+_LARGE_BYTES = 60e6
+_SMALL, _LARGE = tiles.Policy(3, 72, 8), tiles.Policy(2, 72, 8)
+"""All blocks run at once, and a small weight has more of them, so that most of it is fetched before its tokens come."""
 
 
 def builds(dtype: torch.dtype) -> list[jit.Build]:
@@ -28,10 +32,8 @@ class Gemm:
         self.kernels = dict(zip(TOKENS, map(library.load, jit.ensure(builds(dtype), cache_dir)), strict=True))
 
     def default(self, m: int) -> Tile:
-        return tiles.default(self.problem, m, self.sms)
-
-    def candidates(self, m: int) -> list[Tile]:
-        return tiles.candidates(self.problem, m, self.sms)
+        policy = _LARGE if self.problem.n * self.problem.k > _LARGE_BYTES else _SMALL
+        return tiles.make(self.problem, m, self.sms, next(each for each in TOKENS if m <= each), policy)
 
     def bind(self, tile: Tile, m: int, bias_dtype: torch.dtype | None) -> Callable[[int, int, int, int], None]:
         """Takes the addresses of x, the weight, the bias or 0, and the result."""
@@ -40,3 +42,6 @@ class Gemm:
         code = DTYPE_CODES[bias_dtype] if bias_dtype else 0
         sizes = m, problem.n, problem.k, 0, 0, *grid, *library.gate_arguments(SILU)
         return lambda x, weight, bias, out: kernel(x, 0, weight, 0, bias, code, out, *sizes, pointer(stream()))
+
+
+load = functools.cache(Gemm)

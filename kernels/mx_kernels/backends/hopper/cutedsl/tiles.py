@@ -103,7 +103,7 @@ _QUANTIZING = {
 _OTHERS = ((1, 220, 4), (2, 54, 4), (2, 110, 4), (3, 72, 4), (4, 36, 2), (4, 54, 2), (64, 54, 2))
 
 
-def _make(problem: Problem, m: int, sms: int, tokens: int, policy: Policy) -> Tile:
+def make(problem: Problem, m: int, sms: int, tokens: int, policy: Policy) -> Tile:
     """With a gate, a block takes a row tile of the gate and one of up, which count as one."""
     blocks, sides = max(1, int(policy.blocks_per_sm * sms) // ceil_div(m, tokens)), 1 + fusions(problem)[0]
     row_tiles, steps = ceil_div(problem.n, sides * TILE_N), steps_of(problem.k)
@@ -124,10 +124,10 @@ def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
     if gated:
         rule = next((each for each in (rule, *_ONE_ROUND) if problem.n <= each[0] * sms * 2 * TILE_N), rule)
     elif problem.weights != "mxfp8" and tokens <= 32 and problem.n * problem.k >= _SIZES[0]:
-        splits = {each: _make(problem, m, sms, tokens, Policy(*each)).split for each in (rule, _EVEN_SPLIT)}
+        splits = {each: make(problem, m, sms, tokens, Policy(*each)).split for each in (rule, _EVEN_SPLIT)}
         rule = next((each for each, split in splits.items() if split.bit_count() == 1), rule)
     policies = (rule, *_OTHERS) if m <= 2 * tokens else (rule,)
-    return list(dict.fromkeys(_make(problem, m, sms, tokens, Policy(*each)) for each in policies))
+    return list(dict.fromkeys(make(problem, m, sms, tokens, Policy(*each)) for each in policies))
 
 
 def default(problem: Problem, m: int, sms: int) -> Tile:
