@@ -84,13 +84,15 @@ class Family(MoeCase):
 @dataclass(frozen=True)
 class DeepSeekV4(Family):
     intermediate: int = 256
+    fp8_scales: torch.dtype = torch.float32
     shared_parts, shared_block = ("w1", "w3", "w2"), (128, 128)
     block, activation = "layers.{}.ffn", "clamped"
     quantization: ClassVar[dict] = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
 
     def stored(self, payload, scales):
         if self.format == "fp8":
-            return payload, scales.view(torch.float8_e8m0fnu).float()
+            is_byte = self.fp8_scales.itemsize == 1
+            return payload, scales.view(self.fp8_scales) if is_byte else scales.view(torch.float8_e8m0fnu).float()
         return payload.view(torch.int8) if payload.dtype == torch.uint8 else payload, scales.view(torch.float8_e8m0fnu)
 
     def text(self):

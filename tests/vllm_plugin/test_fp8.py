@@ -173,6 +173,13 @@ def test_two_ranks(pair, source, intermediate, expert_parallel):
         assert_near_transformers(result, case)
 
 
+@pytest.mark.parametrize("stored", [torch.float8_e8m0fnu, torch.uint8], ids=str)
+def test_e8m0_scales_keep_their_values_in_routed_and_shared_experts(gpu, stored):
+    result = gpu.call("blocks:run", case := families.DeepSeekV4(format="fp8", fp8_scales=stored), gpu.folder)
+    assert_ours(result)
+    assert_formula(result, case)
+
+
 @full
 def test_load_balancing_moves_experts_with_their_scales(pair):
     before, after = [0, 1, 2, 3, 0, 1], [3, 1, 0, 2, 2, 1]

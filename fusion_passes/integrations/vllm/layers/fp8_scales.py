@@ -1,8 +1,10 @@
 """Reads and checks the scales of FP8 linear layers and experts, and brings them into a form that the kernels take."""
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,6 +18,28 @@ from mx_kernels.spec.formats import BLOCK, MXFP8, ceil_div
 OF_BLOCKS = "weight_scale_inv"
 """DeepSeek's name for the scales of blocks. They multiply, as all others do."""
 _STORED_NAMES = "weight_scale", OF_BLOCKS, "scale"
+
+
+@functools.cache
+def _decoding(load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    def decoding(layer: Any, param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if loaded_weight.dtype == torch.uint8:
+            loaded_weight = loaded_weight.view(torch.float8_e8m0fnu).to(param.dtype)
+        return load(layer, param, loaded_weight, *args, **kwargs)
+
+    return decoding
+
+
+def decode_bytes(layer: Any) -> None:
+    """Has a new layer read scales that arrive as bytes as E8M0. vLLM would copy the byte for 2^-7 as 120.0.
+
+    Some checkpoints store them so, and DeepSeek V4's loaders turn every expert's E8M0 scales to bytes, as MXFP4 needs.
+    """
+    for name, scales in layer.named_parameters(recurse=False):
+        load = getattr(scales, "weight_loader", None)
+        if "weight_scale" in name and scales.is_floating_point() and isinstance(load, MethodType):
+            scales.weight_loader = MethodType(_decoding(load.__func__), load.__self__)  # A reload binds it anew.
 
 
 def _read(layer: Any, matrix: str, scheme: Scheme, is_dummy: bool) -> Tensor:

@@ -167,6 +167,10 @@ class Fp8Mixin(Mixin):
         self.mx_kernel = MxFusionFp8LinearKernel(self.mx_load, self.mx_scheme, is_transposed)
         return self.mx_kernel
 
+    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        fp8_scales.decode_bytes(layer)
+
     def apply(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
         """In batch-invariant mode, vLLM's own would multiply the layer's tensors itself."""
         return self.mx_kernel.apply_weights(layer, x, bias)

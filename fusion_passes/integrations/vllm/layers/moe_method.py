@@ -51,6 +51,11 @@ class Mixin(FusedMoEMethodBase):
         sizes = hidden_size, round_up(intermediate_size_per_partition, block[0] if block else BLOCK)
         return FusedMoEMethodBase.maybe_roundup_sizes(self, *sizes, act_dtype, moe_parallel_config)
 
+    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        if self.mx_format == "fp8":
+            fp8_scales.decode_bytes(layer)
+
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """As vLLM sees it, the experts take tokens that are not quantized."""
         return compat.find(compat.QUANT_CONFIG).make(
