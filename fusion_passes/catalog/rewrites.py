@@ -8,11 +8,12 @@ import torch
 from fusion_passes.catalog import expert_layers, families, projections
 from fusion_passes.catalog.configs import is_family, size
 from fusion_passes.catalog.placement import Model, Placed
+from fusion_passes.schemes import UNQUANTIZED
 from mx_kernels.ops import router
+from mx_kernels.ops.projections import LEAST_BYTES
 from mx_kernels.plan.options import Options
 
 ROTARY_HEADS = (64, 128, 256)
-PREFETCH_BYTES = 24_000_000
 _PLAIN_ROTARY = {"gemma2", "gpt_oss", "granite", "granitemoe", "llama", "mistral", "mixtral"}
 _PLAIN_ROTARY |= {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 """The model types that are known to run on FlashAttention, and to rotate their heads in halves."""
@@ -21,7 +22,6 @@ _FUSED_WITH_NO_GRAPH = ("afmoe", "deepseek_v4", "llama4", "minimax_m3", "qwen")
 _NOT_FUSED_WITH_NO_GRAPH = ("deepseek", "glm", "kimi")
 _NOT_COMPILED = "vLLM does not compile this model"
 _ONLY_AT_START = "it depends on the model's code in vLLM, so see the server's log"
-_BYTES = {"mxfp8": 1, "fp8": 1, "mxfp4": 0.5, "nvfp4": 0.5}
 
 
 class Verdict(NamedTuple):
@@ -57,20 +57,16 @@ def _producer(kind: str, config: Any, layers: Sequence[Placed], arch: str) -> Ve
     return _unless(obstacles, is_known=in_graph or by_table)
 
 
-def _common(config: Any, layers: Sequence[Placed], arch: str) -> dict[str, bool]:
-    has_own = bool(size(config, "kv_lora_rank")) or is_family(config, "deepseek_v4")
-    return {
-        f"the GPU is {arch}, not sm_90": arch != "sm_90",
-        "no layer is ours": all(each.refusal for each in layers),
-        "the model has its own kind of attention": has_own,
-    }
+def _common(layers: Sequence[Placed], arch: str) -> dict[str, bool]:
+    return {f"the GPU is {arch}, not sm_90": arch != "sm_90", "no layer is ours": all(each.refusal for each in layers)}
 
 
 def _rotary(config: Any, layers: Sequence[Placed], arch: str) -> Verdict:
     head = size(config, "global_head_dim") or projections.head_size(config)
     rope = getattr(config, "rope_parameters", None) or {}
     part = rope.get("partial_rotary_factor") or getattr(config, "partial_rotary_factor", 1)
-    obstacles = _common(config, layers, arch) | {
+    obstacles = _common(layers, arch) | {
+        "the model has its own kind of attention": size(config, "kv_lora_rank") > 0 or is_family(config, "deepseek_v4"),
         _NOT_COMPILED: not families.is_compiled(config),
         "the model has no rotary embedding": is_family(config, "nemotron_h", "jamba"),
         f"it has heads of {head} elements": head not in ROTARY_HEADS,
@@ -79,21 +75,17 @@ def _rotary(config: Any, layers: Sequence[Placed], arch: str) -> Verdict:
     return _unless(obstacles, is_known=config.model_type in _PLAIN_ROTARY)
 
 
-def _prefetch(model: Model, layers: Sequence[Placed], arch: str) -> Verdict:
-    """It fetches o_proj, and then gate_up_proj, or before experts the next layer's qkv_proj."""
-
-    def largest(ending: str) -> float:
-        found = (each for each in layers if each.name.endswith(ending))
-        return max((each.weights * _BYTES.get(each.scheme.weights, 2) for each in found), default=0)
-
-    fetched = largest(".o_proj") + (largest(".mlp.gate_up_proj") or largest(".qkv_proj"))
-    after = (each for each in layers if each.linear is None or each.linear.after == "act")
-    obstacles = _common(model.config, layers, arch) | {
-        "it needs a single GPU": model.ranks > 1,
-        "no MLP or expert is ours": all(each.refusal for each in after),
-        f"under {PREFETCH_BYTES // 10**6} MB of dense weights follow attention": fetched < PREFETCH_BYTES,
+def _projections(config: Any, layers: Sequence[Placed], arch: str, options: Options) -> Verdict:
+    """The models that vLLM does not compile have 16-bit layers that the catalog does not list."""
+    plain = [each.weights for each in layers if each.linear and each.scheme.weights == UNQUANTIZED.weights]
+    has_large = any(2 * count >= LEAST_BYTES for count in plain)
+    has_unknown = not (all(plain) and families.is_compiled(config))
+    obstacles = _common(layers, arch) | {
+        f"no 16-bit projection has {LEAST_BYTES // 10**6} MB or more": not (has_large or has_unknown),
+        f"MX_FUSION_GEMM_BACKEND is {options.gemm_backend}": options.gemm_backend not in ("auto", "cutedsl"),
+        "batch invariance is on": bool(options.batch_invariant),
     }
-    return _unless(obstacles, is_known=model.config.model_type in _PLAIN_ROTARY)
+    return _unless(obstacles, is_known=has_large)
 
 
 def _router(config: Any, layers: Sequence[Placed], options: Options) -> Verdict:
@@ -110,7 +102,10 @@ def verdicts(model: Model, layers: Sequence[Placed], arch: str, options: Options
     found = {kind: _producer(kind, model.config, layers, arch) for kind in ("act", "norm")}
     if is_family(model.config, "gpt_oss"):
         found["router"] = _router(model.config, layers, options)
-    found |= {"rotary": _rotary(model.config, layers, arch), "prefetch": _prefetch(model, layers, arch)}
+    found |= {
+        "rotary": _rotary(model.config, layers, arch),
+        "prefetch": _projections(model.config, layers, arch, options),
+    }
     return found | {
         name: Verdict(False, f"MX_FUSION_DISABLE names {name}") for name in found if name in options.disable
     }

@@ -16,7 +16,7 @@ TITLES = {
     "norm": "norm with quantize",
     "router": "norm with router",
     "rotary": "rotary with KV cache write",
-    "prefetch": "prefetch during attention",
+    "prefetch": "our GEMM for 16-bit projections",
 }
 _STATES = {True: "on", False: "off", None: "maybe"}
 
@@ -94,7 +94,7 @@ def _advice(now: Outcome) -> Iterator[str]:
     for words, model, options in _changes(now):
         then = Outcome.of(model, now.arch, options, now.weights)
         gains = [then.share_in_words()] * (then.share(for_a_token=True) > now.share(for_a_token=True) + 0.01)
-        gains += (f"the fusion of {TITLES[name]}" for name in TITLES if name in then.fused - now.fused)
+        gains += (TITLES[name] for name in TITLES if name in then.fused - now.fused)
         if gains:
             yield f"  {words}\n      gives {'; '.join(gains)}"
     if any(each.linear and each.refusal and each.refusal.is_fallback for each in now.layers) and now.model.tp > 1:

@@ -64,6 +64,8 @@ def run(args: argparse.Namespace) -> None:
         return _nothing_to_build("The quantization_config has no FP8, MXFP8, MXFP4 or NVFP4 layer", settings)
     if not (work.dense or work.experts):
         return _nothing_to_build("No layer of a known shape would run on our kernels", settings)
+    if settings.strict and (first := next(iter(work.fallbacks), None)):
+        raise RuntimeError(f"strict mode: {first.name} would keep vLLM's kernel, since {first.refusal}")
 
     from mx_kernels.tools import warmup  # It imports Triton, which the other commands can do without.
 

@@ -85,6 +85,8 @@ class Work:
     dense: list[tuple[str, Linear]]
     experts: list[str]
     """The formats in which there are experts of ours."""
+    fallbacks: Sequence[Placed] = ()
+    """The layers for which a server in strict mode would not start."""
 
 
 def from_arguments(args: argparse.Namespace, arch: str, options: Options) -> Work:
@@ -122,4 +124,5 @@ def from_arguments(args: argparse.Namespace, arch: str, options: Options) -> Wor
     dense = [(each.scheme.format, each.linear) for each in ours if each.linear and each.linear.shape]
     with_experts = list(dict.fromkeys(each.scheme.format for each in ours if each.linear is None))
     needed = [*with_experts, *(weights for weights, _ in dense + bare)] or chosen
-    return Work(model, list(dict.fromkeys(needed)), dense + bare, with_experts)
+    fallbacks = [each for each in layers if model.merged and each.refusal and each.refusal.is_fallback]
+    return Work(model, list(dict.fromkeys(needed)), dense + bare, with_experts, fallbacks)

@@ -86,7 +86,7 @@ def test_explain_leads_with_the_answer(run):
     answer = run("explain", GPT_OSS | sizes, "--arch", "sm_90").partition("On our kernels in vLLM")[0]
     assert "On our kernels: 47% of the weights, and 31% of those that a token uses 3 layers of experts" in answer
     assert "off norm with quantize: no dense layer takes quantized activations on norm with router on rotary" in answer
-    assert "MX_FUSION_QUANTIZE=attention,head" in answer and "100% of the weights; the fusion of norm with" in answer
+    assert "MX_FUSION_QUANTIZE=attention,head" in answer and "100% of the weights; norm with" in answer
 
 
 @pytest.mark.parametrize(
@@ -243,6 +243,16 @@ def test_warmup_builds_for_the_layers_that_are_ours(run, added, scheme, flags, f
 def test_a_warmup_that_builds_nothing_fails_in_strict_mode(run, added, monkeypatch, scheme):
     monkeypatch.setenv("MX_FUSION_STRICT", "1")
     assert "nothing to build" in run("warmup", LLAMA | {"quantization_config": scheme}, "--arch", "sm_90", status=1)
+
+
+def test_a_strict_warmup_fails_where_the_server_would(run, added, monkeypatch):
+    layers = {"model.layers.0.self_attn.o_proj": "FP8", "model.layers.0.mlp.experts": "W4A16_NVFP4"}
+    scheme = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {k: {"quant_algo": v} for k, v in layers.items()}}
+    config = LLAMA | EXPERTS | {"model_type": "unknown", "quantization_config": scheme}
+    assert "for fp8 weights" in run("warmup", config, "--arch", "sm_90")
+    monkeypatch.setenv("MX_FUSION_STRICT", "1")
+    text = run("warmup", config, "--arch", "sm_90", status=1)
+    assert "mlp.experts would keep vLLM's kernel, since the checkpoint is weight-only" in text
 
 
 @pytest.mark.parametrize("shared", [0, 6])

@@ -74,10 +74,10 @@ def command(capsys):
     return command
 
 
-def assert_agreement(machine, command, monkeypatch, folder, config, arguments=None, environment=None):
+def assert_agreement(machine, command, monkeypatch, folder, config, arguments=(), environment=()):
     (folder / "config.json").write_text(json.dumps(config))
-    dense, experts, is_compiled = machine.call("decisions:decide", folder, arguments or {}, environment or {})
-    for name, value in (environment or {}).items():
+    dense, experts, is_compiled, has_plain = machine.call("decisions:decide", folder, dict(arguments), environment)
+    for name, value in dict(environment).items():
         monkeypatch.setenv(name, value)
     flags = ["--tp", len(machine.pools)]
     dense = [(format, n, round_up(k, BLOCK)) for format, n, k in dense.values()]
@@ -90,6 +90,7 @@ def assert_agreement(machine, command, monkeypatch, folder, config, arguments=No
     assert Counter(words for count, words in listed for _ in range(int(count))) == Counter(expected)
     assert is_compiled or not {"norm", "rotary", "router"} & promised(text)
     assert not (is_compiled and "does not compile" in text)
+    assert "prefetch" not in promised(text, "off" if has_plain else "on")
 
     built = set()
     monkeypatch.setattr(warmup.Kernels, "build", lambda *_: [])
@@ -112,7 +113,7 @@ def promised(text, state="on"):
     ("model", "scheme"),
     [
         *(("Llama", scheme) for scheme in SCHEMES),
-        *((model, "fp8 blocks") for model in SMALL if model != "Llama"),
+        *(only_with_full(model, "fp8 blocks") for model in SMALL if model != "Llama"),
         *((model, scheme) for model in ("Qwen2Moe", "DeepseekV3") for scheme in ("mxfp4", "fp8 powers of two")),
         ("GptOss", None),
     ],
@@ -122,14 +123,20 @@ def test_the_layers_of_small_models(gpu, command, monkeypatch, tmp_path, model, 
     assert bool(built) == (scheme != "weight-only")
 
 
-@pytest.mark.parametrize("family", family_configs.FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [each if each in ("deepseek_v4", "nemotron") else only_with_full(each) for each in family_configs.FAMILIES],
+)
 def test_the_layers_of_the_large_families(gpu, command, monkeypatch, tmp_path, family):
     config, arguments = family_configs.FAMILIES[family]
     environment = {"MX_FUSION_ACTIVATIONS": "mxfp8"}
     assert assert_agreement(gpu, command, monkeypatch, tmp_path, config(), arguments, environment)
 
 
-@pytest.mark.parametrize(("model", "scheme"), [("GptOss", None), ("Qwen2Moe", "fp8 blocks"), ("DeepseekV3", "mxfp4")])
+@pytest.mark.parametrize(
+    ("model", "scheme"),
+    [("GptOss", None), only_with_full("Qwen2Moe", "fp8 blocks"), only_with_full("DeepseekV3", "mxfp4")],
+)
 def test_the_shards_of_two_ranks(pair, command, monkeypatch, tmp_path, model, scheme):
     assert assert_agreement(pair, command, monkeypatch, tmp_path, small(model, scheme))
 
@@ -160,4 +167,4 @@ def test_the_fusions_that_it_promises_are_those_that_take_place(gpu, command, mo
 def test_the_catalog_knows_vllms_uncompiled_models_and_the_plugins_limits(gpu):
     names = gpu.call("decisions:not_compiled")
     assert names and not [each for each in names if families.is_compiled(SimpleNamespace(architectures=[each]))]
-    assert gpu.call("decisions:limits") == (rewrites.ROTARY_HEADS, rewrites.PREFETCH_BYTES)
+    assert gpu.call("decisions:rotary_heads") == rewrites.ROTARY_HEADS

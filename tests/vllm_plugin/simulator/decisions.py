@@ -48,9 +48,13 @@ def _shape(layer):
 
 
 def decide(folder, arguments, environment):
-    """Our dense layers and our experts, each by name with its format and sizes, and whether the model is compiled."""
+    """Our dense layers and our experts, each by name with its format and sizes.
+
+    Then whether the model is compiled, and whether it has 16-bit projections for our GEMM.
+    """
     from fusion_passes.integrations.vllm import compat, state
     from fusion_passes.integrations.vllm.layers import linear, moe_kernel, moe_method
+    from fusion_passes.integrations.vllm.passes import projections
 
     _ROPE_DICT.clear()
     load_general_plugins()
@@ -86,7 +90,7 @@ def decide(folder, arguments, environment):
         for each in moe_method.layers(model)
         if hasattr(each, "mx_format")
     }
-    return dense, experts, compat.why_not_compiled(config, model) is None
+    return dense, experts, compat.why_not_compiled(config, model) is None, bool(projections._layers(model))
 
 
 def fused(case, folder):
@@ -101,7 +105,7 @@ def fused(case, folder):
     return found | ({"rotary"} if is_offered and "off: the rotary" not in str(result.log) else set())
 
 
-def limits():
-    from fusion_passes.integrations.vllm.passes import prefetch, rope
+def rotary_heads():
+    from fusion_passes.integrations.vllm.passes import rope
 
-    return tuple(rope.HEAD_SIZES), prefetch.BEFORE_AN_MLP[0]
+    return tuple(rope.HEAD_SIZES)
