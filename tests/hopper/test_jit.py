@@ -1,5 +1,6 @@
 """The kernel cache, with a stand-in compiler that counts its runs."""
 
+import logging
 import os
 import platform
 import signal
@@ -9,6 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
+from pathlib import Path
 
 import filelock
 import pytest
@@ -127,3 +129,50 @@ def test_a_build_clears_old_leftovers_and_spares_running_builds(build, tmp_path)
         os.utime(folder, (time.time() - 2 * 86400,) * 2)
     ensure(build)
     assert [folder.exists() for folder in old + recent] == [False, False, True, True]
+
+
+def until(holds):
+    deadline = time.monotonic() + 30
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_build_that_was_begun_is_awaited_with_no_warning(build, monkeypatch, tmp_path, caplog):
+    """Another rank holds the lock at first."""
+    monkeypatch.setattr(jit, "QUIET_WAIT", 0.01)
+    caplog.set_level(logging.DEBUG, "mx_kernels")
+    with filelock.FileLock(f"{build.paths(cache := str(tmp_path / 'cache'))[0]}.lock"):
+        jit.begin([build], cache)
+        until(lambda: "for another process" in caplog.text)
+    assert ensure(build).read_bytes().startswith(b"kernel") and runs(build) == 1
+    assert max(record.levelno for record in caplog.records) == logging.INFO
+
+
+def test_a_build_that_fails_in_the_background_raises_where_it_is_needed(build, tmp_path):
+    build.sources[0].write_text("raise SystemExit('unsupported GNU version')")
+    jit.begin([build], str(tmp_path / "cache"))
+    with pytest.raises(RuntimeError, match=r"(?s)building kernel failed.*unsupported GNU version"):
+        ensure(build)
+
+
+def test_beginning_with_a_filled_cache_builds_nothing(build, tmp_path):
+    ensure(build)
+    jit.begin([build], cache := str(tmp_path / "cache"))
+    assert jit._in_background[build, cache].wait(30) and runs(build) == 1
+
+
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"], ids=["exit", "killed"])
+def test_background_builds_neither_delay_nor_outlive_their_process(tmp_path, ending):
+    """The compiler has a child of its own, as nvcc does."""
+    script = f"""if True:
+        import os, runpy, time
+        jit = runpy.run_path({jit.__file__!r})
+        command = "sh", "-c", "sleep 100 & echo $! > new; mv new child; wait"
+        jit["begin"]([jit["Build"]("kernel", ".o", command, (), ())], "cache")
+        while not os.path.exists("child"):
+            time.sleep(0.02)
+        {ending}"""
+    assert not subprocess.run([sys.executable, "-c", script], cwd=tmp_path, timeout=50, capture_output=True).stderr
+    child = Path("/proc", (tmp_path / "child").read_text().strip(), "cwd")
+    until(lambda: not child.exists())

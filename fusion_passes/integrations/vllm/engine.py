@@ -10,8 +10,8 @@ from vllm import envs
 from vllm.config import CompilationMode
 
 from fusion_passes.backend import SLOT
-from fusion_passes.integrations.vllm import compat, passes, state, summary
-from fusion_passes.integrations.vllm.layers import moe_method, quantize_at_load, weights
+from fusion_passes.integrations.vllm import compat, passes, prebuild, state, summary
+from fusion_passes.integrations.vllm.layers import loaded, moe_method, quantize_at_load, weights
 from fusion_passes.integrations.vllm.passes import rope, uncompiled
 from fusion_passes.integrations.vllm.passes.graph_pass import VllmFusionPass
 
@@ -54,6 +54,14 @@ def switch_on(config: Any) -> None:
             choose_backends=compat.linear_backend(config, "mxfp8") == "auto" and not envs.VLLM_BATCH_INVARIANT,
             batch_invariant=envs.VLLM_BATCH_INVARIANT or None,
         )
+
+
+def create_model(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
+    model = original(*args, **kwargs)
+    if load := state.current_load():
+        loaded.watch(model, load)
+        prebuild.begin(model, load)
+    return model
 
 
 def load_model(

@@ -43,7 +43,7 @@ def _worker(wrapper: Wrapper) -> Patch:
 
 
 def _for_engines() -> list[Patch]:
-    from fusion_passes.integrations.vllm import summary
+    from fusion_passes.integrations.vllm import engine, summary
     from fusion_passes.integrations.vllm.layers import choose, loaded, weights
     from fusion_passes.integrations.vllm.passes import rope
 
@@ -62,14 +62,14 @@ def _for_engines() -> list[Patch]:
         ),
         Patch(
             f"{_LOADERS}.base_loader:BaseModelLoader.create_model",
-            loaded.create_model,
-            why="Marks new parameters, to notice those that the checkpoint does not fill.",
-            until="vLLM checks that every expert and shard of a quantized model was loaded.",
+            engine.create_model,
+            why="Marks new parameters, to notice those that the checkpoint does not fill, and begins the builds.",
+            until="vLLM checks that every expert and shard was loaded, and tells a plugin of a new model.",
         ),
         Patch(
             f"{_LOADERS}.reload.meta:materialize_layer",
             loaded.materialize_layer,
-            why="The same for a layerwise reload, and for layers that are quantized as they load.",
+            why="Marks parameters for a layerwise reload, and for layers that are quantized as they load.",
             until="As for create_model.",
         ),
         Patch(

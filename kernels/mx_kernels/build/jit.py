@@ -13,7 +13,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,6 +29,9 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 QUIET_WAIT, LONGEST_WAIT = 20, 300
 """Seconds behind another process's build before saying so, and before building without it."""
 _ABANDONED_AFTER = 86400
+_in_background: dict[tuple["Build", str | None], threading.Event] = {}
+"""Each build that ``begin`` has taken on for a cache, with whether it has ended."""
+os.register_at_fork(after_in_child=_in_background.clear)
 
 
 @dataclass(frozen=True)
@@ -77,14 +82,31 @@ def _sweep(folder: Path) -> None:
                 shutil.rmtree(leftover)
 
 
-def _compile(build: Build, path: Path) -> None:
+@contextlib.contextmanager
+def _mortal_group() -> Iterator[int]:
+    """A process group that ends with this process, even if that is killed: its leader waits for a pipe to close."""
+    with subprocess.Popen(["/bin/sh", "-c", "read _; kill 0"], stdin=subprocess.PIPE, process_group=0) as leader:
+        try:
+            yield leader.pid
+        finally:
+            leader.kill()  # A fork of this process may hold the pipe open.
+
+
+def _compile(build: Build, path: Path, is_background: bool) -> None:
     logger.info("building %s", path)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **dict(build.environment)}
     _sweep(path.parent)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as folder:
+    with (
+        tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as folder,
+        _mortal_group() if is_background else contextlib.nullcontext() as group,
+    ):
         output = Path(folder, path.name)
         result = subprocess.run(
-            [*build.command, output], env=environment, capture_output=True, errors="backslashreplace"
+            [*build.command, output],
+            env=environment,
+            capture_output=True,
+            errors="backslashreplace",
+            process_group=group,
         )
         if result.returncode:
             raise RuntimeError(
@@ -97,13 +119,14 @@ def _compile(build: Build, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _turn(path: Path) -> Iterator[None]:
+def _turn(path: Path, is_background: bool) -> Iterator[None]:
     """The lock only saves work, since publishing is atomic. So a process that is suspended cannot hold up the rest."""
     lock = filelock.FileLock(f"{path}.lock")
     try:
         lock.acquire(timeout=QUIET_WAIT)
     except filelock.Timeout:
-        logger.warning("waiting up to %d s for another process that is building %s", LONGEST_WAIT, path)
+        level = logging.DEBUG if is_background else logging.WARNING  # Ranks all begin the same builds.
+        logger.log(level, "waiting up to %d s for another process that is building %s", LONGEST_WAIT, path)
         try:
             lock.acquire(timeout=LONGEST_WAIT)
         except filelock.Timeout:
@@ -114,17 +137,21 @@ def _turn(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _ensure(build: Build, cache: str | None) -> Path:
+def _ensure(build: Build, cache: str | None, is_background: bool = False) -> Path:
     try:
         if path := cached(build, cache):
             return path
+        if not is_background and (ended := _in_background.get((build, cache))) and not ended.is_set():
+            logger.info("%s is needed, and is still being built", build.name)
+            ended.wait()
+            return _ensure(build, cache)
         if build.obstacle:
             raise RuntimeError(f"{build.name} is not in the kernel cache {cache_dir(cache)}, and {build.obstacle}")
         path = build.paths(cache)[0]
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _turn(path):
+        with _turn(path, is_background):
             if not _is_whole(path):
-                _compile(build, path)
+                _compile(build, path, is_background)
     except OSError as error:
         raise RuntimeError(
             f"cannot build {build.name} in the kernel cache {cache_dir(cache)} ({error}): point MX_FUSION_CACHE_DIR "
@@ -137,3 +164,28 @@ def ensure(builds: Iterable[Build], cache: str | None) -> Iterator[Path]:
     """Yields the file of each build in order, making those that are missing in parallel."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         yield from pool.map(lambda build: _ensure(build, cache), builds)
+
+
+def begin(builds: Iterable[Build], cache: str | None) -> None:
+    """Starts to make the files in order, one for each core, and returns. The process may exit at any time.
+
+    ``ensure`` waits for a build that was begun. If that failed, it tries once more, and so raises the error.
+    """
+    new = {(each, cache): threading.Event() for each in builds if (each, cache) not in _in_background}
+    _in_background.update(new)
+    waiting = deque(new.items())
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                (build, _), ended = waiting.popleft()
+                try:
+                    _ensure(build, cache, is_background=True)
+                except Exception as error:
+                    logger.debug("%s was not built in the background: %s", build.name, error)
+                finally:
+                    ended.set()
+
+    # The interpreter would wait for a pool's threads before it exits.
+    for _ in range(min(len(new), len(os.sched_getaffinity(0)))):
+        threading.Thread(target=work, name="mx-kernels-build", daemon=True).start()

@@ -18,6 +18,7 @@ from mx_kernels.build import jit, machine
 from mx_kernels.ops.router import is_wanted, takes
 from mx_kernels.plan import dispatch
 from mx_kernels.plan.options import Options
+from mx_kernels.plan.support import Candidate
 from mx_kernels.spec import formats
 from mx_kernels.spec.experts import Gating
 
@@ -31,6 +32,29 @@ Producer = str | tuple[str, float | None, float, float]
 def _require(module: str) -> None:
     if reason := machine.missing(module):
         raise RuntimeError(f"cannot build the kernels of {module}: {reason}")
+
+
+def dense_problem(arch: str, weights: str, n: int, k: int, dtype: torch.dtype, options: Options) -> Problem:
+    """That of a projection on this machine, if its weight folds."""
+    activations = dispatch.default_activations(arch, weights, options)
+    layout = dispatch.weight_layout(arch, weights, activations, n, k, options, machine.missing)
+    stored = formats.payload_format(formats.get_format(activations), layout).name
+    return Problem(arch, weights, stored, n, k, layout, dtype)
+
+
+def libraries(problem: Problem, options: Options, **step: Any) -> list[jit.Build]:
+    """The CUTLASS and CuTeDSL kernels that a problem's plan loads on this machine, or that of its ``Fused`` form."""
+    chosen = dispatch.choose(problem, options, machine.missing)
+    backends: Collection[Candidate] = chosen.reached if isinstance(problem, Layer) else (chosen.high, chosen.low)
+    if step:
+        backends = dispatch.fusing(problem := Fused(**vars(problem), **step), chosen, options)
+    found = []
+    for module in (
+        dispatch.load_backend(each.kernels or each.module) for each in backends if each.layout == formats.FOLDED
+    ):
+        more = {"epilogue": "epilogue" not in options.disable} if module is cutlass_grouped else {}
+        found += module.builds(problem, **more)
+    return found
 
 
 @dataclasses.dataclass

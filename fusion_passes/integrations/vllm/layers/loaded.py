@@ -201,16 +201,14 @@ def _give_up_dequantized(model: Any) -> None:
             layer.mx_refusal = Refusal("the model turns their weights to 16 bits as it loads", is_fallback=False)
 
 
-def create_model(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
-    model = original(*args, **kwargs)
-    if load := state.current_load():
-        _give_up_dequantized(model)
-        formats = {str(layer.mx_format) for layer in model.modules() if hasattr(layer, "mx_format")}
-        for layer in () if load.has_dummy_weights else model.modules():
-            _mark(layer, lambda name, tensor: True)
-        if formats or load.options.quantize:
-            _watch_loads(model, load, formats)
-    return model
+def watch(model: nn.Module, load: state.Load) -> None:
+    """Readies a model that has just been created."""
+    _give_up_dequantized(model)
+    formats = {str(layer.mx_format) for layer in model.modules() if hasattr(layer, "mx_format")}
+    for layer in () if load.has_dummy_weights else model.modules():
+        _mark(layer, lambda name, tensor: True)
+    if formats or load.options.quantize:
+        _watch_loads(model, load, formats)
 
 
 def materialize_layer(original: Callable[..., None], layer: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -94,7 +94,7 @@ def _head_is_only_applied(model: Any, head: Any) -> bool:
     return method.apply.called
 
 
-def _why_not(model: nn.Module, load: state.Load, layer: Any, is_tied: bool, reader: str | None) -> str | None:
+def _why_not(load: state.Load, layer: Any, is_tied: bool, reader: str | None) -> str | None:
     if refusal := schemes.quantize_refusal(layer.weight.shape[1], is_tied):
         return refusal.reason
     if reader:
@@ -105,25 +105,34 @@ def _why_not(model: nn.Module, load: state.Load, layer: Any, is_tied: bool, read
         return f"head_dtype is {load.model_config.head_dtype}"
     if load.config.speculative_config and load.config.speculative_config.method not in compat.DRAFTS_WITH_NO_MODEL:
         return "a draft model may share the weight"
-    return None if _head_is_only_applied(model, layer) else f"{type(model).__name__} reads the weight itself"
+    return None
+
+
+def candidates(model: nn.Module, load: state.Load) -> Iterator[tuple[str, Any, str | None]]:
+    """Each 16-bit layer of a kind that was asked for, with that kind and any reason against it. It reads no weight."""
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    readers = functools.cache(lambda: _readers(model))
+    for kind in load.options.quantize:
+        for name, layer in _layers(model, kind):
+            if type(layer.quant_method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
+                yield kind, layer, _why_not(load, layer, uses[id(layer.weight)] > 1, readers().get(name))
 
 
 def quantize(model: nn.Module, load: state.Load) -> Counter[tuple[str, str | None]]:
     """Counts the layers by their kind and by why they stay in 16 bits, which is None for those that it quantizes."""
-    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-    outcomes, readers = Counter[tuple[str, str | None]](), functools.cache(lambda: _readers(model))
+    outcomes = Counter[tuple[str, str | None]]()
+    for kind, layer, reason in candidates(model, load):
+        if reason is None and kind == "head" and not _head_is_only_applied(model, layer):
+            reason = f"{type(model).__name__} reads the weight itself"
+        outcomes[kind, reason] += 1
+        if reason is None:
+            with compat.find(compat.ON_DEVICE)(layer, load.device):
+                layer.mx_format, layer.quant_method = "mxfp8", MxFusionQuantizeMethod(load)
+                layer.quant_method.process_weights_after_loading(layer)
     for kind in load.options.quantize:
-        layers = list(_layers(model, kind))
-        for name, layer in layers:
-            if type(layer.quant_method) not in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
-                continue
-            reason = _why_not(model, load, layer, uses[id(layer.weight)] > 1, readers().get(name))
-            outcomes[kind, reason] += 1
-            if reason is None:
-                with compat.find(compat.ON_DEVICE)(layer, load.device):
-                    layer.mx_format, layer.quant_method = "mxfp8", MxFusionQuantizeMethod(load)
-                    layer.quant_method.process_weights_after_loading(layer)
         # Under pipeline parallelism, only the last rank has a head.
-        if not layers and (kind != "head" or load.config.parallel_config.pipeline_parallel_size == 1):
+        if not any(_layers(model, kind)) and (
+            kind != "head" or load.config.parallel_config.pipeline_parallel_size == 1
+        ):
             outcomes[kind, f"{type(model).__name__} has no such layer that it can take"] = 1
     return outcomes

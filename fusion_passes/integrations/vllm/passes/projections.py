@@ -28,7 +28,7 @@ from mx_kernels.ops.projections import LEAST_BYTES, MOST_TOKENS, project, takes
 codegen.call_directly([project, norms.add_rms_norm])
 
 
-def _layers(model: nn.Module) -> list[Any]:
+def layers(model: nn.Module) -> list[Any]:
     """Those that vLLM leaves to cuBLAS. A router that has a bias joins its norm instead."""
     found: list[Any] = [each for each in model.modules() if compat.runs_on_cublas(each)]
     routers = router.routers(model)
@@ -36,7 +36,7 @@ def _layers(model: nn.Module) -> list[Any]:
 
 
 def concerns(model: nn.Module, load: state.Load) -> bool:
-    return bool(weights.prepared_layers(model) and _layers(model))
+    return bool(weights.prepared_layers(model) and layers(model))
 
 
 def _multiply(cache_dir: str | None, layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -45,7 +45,7 @@ def _multiply(cache_dir: str | None, layer: Any, x: Tensor, weight: Tensor, bias
     return F.linear(x, weight, bias) if len(x) > MOST_TOKENS else project.body(x, weight, bias, cache_dir)
 
 
-def offer(model: nn.Module, load: state.Load) -> Refusal | None:
+def obstacle(load: state.Load) -> Refusal | None:
     options, missing = load.options, machine.missing("hopper.cutedsl")
     reasons = {
         f"the GPU is {load.arch}, not sm_90": load.arch != "sm_90",
@@ -54,9 +54,14 @@ def offer(model: nn.Module, load: state.Load) -> Refusal | None:
         "weights are offloaded": compat.offloads(load.config),
         str(missing): missing,
     }
-    if reason := next((reason for reason, holds in reasons.items() if holds), None):
-        return Refusal(reason, False)
-    for layer in _layers(model):
+    return next((Refusal(reason, False) for reason, holds in reasons.items() if holds), None)
+
+
+def offer(model: nn.Module, load: state.Load) -> Refusal | None:
+    if refusal := obstacle(load):
+        return refusal
+    options = load.options
+    for layer in layers(model):
         if layer.weight.is_cuda:  # A model that is not compiled may first have few tokens while a graph is captured.
             plain.load(*layer.weight.shape, layer.weight.dtype, options.cache_dir, layer.weight.device)
         layer.quant_method = copy.copy(layer.quant_method)  # Layers may share one.

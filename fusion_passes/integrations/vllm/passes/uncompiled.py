@@ -20,7 +20,7 @@ _GATES = {(getattr(layers, gate.layer[0]), gate.layer[1]): gate for gate in GATE
 """By the class of vLLM's activation layer, and its ``approximate``."""
 
 
-def _gating(act: nn.Module) -> tuple[Any, ...] | None:
+def gating_of(act: nn.Module) -> tuple[Any, ...] | None:
     """A layer's arguments of ``act_mul_and_quant``, if it is an activation that has any."""
     gate = _GATES.get((type(act), getattr(act, "approximate", None)))
     limit, alpha, beta = (getattr(act, name, None) for name in ("swiglu_limit", "alpha", "beta"))
@@ -66,7 +66,7 @@ def _register() -> Any:
 def _mark(mlp: nn.Module, layer: Any, kernel: Any) -> bool:
     """Tells the table what a layer's kernel reads, if it takes a quantized input in a layout that we know."""
     own_key, is_ours = _register(), isinstance(kernel, linear.Kernel)
-    act, gating = next(((each, found) for each in mlp.modules() if (found := _gating(each))), (None, ()))
+    act, gating = next(((each, found) for each in mlp.modules() if (found := gating_of(each))), (None, ()))
     if act is None or compat.reads_16_bit_input(layer) or (is_ours and kernel.padding):
         return False
     if is_ours:

@@ -62,8 +62,8 @@ def _variants(problem: Problem, activate: bool) -> dict[tuple[Tile, bool], Varia
     return found
 
 
-def builds(problem: Problem) -> list[jit.Build]:
-    return [each.build() for each in dict.fromkeys(_variants(problem, activates(problem)).values())]
+def builds(problem: Problem, epilogue: bool = True) -> list[jit.Build]:
+    return [each.build() for each in dict.fromkeys(_variants(problem, epilogue and activates(problem)).values())]
 
 
 class Gemm(Pipeline):
