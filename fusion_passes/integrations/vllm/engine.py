@@ -74,6 +74,7 @@ def load_model(
         model = original(loader, vllm_config, model_config, *args, **kwargs)
     moe_method.agree_on_layouts(model, load.device)
     quantized = {} if is_draft else quantize_at_load.quantize(model, load)
+    weights.close_gaps(model, load)
     uncompiled.offer(model, load, functools.partial(summary.count_uncompiled, load))
     layouts = {name: (each.mx_kernel_format, each.mx_layout) for name, each in weights.prepared_layers(model).items()}
     load.state.models.append(state.Model(layouts, passes.offer(model, load)))

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm import envs
 
 from fusion_passes.integrations.vllm import compat, state
 from mx_kernels.backends import settle
+from mx_kernels.spec.formats import round_up
+
+_PAGE_BYTES, _LARGE_BYTES, _SHARED_BYTES = 2 << 20, 10 << 20, 512 << 20
 
 
 def prepared_layers(model: nn.Module) -> dict[str, Any]:
@@ -29,6 +33,32 @@ def store(parameter: nn.Parameter, prepared: Tensor) -> None:
         vars(parameter).pop(compat.OFFLOADED, None)
     parameter.data = prepared
     settle(prepared.device)
+
+
+def _share_memory(parameters: list[nn.Parameter]) -> None:
+    sizes = [round_up(each.nbytes, 512) for each in parameters]
+    memory = torch.empty(sum(sizes), dtype=torch.uint8, device=parameters[0].device)
+    for parameter, part in zip(parameters, memory.split(sizes), strict=True):
+        parameter.data = part[: parameter.nbytes].view(parameter.dtype).view(parameter.shape).copy_(parameter)
+    settle(memory.device)
+    torch.cuda.empty_cache()
+
+
+def close_gaps(model: nn.Module, load: state.Load) -> None:
+    """Moves dense weights into a few shared allocations, since PyTorch rounds each large one up to 2 MiB.
+
+    Scales make a prepared weight slightly more than a round size, so that would waste up to 2% of a model.
+    """
+    found = (layer.weight for layer in prepared_layers(model).values() if hasattr(layer, "weight"))
+    group: list[nn.Parameter] = []
+    for weight in () if compat.offloads(load.config) else dict.fromkeys(found):
+        if weight.nbytes > _LARGE_BYTES and weight.nbytes % _PAGE_BYTES and not compat.is_reloaded_in_place(weight):
+            group.append(weight)
+        if sum(each.nbytes for each in group) >= _SHARED_BYTES:
+            _share_memory(group)
+            group = []
+    if group:
+        _share_memory(group)
 
 
 def direct_reload_enabled(original: Callable[[], bool]) -> bool:
