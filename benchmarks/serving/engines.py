@@ -19,7 +19,8 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
-from benchmarks.serving.models import LLAMA_FORMATS, RandomModel
+from benchmarks.serving import adapters
+from benchmarks.serving.models import ADAPTER, LLAMA_FORMATS, RandomModel
 from fusion_passes.compare.launch import TOGGLE
 from fusion_passes.compare.server import QUIET
 
@@ -39,7 +40,7 @@ class Side:
     environment: dict[str, str] = field(default_factory=dict)
     marks: tuple[str, ...] = ()
     """What its kernels' names must show."""
-    models: tuple[str, ...] = LLAMA + GPT_OSS + QWEN
+    models: tuple[str, ...] = (*LLAMA, *GPT_OSS, "gpt-oss-20b-lora", *QWEN)
 
 
 OPTIONAL = ("epilogue", "prefetch", "rotary", "router")
@@ -131,6 +132,7 @@ def check_kernels(job: Job, kernels: str, logged: list[str]) -> str:
 class Client:
     llm: Any
     temperature: float
+    adapter: Any = None
 
     def ask(self, method: str, *args: Any) -> Any:
         """Calls the first worker."""
@@ -145,11 +147,12 @@ class Client:
         settings = SamplingParams(
             temperature=self.temperature, max_tokens=output, ignore_eos=True, detokenize=False, **sampling
         )
+        common = {"use_tqdm": False, "lora_request": self.adapter}
         if batch == 1:
-            began, replies = time.perf_counter(), llm.generate(prompts, settings, use_tqdm=False)
+            began, replies = time.perf_counter(), llm.generate(prompts, settings, **common)
         else:  # or the first step would take as many of them as happened to have arrived
             llm.sleep(level=0)
-            llm.enqueue(prompts, settings, use_tqdm=False)
+            llm.enqueue(prompts, settings, **common)
             llm.llm_engine.is_sleeping()  # answered once the core has read them all
             began = time.perf_counter()
             llm.wake_up(tags=["scheduling"])
@@ -233,7 +236,7 @@ def warm_up(client: Client, job: Job) -> None:
     for reply in client.generate(8, 64, 4, logprobs=1)[1]:
         if not all(math.isfinite(each.logprob) for step in reply.outputs[0].logprobs for each in step.values()):
             raise RuntimeError("the logits are not finite")
-    list(figures(Rehearsal(client.llm, client.temperature), job))
+    list(figures(Rehearsal(client.llm, client.temperature, client.adapter), job))
     if "prefill" in job.measures:
         client.generate(PREFILL_BATCH, PREFILL_PROMPT, 1)
 
@@ -253,6 +256,7 @@ def settings_of(job: Job) -> dict[str, Any]:
         "disable_log_stats": False,
         "enforce_eager": job.eager,
         "worker_cls": "benchmarks.serving.worker.Worker",
+        **({"enable_lora": True, "max_lora_rank": adapters.RANK} if job.random.adapted else {}),
         **SIDES[job.side].settings,
         **json.loads(job.arguments.engine),
     }
@@ -277,8 +281,10 @@ def _serve(job: Job, pipe: Connection) -> None:
         MX_BENCHMARK_PIPE=ForkingPickler.dumps(pipe).hex(),
     )
     from vllm import LLM
+    from vllm.lora.request import LoRARequest
 
-    client = Client(LLM(str(job.folder), **settings_of(job)), float(bool(job.random.top_k)))
+    adapter = LoRARequest(ADAPTER, 1, str(job.folder / ADAPTER)) if job.random.adapted else None
+    client = Client(LLM(str(job.folder), **settings_of(job)), float(bool(job.random.top_k)), adapter)
     pipe.send(client.ask("describe"))
     warm_up(client, job)
     pipe.send({"warm": True})

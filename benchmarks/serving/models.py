@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from benchmarks.serving import adapters
 from mx_kernels.models.stored import GPT_OSS, compressed_tensors
 
 LLAMA_8B = {
@@ -87,6 +88,7 @@ FP8_CHANNELS = {
     },
 }
 LLAMA_FORMATS = ("mxfp8", "mxfp4", "nvfp4", "fp8-block", "fp8-channel")
+ADAPTER = "adapter"
 PROCESS_GIB = 3
 """What an engine holds beside its weights, with room for loading."""
 
@@ -101,6 +103,8 @@ class RandomModel:
     """The sizes past 512 at which vLLM's defaults would replay a graph for the benchmark's prompts."""
     format: str | None = None
     """Of an MX or NVFP4 checkpoint of compressed-tensors."""
+    adapted: bool = False
+    """Whether every request uses one LoRA adapter, on the experts."""
 
     def cut(self, layers: int) -> Self:
         """The vocabulary shrinks with the layers, so that the head keeps its share of a step and of the weights."""
@@ -122,6 +126,8 @@ class RandomModel:
             group["input_activations"] = group["weights"] | {"dynamic": "local"}
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config | quantization))
+        if self.adapted:
+            adapters.write(folder / ADAPTER, adapters.draw(self.config, 0, (0.1, 0.1)))
 
     @property
     def resident_gib(self) -> float:
@@ -142,7 +148,8 @@ MODELS = {
     "fp8-channel": RandomModel(LLAMA_8B | {"quantization_config": FP8_CHANNELS}, 8.5, 17),
     "bf16": RandomModel(LLAMA_8B, 8.5, 17),
     "gpt-oss-20b": RandomModel(GPT_OSS_20B, 13, 5, (608, 1024)),
+    "gpt-oss-20b-lora": RandomModel(GPT_OSS_20B, 14.5, 5, (608, 1024), adapted=True),
     "qwen3-30b-a3b": RandomModel(QWEN3_30B_A3B | {"quantization_config": FP8_BLOCKS | _PLAIN_ROUTERS}, 29.5, 13),
 }
 """Those named for a format are Llama-3.1-8B. That in bf16 is for vLLM to quantize as it loads."""
-SHAPES = ("llama-8b", "gpt-oss-20b", "qwen3-30b-a3b")
+SHAPES = ("llama-8b", "gpt-oss-20b", "gpt-oss-20b-lora", "qwen3-30b-a3b")

@@ -72,7 +72,13 @@ def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> ar
         "python -m benchmarks.serving", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--shapes", nargs="+", choices=SHAPES, default=["llama-8b"], help="Qwen's is FP8, in blocks")
+    add(
+        "--shapes",
+        nargs="+",
+        choices=SHAPES,
+        default=["llama-8b"],
+        help="Qwen's is FP8, in blocks; -lora adapts the experts",
+    )
     add("--formats", nargs="+", choices=LLAMA_FORMATS, default=["mxfp8", "mxfp4"], help="of llama-8b")
     add("--layers", type=int, help="keeps this many, and the same share of the vocabulary")
     add("--order", default="ABBA", help="the runs of each model: A is stock and B is ours")

@@ -25,6 +25,7 @@ def kernels_of(model: torch.nn.Module) -> str:
     found = set()
     for layer in model.modules():
         method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+        method = getattr(method, "old_quant_method", method)  # LoRA wraps that of experts.
         if method is None or "Unquantized" in type(method).__name__:
             continue
         parts = method, *(getattr(method, name, None) for name in ("kernel", "fp8_linear", "experts_cls"))

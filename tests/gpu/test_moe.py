@@ -17,6 +17,7 @@ from tests.matrix import matrix
 from tests.moe.cases import (  # noqa: F401
     RECIPES,
     SMALL,
+    TestAdapters,
     TestExactPath,
     TestKernels,
     assert_matches,

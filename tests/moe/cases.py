@@ -190,6 +190,67 @@ class TestKernels:
         assert_matches(family.run(forced(family.prepare(), backend), *batch), expected, RECIPES["w4a8"])
 
 
+def check_adapters(family, experts, tokens, top_k, expert_map=None, on_input=False):
+    """Two adapters and none, by turns, against a formula that merges nothing and shares no code with the reference."""
+    x, ids, weights = family.tokens(tokens, top_k)
+    if experts.layout == MIXED:
+        x[:, :32] = 0
+    local = (ids if expert_map is None else expert_map[ids]).flatten()
+    sizes = torch.tensor([0, 3, 3], device=x.device)[:, None, None, None]
+    first, second = (
+        sizes * torch.randn(3, *each.shape, device=x.device) / each.shape[2] ** 0.5 for each in family.matrices
+    )
+    owners = torch.arange(ids.numel(), device=x.device) // top_k % 3
+
+    def by_pair(matrices, rows):
+        return torch.einsum("pnk,pk->pn", matrices[owners, local], rows.float())
+
+    def add_down(inner, factors, parts):
+        parts += by_pair(second, inner).view_as(parts) * factors[..., None]
+
+    def multiply(which, rows):
+        weight, rows = (
+            mx.dequantize(*mx.quantize(*each), each[1], dtype=torch.float32)
+            for each in ((family.matrices[which], family.format), (rows, "mxfp8"))
+        )
+        return torch.einsum("pnk,pk->pn", weight[local], rows) + family.biases[which][local]
+
+    rows = (x[:, None] * (weights if on_input else torch.ones_like(weights))[..., None]).flatten(0, 1).to(x.dtype)
+    added = by_pair(first, rows).to(x.dtype)
+    both = (multiply(0, rows).to(x.dtype) + added).float()
+    halves = (both[:, 0::2], both[:, 1::2]) if family.interleaved else both.chunk(2, -1)
+    inner = GATES[family.gate][1](*(halves if family.gated else (None, both))).to(x.dtype)
+    shares = (local >= 0).view_as(ids) * (1 if on_input else weights)
+    expected = ((multiply(1, inner) + by_pair(second, inner)).view(tokens, top_k, -1) * shares[..., None]).sum(1)
+
+    bound = ops.BoundExperts(experts, on_input, reference.Gating(**GATES[family.gate][0]))
+    adapters = reference.Adapters(added, family.interleaved, add_down)
+    bound.adapted(out := torch.empty_like(x), x, ids, weights, expert_map, adapters)
+    assert_matches(out, expected, RECIPES["w4a8"])
+
+
+class TestAdapters:
+    @pytest.mark.parametrize(
+        ("gate", "top_k", "biased", "on_input"),
+        [("oai", 2, True, False), ("plain", 2, False, False), ("relu2", 1, False, False), ("plain", 1, True, True)],
+    )
+    def test_a_small_layer_with_adapters(self, device, backend, token_counts, gate, top_k, biased, on_input):
+        family = Family(gate, interleaved=gate == "oai", device=device)
+        experts = forced(family.prepare(), backend)
+        if not biased:
+            experts, family.biases[1] = dataclasses.replace(experts, down_bias=None), 0 * family.biases[1]
+        expert_map = None if biased else torch.tensor([2, -1, 0, 3], device=device)
+        for tokens in {6, *token_counts}:
+            check_adapters(family, experts, tokens, top_k, expert_map, on_input)
+
+    def test_a_small_layer_with_adapters_and_an_exact_expert(self, device):
+        family = Family("oai", interleaved=True, device=device)
+        family.spoil(1)
+        experts = family.prepare()
+        assert experts.layout == MIXED
+        check_adapters(family, experts, 5, 3)
+
+
 class TestExactPath:
     @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
     def test_a_small_layer_with_one_exact_expert_among_folded_ones(self, device, token_counts, format):

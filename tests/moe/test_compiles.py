@@ -1,10 +1,12 @@
 """The Triton expert kernels compile for each kind of GPU, with none present."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from mx_kernels.backends.experts import Layer
-from mx_kernels.backends.triton import grouped, launch
+from mx_kernels.backends.triton import grouped, launch, moe
 from mx_kernels.ops.experts import problem_of
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.experts import SILU
@@ -49,3 +51,12 @@ def test_triton(arch, compiled, format, layout):  # noqa: F811
         assert ("griddepcontrol.wait" in ptx) == (launch.capability(arch) >= 90)
         if (each.name, arch, layout) == ("mx_grouped_gemm", "sm_90", FOLDED):
             assert "f32.e4m3.e4m3" in ptx
+
+
+@pytest.mark.parametrize("interleaved", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_the_activation_with_adapters(interleaved):
+    layer = layer_of("sm_90", "mxfp4", FOLDED, intermediate=2880)
+    variants = moe.variants(dataclasses.replace(layer, adapted=True, interleaved_adapters=interleaved))
+    for few in (False, True):
+        ptx = launch.compile_variant(variants["act", few, False], "sm_90").asm["ptx"]
+        assert "griddepcontrol.wait" in ptx and "ld.global.b16" not in ptx

@@ -11,7 +11,7 @@ from mx_kernels.backends.triton import moe
 from mx_kernels.build import machine
 from mx_kernels.ops import moe as ops
 from mx_kernels.spec.experts import Gating
-from tests.moe.cases import SMALL, TestExactPath, TestKernels, assert_matches, recipes  # noqa: F401
+from tests.moe.cases import SMALL, TestAdapters, TestExactPath, TestKernels, assert_matches, recipes  # noqa: F401
 from tests.runtime import interpreter
 
 pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array with ndim > 0:DeprecationWarning")

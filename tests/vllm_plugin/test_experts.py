@@ -274,7 +274,6 @@ def test_other_layers_keep_vllms_kernel_and_the_log_says_why(gpu, case, reason, 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ("lora", "LoRA is enabled"),
         ("dispatcher", "--all2all-backend deepep_low_latency does not deliver rows of tokens"),
         ("setting", "the layer sets tomorrows_feature, which we do not know"),
         ("class", "TomorrowsExperts is not a class of layer that we know"),

@@ -229,6 +229,11 @@ def source_of(layer: nn.Module, method: Any = None) -> Any:
     return last if is_online(last) or is_dequantized(last) else getattr(layer, "scheme", None) or last
 
 
+def method_of_experts(layer: Any) -> Any:
+    """The one that loads their weights. LoRA wraps it once the model has loaded, so a reload finds it inside."""
+    return getattr(layer.quant_method, "old_quant_method", layer.quant_method)
+
+
 def with_source(layer: nn.Module, method: Any, old: Any, new: Any) -> Any:
     """The layer's method, once ``new`` has taken the place of its source."""
     for holder, name in itertools.product((layer, *_nested(method)), _HOLDERS):

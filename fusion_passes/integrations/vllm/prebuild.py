@@ -79,6 +79,7 @@ def _experts_problem(layer: Any, load: state.Load) -> Layer:
         weight_on_input=False,
         gating=gating,
         routing_dtypes=(dtype, dtype, dtype),
+        adapted=moe.is_lora_enabled,
     )
 
 

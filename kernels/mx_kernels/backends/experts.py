@@ -29,6 +29,9 @@ class Layer(Problem):
     gating: Gating
     routing_dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]
     """Those of the ids, the router weights and the expert map."""
+    adapted: bool = False
+    """Whether each call comes with ``Adapters``. They need the rows between the GEMMs, which must then stay apart."""
+    interleaved_adapters: bool = False
 
     @property
     def format(self) -> str:

@@ -11,6 +11,7 @@ import torch
 from mx_kernels.backends.experts import Call, Layer, Matrix, Scratch, most_tiles
 from mx_kernels.backends.triton.moe import Steps
 from mx_kernels.spec import formats
+from mx_kernels.spec.experts import Adapters
 
 
 class Pipeline(abc.ABC):
@@ -44,7 +45,9 @@ class Pipeline(abc.ABC):
         start = memory.data_ptr()
         return memory, Scratch(*[start + offset for offset in offsets])
 
-    def run(self, tile: Any, call: Call) -> None:
+    def run(self, tile: Any, call: Call, adapters: Adapters | None = None) -> None:
+        if adapters:
+            return self._run_adapted(tile, call, adapters)
         steps, pairs, biased = self.steps, call.ids.numel(), call.down[2] is not None
         summed = biased or self.problem.top_k > 1
         _memory, scratch = self.allocate(pairs, tile)
@@ -54,3 +57,17 @@ class Pipeline(abc.ABC):
         self.multiply(tile, True, call.down, scratch, pairs, scratch.results if summed else call.out.data_ptr())
         if summed:
             steps.add_parts(call, scratch, biased and not self.problem.weight_on_input)
+
+    def _run_adapted(self, tile: Any, call: Call, adapters: Adapters) -> None:
+        """Down's results are always summed apart, so that the sum leaves out the pairs which have no expert."""
+        steps, pairs, layer = self.steps, call.ids.numel(), self.problem
+        weighs_sum = call.down[2] is not None and not layer.weight_on_input
+        factors = torch.ones_like(call.weights) if weighs_sum or layer.weight_on_input else call.weights
+        inner, parts = call.x.new_empty(pairs, layer.intermediate), call.x.new_empty(*call.ids.shape, layer.hidden)
+        _memory, scratch = self.allocate(pairs, tile)
+        steps.group(call, scratch, tile.tokens)
+        self.multiply(tile, False, call.gate_up, scratch, pairs, scratch.results)
+        steps.activate(call, scratch, False, scratch.pairs, adapters.gate_up.data_ptr(), inner.data_ptr())
+        self.multiply(tile, True, call.down, scratch, pairs, parts.data_ptr())
+        adapters.add_down(inner, factors, parts)
+        steps.add_parts(call, scratch._replace(results=parts.data_ptr()), weighs_sum)

@@ -19,7 +19,7 @@ from mx_kernels.plan import calls, dispatch
 from mx_kernels.plan import options as settings
 from mx_kernels.spec import checks, formats, fp8, nvfp4
 from mx_kernels.spec import experts as reference
-from mx_kernels.spec.experts import SITU, Gating
+from mx_kernels.spec.experts import SITU, Adapters, Gating
 from mx_kernels.spec.formats import BLOCK, FOLDED, MIXED, NVFP4
 
 MAX_PAIRS = 1 << 24
@@ -118,6 +118,7 @@ def layer_of(
     expert_map: Tensor | None = None,
     weight_on_input: bool = False,
     gating: Gating = reference.SILU,
+    adapters: Adapters | None = None,
 ) -> Layer:
     """What a call's kernels are built for."""
     arch, options = machine.device_arch(x.device), settings.from_json(experts.options)
@@ -130,6 +131,8 @@ def layer_of(
         weight_on_input=weight_on_input,
         gating=gating,
         routing_dtypes=(ids.dtype, weights.dtype, (ids if expert_map is None else expert_map).dtype),
+        adapted=adapters is not None,
+        interleaved_adapters=adapters is not None and adapters.interleaved,
     )
 
 
@@ -150,41 +153,55 @@ def call_of(out: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tens
     )
 
 
-Run = Callable[[Tensor, Tensor, Experts, Tensor, Tensor, Tensor | None], None]
-"""Takes the arguments of ``call_of``, and fills ``out``."""
+Run = Callable[..., None]
+"""Takes the arguments of ``call_of``, and then the adapters if it was made for any. It fills ``out``."""
 
 
 def _runner(
-    x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, expert_map: Tensor | None, on_input: bool, gating: Gating
+    x: Tensor,
+    experts: Experts,
+    ids: Tensor,
+    weights: Tensor,
+    expert_map: Tensor | None,
+    on_input: bool,
+    gating: Gating,
+    adapters: Adapters | None = None,
 ) -> Run:
     """Serves every call whose tensors have these shapes, types and devices."""
     if experts.layout == MIXED and runs_kernels(x):
         local = torch.empty(len(experts.down) if expert_map is None else len(expert_map), dtype=torch.int32)
-        return _in_halves(*(_runner(x, each, ids, weights, local, on_input, gating) for each in experts.halves()))
-    layer = layer_of(x, experts, ids, weights, expert_map, on_input, gating)
+        halves = (_runner(x, each, ids, weights, local, on_input, gating, adapters) for each in experts.halves())
+        return _in_halves(*halves)
+    layer = layer_of(x, experts, ids, weights, expert_map, on_input, gating, adapters)
     if not runs_kernels(x):
 
-        def specified(out: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, expert_map: Any) -> None:
+        def specified(
+            out: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, expert_map: Any, *adapters: Adapters
+        ) -> None:
             quantization, biases = (
                 (layer.activations, experts.activation_scales),
                 (experts.gate_up_bias, experts.down_bias),
             )
             given = x, ids, weights, experts.values, layer.experts, *quantization, expert_map, on_input, gating, biases
-            out.copy_(reference.fused_experts(*given, experts.shifts))
+            out.copy_(reference.fused_experts(*given, experts.shifts, *adapters))
 
         return specified
 
     plan = dispatch.plan(layer, settings.from_json(experts.options), x.device)
     if len(x) == 0:
         return lambda *given: None
-    launch = plan.for_tokens(layer, len(x))
+    launch: Any = plan.for_tokens(layer, len(x))
+    if adapters:
+        return on_device(x.device, lambda *given: launch(call_of(*given[:-1]), given[-1]))
     return on_device(x.device, lambda *given: launch(call_of(*given)))
 
 
 def _in_halves(folded: Run, exact: Run) -> Run:
     """Each GEMM takes its own experts. Which those are is read on the device, since they may move or be reloaded."""
 
-    def run(out: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> None:
+    def run(
+        out: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, expert_map: Any, *adapters: Adapters
+    ) -> None:
         flags, rest = storage.is_exact(experts.down_scales), torch.empty_like(out)
         if expert_map is None:
             local = torch.arange(len(flags), dtype=torch.int32, device=x.device)
@@ -192,8 +209,8 @@ def _in_halves(folded: Run, exact: Run) -> Run:
             local = expert_map.clamp(-1, len(flags)).int()
             flags = flags[local.clamp(max=len(flags) - 1)]
         first, second = experts.halves()
-        exact(rest, x, second, ids, weights, torch.where(flags, local, -1))
-        folded(out, x, first, ids, weights, torch.where(flags, -1, local))
+        exact(rest, x, second, ids, weights, torch.where(flags, local, -1), *adapters)
+        folded(out, x, first, ids, weights, torch.where(flags, -1, local), *adapters)
         out += rest
 
     return run
@@ -243,14 +260,32 @@ class BoundExperts:
         """Fills ``out``, which may be ``x``."""
         experts, signature = self.experts, self.signature(out, x, ids, weights, expert_map)
         if (run := calls.find(signature)) is None:
-            _check(x, experts, ids, weights, expert_map, self.gating)
-            checks.alike("out", out, "x", x)
-            run = _runner(x, experts, ids, weights, expert_map, self.weight_on_input, self.gating)
-            has_float_scales = getattr(experts.activation_scales, "dtype", torch.float32) == torch.float32
-            if not (self.is_usable and _is_usable(out) and has_float_scales):
-                run = _through_copies(run)
-            calls.remember(signature, run)
+            run = calls.remember(signature, self._bind(out, x, ids, weights, expert_map))
         run(out, x, experts, ids, weights, expert_map)
+
+    def adapted(
+        self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, adapters: Adapters
+    ) -> None:
+        """The same with LoRA."""
+        signature = self.signature(out, x, ids, weights, expert_map, adapters.gate_up), adapters.interleaved
+        if (run := calls.find(signature)) is None:
+            checks.alike(
+                "adapters.gate_up",
+                adapters.gate_up,
+                "gate_up's result",
+                x.new_empty(1).expand(ids.numel(), self.experts.width),
+            )
+            run = calls.remember(signature, self._bind(out, x, ids, weights, expert_map, adapters))
+        run(out, x, self.experts, ids, weights, expert_map, adapters._replace(gate_up=aligned(adapters.gate_up)))
+
+    def _bind(
+        self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, *adapters: Adapters
+    ) -> Run:
+        _check(x, experts := self.experts, ids, weights, expert_map, self.gating)
+        checks.alike("out", out, "x", x)
+        run = _runner(x, experts, ids, weights, expert_map, self.weight_on_input, self.gating, *adapters)
+        has_float_scales = getattr(experts.activation_scales, "dtype", torch.float32) == torch.float32
+        return run if self.is_usable and _is_usable(out) and has_float_scales else _through_copies(run)
 
 
 def _unpack(rest: tuple[Any, ...]) -> tuple[Experts, bool, Gating]:

@@ -119,7 +119,7 @@ def few_tokens(problem: Problem) -> int:
     """The most tokens that ``FEW_TOKENS`` takes. It reads an expert once for each pair, so few may share one."""
     if not isinstance(problem, Layer) or problem.arch != "sm_90" or refusal(FEW_TOKENS, problem):
         return 0
-    if problem.activations != "mxfp8" or problem.top_k > 8:  # a cluster holds a token's slots
+    if problem.adapted or problem.activations != "mxfp8" or problem.top_k > 8:  # a cluster holds a token's slots
         return 0
     unshared = max(1, (problem.mapped or problem.experts) // (4 * problem.top_k))
     elements = problem.top_k * problem.hidden * (problem.n + problem.intermediate)

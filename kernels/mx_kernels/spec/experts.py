@@ -31,6 +31,20 @@ class Gating(NamedTuple):
 SILU = Gating()
 
 
+class Adapters(NamedTuple):
+    """What LoRA adds to one call. Each tensor is contiguous, in x's dtype, with a row for each (token, slot) pair."""
+
+    gate_up: Tensor
+    """``[pairs, N]``, to be added to gate_up's results."""
+    interleaved: bool
+    """Whether gate and up alternate in those. If not, the gate comes first."""
+    add_down: Callable[[Tensor, Tensor, Tensor], None]
+    """Takes the ``[pairs, I]`` activations, ``[tokens, top_k]`` factors, and down's ``[tokens, top_k, H]`` results.
+
+    It adds the adapters' results to the last, times the factors. A pair with no local expert may hold anything.
+    """
+
+
 def activate(rows: Tensor, gating: Gating) -> Tensor:
     """The activation of the first GEMM's result, whose gate comes first. It is rounded once."""
     if not gating.gated:
@@ -82,15 +96,18 @@ def fused_experts(
     gating: Gating = SILU,
     biases: tuple[Tensor | None, Tensor | None] = (None, None),
     shifts_of: Callable[[int], tuple[Tensor | None, Tensor | None]] = lambda expert: (None, None),
+    adapters: Adapters | None = None,
 ) -> Tensor:
     """``weights_of`` gives an expert's gate_up and down values in float64, and ``shifts_of`` their shifts if they are
     folded. Each step rounds once to x's dtype.
 
-    A pair's result is ``weight * (down(activate(gate_up(x) + biases[0])) + biases[1])``.
+    A pair's result is ``weight * (down(activate(gate_up(x) + biases[0])) + biases[1])``. ``adapters`` add to the
+    result of each GEMM, and read its input before that is quantized.
     """
     top_k, routing = topk_ids.shape[1], topk_weights.reshape(-1, 1).float()
     first_scale, second_scale = (None, None) if activation_scales is None else activation_scales
     local, parts = local_experts(topk_ids, expert_map, experts), x.new_zeros(len(x) * top_k, x.shape[1])
+    inner = None
     for expert in local[local >= 0].unique().tolist():
         (pairs,), (gate_up, down) = torch.where(local == expert), weights_of(expert)
         rows = x[pairs // top_k]
@@ -99,7 +116,19 @@ def fused_experts(
         first_bias, second_bias = (None if each is None else each[expert] for each in biases)
         first_shifts, second_shifts = shifts_of(expert)
         rows = reference.gemm(rounded(rows, activations, first_scale, first_shifts), gate_up, first_bias, x.dtype)
-        rows = rounded(activate(rows, gating), activations, second_scale, second_shifts)
-        result = reference.gemm(rows, down, second_bias, torch.float64)
+        if adapters:
+            added = adapters.gate_up[pairs]
+            rows = rows + (torch.cat([added[:, ::2], added[:, 1::2]], 1) if adapters.interleaved else added)
+        rows = activate(rows, gating)
+        if adapters:
+            inner = x.new_zeros(len(parts), rows.shape[1]) if inner is None else inner
+            inner[pairs] = rows
+        result = reference.gemm(
+            rounded(rows, activations, second_scale, second_shifts), down, second_bias, torch.float64
+        )
         parts[pairs] = (result if weight_on_input else result * routing[pairs]).to(x.dtype)
+    if adapters and inner is not None:
+        factors = torch.ones_like(topk_weights) if weight_on_input else topk_weights
+        adapters.add_down(inner, factors, parts.view(len(x), top_k, -1))
+        parts[local < 0] = 0
     return parts.view(len(x), top_k, x.shape[1]).float().sum(1).to(x.dtype)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers import layernorm
 from vllm.model_executor.layers.quantization.utils import mxfp4_utils
@@ -70,7 +71,24 @@ class Attention(TritonAttentionBackend):
 
 
 class Lora(PunicaWrapperCPU):
-    """Applies the first adapter to every token."""
+    """A linear layer applies the first adapter to every token. Experts run vLLM's GPU code, but for its kernels."""
+
+    add_lora_w13, add_lora_w2 = PunicaWrapperGPU.add_lora_w13, PunicaWrapperGPU.add_lora_w2
+
+    def moe_lora_align_block_size(self, ids, tokens, block, experts, most, enabled, expert_map, **rest):
+        return self.token_lora_indices[:tokens], None, (ids if expert_map is None else expert_map[ids]).flatten(), None
+
+    def add_lora_fused_moe(self, y, x, a, b, shares, order, experts, count, rank, top_k, *rest, **named):
+        """Down reads a row for each pair and weighs its result. Gate_up reads one for each token."""
+        (_, _, enabled, *is_down), adapters = rest, named["token_lora_mapping"]
+        assert y.shape[:2] == shares.shape and x.dtype == y.dtype and y.is_contiguous()
+        for pair, expert in enumerate(experts.tolist()):
+            if expert >= 0 and (adapter := adapters[pair // top_k]) >= 0 and enabled[adapter]:
+                row, share = (x[pair], shares.flatten()[pair]) if is_down else (x[pair // top_k], 1)
+                parts = [
+                    q[adapter, expert].float() @ (p[adapter, expert] @ row).float() for p, q in zip(a, b, strict=True)
+                ]
+                y.flatten(0, 1)[pair] += torch.cat(parts) * share
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)

@@ -192,9 +192,7 @@ def experts_with(change, case, folder):
 
     @functools.wraps(create)
     def changed(layer, name, dtype, moe, *args, **kwargs):
-        if change == "lora":
-            moe.is_lora_enabled = True
-        elif change == "dispatcher":
+        if change == "dispatcher":
             exchange = {"use_ep": True, "dp_size": 2, "all2all_backend": "deepep_low_latency"}
             moe.moe_parallel_config = dataclasses.replace(moe.moe_parallel_config, **exchange)
         elif change == "setting":

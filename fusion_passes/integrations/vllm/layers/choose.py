@@ -91,23 +91,31 @@ def _dense_refusal(load: state.Load, layer: Any, name: str, source: Any, scheme:
     return _against_request(load, requested, format) or by_rule or by_model or _against_loader(load)
 
 
-def _unsupported_experts(load: state.Load, layer: Any, method: Any, format: str) -> Refusal | None:
+def _unsupported_experts(load: state.Load, layer: Any, method: Any, scheme: schemes.Scheme) -> Refusal | None:
     """What only a running vLLM knows of a layer. Whatever is not on one of our lists keeps vLLM's kernel."""
     dispatcher, kind = compat.dispatcher(layer.moe_config), type(layer).__name__
     unknown, inputs = compat.unknown_expert_settings(layer), getattr(method, "input_dtype", None)
+    moe, step = layer.moe_config, scheme.block[1] if scheme.block else BLOCK
+    # We pad or rotate such a share, and an adapter's rows would not follow. vLLM pads gpt-oss's as we do.
+    is_rearranged = moe.intermediate_size_per_partition % step and not is_interleaved(layer)
     cases = (
         (kind not in compat.EXPERT_LAYERS, f"{kind} is not a class of layer that we know", ""),
         (unknown, f"the layer sets {' and '.join(unknown)}, which we do not know", ""),
         (inputs not in (None, "mxfp4", "mxfp8"), f"the checkpoint has {inputs} activations", ""),
         (
-            format == "fp8" and is_interleaved(layer),
+            scheme.weights == "fp8" and is_interleaved(layer),
             "gpt-oss has a loader of its own for FP8 experts",
             "serve its MXFP4 checkpoint",
         ),
         (
-            layer.moe_config.is_lora_enabled,
-            "LoRA is enabled, and needs the 16-bit rows between the two GEMMs",
-            "merge the adapter into the checkpoint",
+            moe.is_lora_enabled and load.config.lora_config.fully_sharded_loras and moe.tp_size > 1,
+            "the LoRA adapters are fully sharded",
+            "drop --fully-sharded-loras",
+        ),
+        (
+            moe.is_lora_enabled and is_rearranged,
+            f"LoRA is enabled, and a rank's share of an expert is no multiple of {step}",
+            "use --enable-expert-parallel, or merge the adapter into the checkpoint",
         ),
         (
             dispatcher not in (None, *compat.DISPATCHERS),
@@ -140,7 +148,7 @@ def _experts_refusal(load: state.Load, layer: Any, name: str, method: Any, schem
     )
     family = load.model_config.hf_text_config.model_type
     by_model = _read_by_model(compat.FP8_EXPERTS_READ_BY_MODELS, family, scheme.block is not None)
-    by_vllm = by_model or _against_loader(load) or _unsupported_experts(load, layer, method, format)
+    by_vllm = by_model or _against_loader(load) or _unsupported_experts(load, layer, method, scheme)
     return _against_request(load, requested, format) or by_rule or by_vllm
 
 

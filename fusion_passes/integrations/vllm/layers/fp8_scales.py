@@ -85,7 +85,8 @@ def of_experts(layer: Any, scheme: Scheme, given: dict[str, Any], is_dummy: bool
     first, second = (_read(layer, matrix, scheme, is_dummy) for matrix in ("w13_", "w2_"))
     if not scheme.block:
         return {"gate_up_scales": first, "down_scales": second}
-    (rows, fine), columns, moe = compat.loaded_block(layer.quant_method), scheme.block[1], layer.moe_config
+    rows, fine = compat.loaded_block(compat.method_of_experts(layer))
+    columns, moe = scheme.block[1], layer.moe_config
     found: dict[str, Any] = {"block": (rows, columns), "powers_of_two": _powers_of_two(layer, scheme, is_dummy)}
     if fine != columns and (cut := -moe.tp_rank * moe.intermediate_size_per_partition % columns):
         parts = 1 + given["gated"]

@@ -103,7 +103,7 @@ def _experts_gap(layer: Any, name: str, tensor: Tensor, mark: float) -> tuple[li
     padded, hidden = moe.intermediate_size_per_partition, (moe.hidden_dim_unpadded, moe.hidden_dim)
     # gpt-oss's loader gives each rank a padded share, which leaves less for the last.
     own = min(moe.intermediate_size_per_partition_unpadded, moe.intermediate_size - moe.tp_rank * padded)
-    block = compat.block_of(layer.quant_method) if _is_fp8_scale(layer, kind) else None
+    block = compat.block_of(compat.method_of_experts(layer)) if _is_fp8_scale(layer, kind) else None
     if block:
         index = _first(_unfilled(tensor, mark))
         part = index[1] * layer.moe_config.w13_num_shards // tensor.shape[1] if index and matrix == "w13" else 0

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEExpertsModular
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from fusion_passes import schemes
 from mx_kernels.ops.experts import Experts
 from mx_kernels.ops.moe import BoundExperts
-from mx_kernels.spec.experts import Gating
+from mx_kernels.spec.experts import Adapters, Gating
 
 PARAMETERS = {
     "w13_weight": "gate_up",
@@ -20,6 +22,8 @@ PARAMETERS = {
     "w2_bias": "down_bias",
 }
 """vLLM's names for a layer's tensors, and ours."""
+_LORA_ORDER = "sorted_token_ids_lora", "expert_ids_lora", "num_tokens_post_padded_lora", "token_lora_mapping"
+"""The results of ``apply_w13_lora``, as ``apply_w2_lora`` names them."""
 
 
 def is_interleaved(layer: Any) -> bool:
@@ -36,7 +40,7 @@ def gate_of(layer: Any) -> Gating:
     return schemes.GATES[layer.activation.value].given(situ=situ, **clamp)
 
 
-class MxFusionExperts(FusedMoEExpertsModular):
+class MxFusionExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
     """Takes 16-bit tokens with global ids, and returns each token's weighted sum over this rank's experts."""
 
     def __init__(self, layer: Any, quant_config: Any, prepared: Experts, is_offloaded: bool) -> None:
@@ -45,6 +49,9 @@ class MxFusionExperts(FusedMoEExpertsModular):
         self.format, self.form = prepared.format, (prepared.hidden, prepared.intermediate, prepared.options)
         self.is_offloaded = is_offloaded
         self.bound: dict[bool, BoundExperts] = {}
+        shapes = {"w1": (prepared.width, prepared.hidden), "w2": (prepared.hidden, prepared.intermediate)}
+        self.shapes = {name: torch.empty(len(prepared.down), *each, device="meta") for name, each in shapes.items()}
+        """vLLM chooses its LoRA kernels' tiles by the shapes of plain weights."""
 
     def experts(self) -> Experts:
         held = self.layer._parameters
@@ -60,7 +67,23 @@ class MxFusionExperts(FusedMoEExpertsModular):
             bound = BoundExperts(self.experts(), on_input, self.gating)
             if not self.is_offloaded:
                 self.bound[on_input] = bound
-        bound(out, x, ids, weights, expert_map)
+        if self._lora_context is None:
+            bound(out, x, ids, weights, expert_map)
+        else:
+            bound.adapted(out, x, ids, weights, expert_map, self._adapters(x, ids, weights, expert_map))
+
+    def _adapters(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> Adapters:
+        """vLLM's kernels know each token's adapter, and leave the rows of the other tokens as they are."""
+        context, sizes = self._lora_context, {"num_tokens": len(x), "top_k_num": ids.shape[1], **self.shapes}
+        added = x.new_zeros(ids.numel(), self.shapes["w1"].shape[1])
+        routing = {"topk_ids": ids, "topk_weights": weights, "expert_map": expert_map}
+        order = self.apply_w13_lora(context, y=added, x=x.contiguous(), **routing, **sizes)
+
+        def add_down(inner: Tensor, factors: Tensor, parts: Tensor) -> None:
+            named = dict(zip(_LORA_ORDER, order, strict=True))
+            self.apply_w2_lora(context, y=parts, x=inner, topk_weights=factors, **named, **sizes)
+
+        return Adapters(added, is_interleaved(self.layer), add_down)
 
     def apply(
         self,

@@ -41,7 +41,8 @@ class Mixin(FusedMoEMethodBase):
 
     def describe(self) -> str:
         exact = ", and on triton for experts that fold badly" if self.mx_experts.layer.mx_layout == MIXED else ""
-        return f"run fused_experts on {self.mx_buckets.for_experts()}{exact}"
+        lora = ", with vLLM's LoRA kernels" * self.moe.is_lora_enabled
+        return f"run fused_experts on {self.mx_buckets.for_experts()}{exact}{lora}"
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: Any, moe_parallel_config: Any
@@ -109,6 +110,7 @@ class Mixin(FusedMoEMethodBase):
             return
         like = experts.gate_up.new_empty((0, layer.moe_config.experts_per_token), dtype=layer.params_dtype)
         problem = layer_of(like, experts, like.int(), like.float(), layer.expert_map, gating=gate_of(layer))
+        problem = dataclasses.replace(problem, adapted=layer.moe_config.is_lora_enabled)
         self.mx_buckets = dispatch.buckets(problem, load.options)
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         self.mx_experts = MxFusionExperts(layer, self.moe_quant_config, experts, compat.offloads(load.config))

@@ -35,6 +35,8 @@ def obstacle(model: nn.Module, load: state.Load) -> Refusal | None:
     if not is_wanted(load.options):
         cause = "batch invariance is on" if load.options.batch_invariant else "MX_FUSION_DISABLE names norm"
         return Refusal(cause, False)
+    if load.config.lora_config and not load.is_draft:
+        return Refusal("LoRA is enabled, and an adapter may change a router's logits", False)
     if not any(takes(each.weight.dtype, each.weight.shape[1]) for each in routers(model)):
         return Refusal(f"it takes 16-bit routers with a hidden size of up to {MOST_COLUMNS}", False)
     return compat.why_not_compiled(load.config, model)

@@ -44,23 +44,29 @@ def variants(layer: Layer, activated: bool = False) -> dict[Hashable, Variant]:
     lookup, counts = ("i32", ids, expert_map), (layer.experts, layer.mapped)
     sorting, shifts = ("*i32", "*i32", *lookup), ("*u8:16", "i64:16")
 
-    def producer(kernel: Any, k: int, few: bool, more_types: tuple[str, ...], more: tuple[object, ...]) -> Variant:
+    def producer(
+        kernel: Any, k: int, few: bool, more_types: tuple[str, ...], more: tuple[object, ...], absent: int = 0
+    ) -> Variant:
+        """The ``absent`` arguments after the signature are None."""
         tile = _tile(k)
         signature = ("*i32:16", scales, "*fp32", values, "*i32:16", "*i32", *shifts, *more_types)
-        constants = (k, tile // BLOCK, layer.activations, layer.weight_layout)
+        constants = (*[None] * absent, k, tile // BLOCK, layer.activations, layer.weight_layout)
         return step(kernel, signature, (*constants, *more), min(16, max(1, tile // (32 * (8 if few else 32)))))
 
     found: dict[Hashable, Variant] = {
         "sort": step(moe_kernels.mx_moe_sort, sorting, (*counts, _SORT_CHUNK, _SORT_LANES), 16)
     }
     grouping = (*shifts, values, "*i32", "*fp32", weights, "i32", *sorting)
+    adapters = ("*i32", values, values) if layer.adapted else ()
     for few in (False, True):
         slots = (layer.intermediate, *counts, layer.top_k, layer.weight_on_input, few, _slots(layer, few))
         found["group", few] = producer(moe_kernels.mx_moe_group, layer.hidden, few, grouping, slots)
         for done in {False, activated}:
             gating = (None if done else layer.gating.activation, *layer.gating[1:4], *layer.gating.situ)
-            constants = (*gating, _rows(layer, few))
-            found["act", few, done] = producer(moe_kernels.mx_moe_activate, layer.intermediate, few, (), constants)
+            constants = (*gating, _rows(layer, few), layer.interleaved_adapters)
+            found["act", few, done] = producer(
+                moe_kernels.mx_moe_activate, layer.intermediate, few, adapters, constants, 3 - len(adapters)
+            )
     sizes = (layer.hidden, _SUM_TILE, *counts, layer.top_k)
     found["add"] = step(moe_kernels.mx_moe_add_parts, (values, values, weights, "i32", *lookup), sizes, 4)
     return found
@@ -106,12 +112,15 @@ class Steps:
             *(call.weights.data_ptr(), tile_tokens, *sorting),
         )
 
-    def activate(self, call: Call, scratch: Scratch, done: bool) -> None:
-        """Quantizes gate_up's results, after the activation unless that is ``done``."""
+    def activate(self, call: Call, scratch: Scratch, done: bool, *adapters: int) -> None:
+        """Quantizes gate_up's results, after the activation unless that is ``done``.
+
+        An adapted layer gives the addresses of the kernel's ``row_pairs``, ``added`` and ``inner``.
+        """
         few = (pairs := call.ids.numel()) <= _FEW_PAIRS
         grid = (ceil_div(pairs, self.rows[few]) * self.inner_tiles, 1, 1)
         given = scratch.results, scratch.table, scratch.shifted, *self._shifts(call, True)
-        self.kernels["act", few, done](grid, *self._quantized(call, scratch), *given)
+        self.kernels["act", few, done](grid, *self._quantized(call, scratch), *given, *adapters)
 
     def add_parts(self, call: Call, scratch: Scratch, weigh: bool) -> None:
         """With ``weigh`` it applies the router's weights, which down has then left out."""

@@ -246,6 +246,17 @@ def _saturated(x: tl.tensor, SIZE: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_halves(start: tl.tensor, columns: tl.tensor, K: tl.constexpr, INTERLEAVED: tl.constexpr) -> tl.tuple:
+    """A row's gate and up."""
+    if INTERLEAVED:
+        both = 2 * columns[:, :, None] + tl.arange(0, 2)
+        return tl.split(tl.load(start + both, both < 2 * K, 0.0).to(tl.float32))
+    else:
+        gate = _load(start, 1, columns, K, "dense").to(tl.float32)
+        return gate, _load(start + K, 1, columns, K, "dense").to(tl.float32)
+
+
+@triton.jit
 def mx_moe_activate(
     payload: tl.tensor,
     scales: tl.tensor,
@@ -255,6 +266,9 @@ def mx_moe_activate(
     shifted: tl.tensor,
     shifts: tl.tensor,
     shifts_stride: tl.tensor,
+    row_pairs: tl.tensor,
+    added: tl.tensor,
+    inner: tl.tensor,
     K: tl.constexpr,
     BLOCKS: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -266,9 +280,13 @@ def mx_moe_activate(
     GATE_SIZE: tl.constexpr,
     UP_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    """Activates and quantizes a number of rows that only the device knows. The last, still in L2, come first."""
+    """Activates and quantizes a number of rows that only the device knows. The last, still in L2, come first.
+
+    Unless they are None, ``added`` is added first, and ``inner`` gets the activations. Both are in the pairs' order.
+    """
     GATED: tl.constexpr = ACTIVATION is not None and ACTIVATION != "relu2"
     program, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
     end = tl.load(table + 1) - program * ROWS
@@ -279,6 +297,14 @@ def mx_moe_activate(
             values, own = _load(start, 1, columns, K, "dense").to(tl.float32), None
             if GATED:
                 up = _load(start + K, 1, columns, K, "dense").to(tl.float32)
+            if added is not None:
+                pair = tl.load(row_pairs + row).to(tl.int64)
+                if GATED:
+                    more, more_up = _load_halves(added + pair * (2 * K), columns, K, INTERLEAVED)
+                    up = _round_to(up + more_up, gate_up.dtype.element_ty, SM)
+                else:
+                    more = _load(added + pair * K, 1, columns, K, "dense").to(tl.float32)
+                values = _round_to(values + more, gate_up.dtype.element_ty, SM)
             if LAYOUT == FOLDED and FORMAT != "fp8":
                 expert = tl.load(shifted + row)
                 own = expert >= 0, load_shifts(shifts + expert * shifts_stride, expert >= 0, tile, BLOCKS, K)
@@ -293,6 +319,8 @@ def mx_moe_activate(
                 values = tl.where(values < 0, 0.0, values * values)
             if ACTIVATION is not None:
                 values = _round_to(values, gate_up.dtype.element_ty, SM)
+            if inner is not None:
+                tl.store(inner + pair * K + columns, values, columns < K)
             words, scale = _quantize_row(values, own, tile, given_scales + 1, K, FORMAT, LAYOUT, SM)
             _store_row(payload, scales, words, scale, row, tile, K, FORMAT, LAYOUT)
 

@@ -43,7 +43,7 @@ def default(m: int, format: str) -> Tile:
 def activates(problem: Problem) -> bool:
     """Whether gate_up's widest tile applies the activation. That wins only where it spares memory long rows."""
     gated = isinstance(problem, Layer) and problem.gating.activation in gates.ACTIVATIONS
-    return gated and problem.weights == "mxfp4-experts" and problem.n >= 4096
+    return gated and not getattr(problem, "adapted", False) and problem.weights == "mxfp4-experts" and problem.n >= 4096
 
 
 def _blocks(format: str, tile: Tile, k: int) -> int:
