@@ -159,6 +159,7 @@ def _heading(args: argparse.Namespace, found: dict[str, str], plugin: Sequence[s
     ]
     lines += [f"Stock also has: {shlex.join(_without_secrets(args.stock_flags))}"] if args.stock_flags else []
     lines += ["With --stock-only, 'ours' is stock too"] if args.stock_only else []
+    plugin = [line for line in plugin if not line.startswith("report for ")]
     more = [f"and {len(plugin) - _SHOWN_LINES} more lines in {RESULTS}"] if len(plugin) > _SHOWN_LINES else []
     # Lines that count layers or sites say what the figures are about, so they come first.
     ordered = sorted(plugin, key=lambda line: not re.match(r"\d|fused|switched on", line))

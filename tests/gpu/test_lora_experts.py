@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(importlib.util.find_spec("vllm
 BATCHES = {"mixed": (1, 0, 2, 2, 1, 0), "alone": (2,), "no adapter": (0, 0)}
 """Each request's adapter, or 0. vLLM has other kernels for a token or two, and other graphs for no adapter."""
 PROMPT, DECODED, GAINS = 80, 48, (1.0, 1.0)
-PHASES = {"prefill": (slice(-DECODED), 3), "decode": (slice(-DECODED, None), 4)}
+PHASES = {"prefill": (slice(-DECODED), 2), "decode": (slice(-DECODED, None), 4)}
 """The scores of each, and their bound in units of what MXFP8 activations cost in the reference."""
 
 

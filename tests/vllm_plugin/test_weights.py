@@ -55,6 +55,15 @@ def test_weights_that_are_quantized_as_they_load(gpu):
     assert_reloads(gpu, case, [(replace(case, seed=1), False)])
 
 
+def test_dense_weights_that_share_allocations_are_served_and_reloaded(gpu):
+    case = Case("Qwen3", engine=EAGER)
+    steps = [(new := replace(case, seed=1), False)]
+    result, moved, groups = gpu.call("reloads:in_shared_memory", case, steps, gpu.folder)
+    weights, allocations = zip(*groups, strict=True)
+    assert sum(weights) == 4 * cases.LAYERS > len(groups) > 1 and set(allocations) == {1}
+    assert not moved and torch.equal(result.outputs[0], fresh(gpu, new)[0])
+
+
 def test_a_compiled_model_serves_the_new_weights(gpu):
     case = Case("Qwen3", engine=DIRECT)
     result, moved = gpu.call("reloads:run", case, [(new := replace(case, seed=1), True)], gpu.folder)

@@ -1,6 +1,7 @@
 """The operator that runs a layer of experts, and the public function that calls it."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -239,19 +240,28 @@ def _likes(*tensors: Tensor | None) -> list[object]:
     return [None if each is None else (each.shape, each.dtype, each.device) for each in tensors]
 
 
+def _describe(experts: Experts) -> tuple[Any, ...]:
+    """Whether the kernels can use them where they lie, and then all that a signature holds of them."""
+    held = experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales
+    more = experts.activation_scales, experts.gate_up_bias, experts.down_bias
+    form = experts.format, experts.layout, experts.hidden, experts.intermediate, experts.gated, experts.options
+    return all(map(_is_usable, (*held, *more))), *_likes(*held, *more), form
+
+
+_described: weakref.WeakKeyDictionary[Experts, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+
+
 class BoundExperts:
     """``fused_experts`` for a caller that is inside an operator already.
 
-    The experts are described once, and a call describes only its own tensors. So bind again if theirs are replaced.
+    The experts are described once, and a call describes only its own tensors. So if a tensor of theirs moves,
+    make a new ``Experts``.
     """
 
     def __init__(self, experts: Experts, weight_on_input: bool = False, gating: Gating = reference.SILU) -> None:
-        held = experts.gate_up, experts.gate_up_scales, experts.down, experts.down_scales
-        more = experts.activation_scales, experts.gate_up_bias, experts.down_bias
-        form = experts.format, experts.layout, experts.hidden, experts.intermediate, experts.gated, experts.options
+        described = _described.get(experts) or _described.setdefault(experts, _describe(experts))
         self.experts, self.weight_on_input, self.gating = experts, weight_on_input, gating
-        self.is_usable = all(map(_is_usable, (*held, *more)))
-        self.kind = self.is_usable, *_likes(*held, *more), form, weight_on_input, gating
+        self.is_usable, self.kind = described[0], (described, weight_on_input, gating)
 
     def signature(self, out: Tensor, x: Tensor, *routing: Tensor | None) -> tuple[object, ...]:
         return self.kind, settings.environment(self.experts.options), _is_usable(out), *_likes(out, x, *routing)

@@ -53,6 +53,17 @@ def run(first, steps, folder, m=33):
     return result, moved
 
 
+def in_shared_memory(first, steps, folder):
+    """``run`` where every dense weight counts as large, and how many weights and allocations each group has."""
+    from fusion_passes.integrations.vllm.layers import weights
+
+    sizes = {"_LARGE_BYTES": 0, "_SHARED_BYTES": 300_000}
+    with mock.patch.multiple(weights, **sizes, _share_memory=(spy := mock.Mock(wraps=weights._share_memory))):
+        result, moved = run(first, steps, folder)
+    groups = [call.args[0] for call in spy.call_args_list]
+    return result, moved, [(len(each), len({one.untyped_storage().data_ptr() for one in each})) for each in groups]
+
+
 class _Gpu(str):
     """Lets vLLM's own code for offloaded layers run: it skips a target whose type is "cpu"."""
 

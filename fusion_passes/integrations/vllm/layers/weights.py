@@ -47,11 +47,14 @@ def _share_memory(parameters: list[nn.Parameter]) -> None:
 def close_gaps(model: nn.Module, load: state.Load) -> None:
     """Moves dense weights into a few shared allocations, since PyTorch rounds each large one up to 2 MiB.
 
-    Scales make a prepared weight slightly more than a round size, so that would waste up to 2% of a model.
+    Scales make a prepared weight slightly more than a round size, so that would waste up to 2% of a model. Sleep mode's
+    allocator frees nothing during a load, so there the copies would double the weights.
     """
+    if compat.offloads(load.config) or load.config.model_config.enable_cumem_allocator:
+        return
     found = (layer.weight for layer in prepared_layers(model).values() if hasattr(layer, "weight"))
     group: list[nn.Parameter] = []
-    for weight in () if compat.offloads(load.config) else dict.fromkeys(found):
+    for weight in dict.fromkeys(found):
         if weight.nbytes > _LARGE_BYTES and weight.nbytes % _PAGE_BYTES and not compat.is_reloaded_in_place(weight):
             group.append(weight)
         if sum(each.nbytes for each in group) >= _SHARED_BYTES:
