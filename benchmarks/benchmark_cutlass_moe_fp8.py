@@ -86,7 +86,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--per-act-token-opts", type=_switch, help="FP8: a scale a token, or one fixed scale (default: false)")
     add("--per-out-ch-opts", type=_switch, help="FP8: a scale a weight row, or one an expert (default: false)")
     add("--routing", choices=list(ROUTINGS), help="default: uniform, or with --families both")
-    add("--only", choices=[*moe_peers.OURS, *peers], help="'ours' takes the backend that a user's call would")
+    add(
+        "--only",
+        choices=[*moe_peers.OURS, *peers],
+        help="'ours' takes the backend that a user's call would; 'FlashInfer W4A8' runs only if it is named",
+    )
     parser.add_argument(
         "--jobs", type=arguments.positive, default=1, help="processes that set layers up at once, then time in turn"
     )
@@ -101,7 +105,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args.model = args.model or args.families or (list(FAMILIES) if families else list(MODELS)[:1])
     args.batch_size = list(dict.fromkeys(args.batch_size or (FAMILY_BATCH_SIZES if families else BATCH_SIZES)))
     args.routing = args.routing or (list(ROUTINGS) if families else ["uniform"])
-    args.only = args.only or [*(["ours"] if families else ["CUTLASS", "Triton"]), *peers]
+    usual = [name for name in peers if name not in moe_peers.ON_REQUEST]
+    args.only = args.only or [*(["ours"] if families else ["CUTLASS", "Triton"]), *usual]
     try:
         chosen = layers(args)
     except ValueError as error:
@@ -140,8 +145,14 @@ def layers(args: argparse.Namespace) -> list[Layer]:
     return list(dict.fromkeys(found))
 
 
+def _column(name: str, text: str) -> str:
+    return text.rjust(max(16, len(name) + 2))
+
+
 def _row(cell: dict[str, Any]) -> str:
-    times = "".join(f"{math.nan if each is None else each:16.1f}" for each in cell["microseconds"].values())
+    times = "".join(
+        _column(name, f"{math.nan if each is None else each:.1f}") for name, each in cell["microseconds"].items()
+    )
     ratio = f"{cell['ratio']:8.2f}x" if cell["ratio"] else ""
     return f"{cell['tokens']:8}{times}{cell['limit']:10.1f}{ratio}".replace("nan", "NaN")
 
@@ -163,7 +174,7 @@ def _time(args: argparse.Namespace, bench: Bench, left: list[tuple[str, int]], t
     notes: dict[tuple[str, str], None] = {}
     for routing, group in itertools.groupby(left, lambda each: each[0]):
         print(f"\n{layer}; {routing} routing")
-        print(f"{'tokens':>8}" + "".join(f"{name:>16}" for name in bench.names) + f"{'limit':>10} peer/ours")
+        print(f"{'tokens':>8}" + "".join(_column(name, name) for name in bench.names) + f"{'limit':>10} peer/ours")
         for _, tokens in group:
             torch.manual_seed(tokens)
             batches = bench.batches(tokens, routing)

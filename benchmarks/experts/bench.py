@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.experts import peers
+from benchmarks.experts.contender import Contender, Run
 from benchmarks.experts.layers import Checkpoint, Recipe, Shape, random_tokens
-from benchmarks.experts.peers import Contender, Run
 from mx_kernels.spec.formats import ceil_div
 from mx_kernels.tools import timing
 

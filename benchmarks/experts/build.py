@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.experts import peers
 from benchmarks.experts.bench import Layer, reason
+from benchmarks.experts.contender import Contender
 from benchmarks.experts.layers import Checkpoint, random_tokens
-from benchmarks.experts.peers import Contender
 
 CONTEXT = multiprocessing.get_context("spawn")
 DRAWN_ROWS = 256
@@ -69,7 +69,7 @@ def lanes(layers: Sequence[Layer], only: Sequence[str]) -> list[list[tuple[Layer
     found: dict[object, list[tuple[Layer, str]]] = {}
     for name in only:
         for layer in (each for each in layers if name in peers.contenders(each.recipe)):
-            shared = {"Marlin": layer.recipe.format, "triton_kernels": layer.shape.biases}
+            shared = {"Marlin": layer.recipe.format, "triton_kernels": layer.shape.biases, "FlashInfer W4A8": None}
             found.setdefault((name, shared.get(name, layer)), []).append((layer, name))
     return sorted((sorted(lane, key=lambda task: task[0].bytes) for lane in found.values()), key=len, reverse=True)
 

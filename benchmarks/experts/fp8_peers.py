@@ -1,16 +1,13 @@
 """vLLM's kernels for FP8 experts. Each runs exactly a whole checkpoint's recipe, or raises with the reason."""
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from torch import Tensor
 
+from benchmarks.experts.contender import Run
 from benchmarks.experts.layers import Checkpoint
-
-Run = Callable[..., Tensor]
-"""Takes the tokens, the ids and the router's weights, or what its contender's ``inputs`` makes of them."""
 
 
 def _activation_scales(checkpoint: Checkpoint) -> list[Tensor] | list[None]:

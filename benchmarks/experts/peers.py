@@ -6,39 +6,19 @@ router's top-k, or for padding its tokens.
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import mx_kernels as mx
-from benchmarks.experts import fp8_peers, gates
-from benchmarks.experts.fp8_peers import Run
+from benchmarks.experts import flashinfer_peer, fp8_peers, gates, humming_peers
+from benchmarks.experts.contender import Builder, Contender, Run, padding
 from benchmarks.experts.layers import Checkpoint, Recipe
-from benchmarks.peers import humming_layer
 from mx_kernels.spec.experts import SILU
 from mx_kernels.spec.formats import ceil_div, round_up
-
-
-class Contender(NamedTuple):
-    """Holds only the checkpoint's distinct experts, repacked. Each ``load`` lays out a new copy of the whole layer."""
-
-    load: Callable[[], Run]
-    inputs: Callable[[Tensor, Tensor, Tensor], tuple[Any, ...]] = lambda *batch: batch
-    built: bool = False
-    """Whether its kernels are all there before it has run."""
-
-
-Builder = Callable[[Checkpoint, Sequence[int]], Contender]
-"""Takes the numbers of tokens to come too."""
-
-
-def _padding(checkpoint: Checkpoint) -> Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
-    return lambda x, ids, weights: (F.pad(x, (0, checkpoint.shape.hidden - x.shape[1])), ids, weights)
 
 
 def ours(checkpoint: Checkpoint, token_counts: Sequence[int], backend: str | None = None) -> Contender:
@@ -111,77 +91,7 @@ def marlin(checkpoint: Checkpoint, token_counts: Sequence[int]) -> Contender:
         whole = {name: few.spread(each) for name, each in zip(names, packed, strict=True) if each is not None}
         return lambda x, ids, weights: kernel(x, **whole, topk_weights=weights, topk_ids=ids)
 
-    return Contender(load, _padding(few))
-
-
-def humming(checkpoint: Checkpoint, token_counts: Sequence[int], activation: dict[str, Any]) -> Contender:
-    """Its indexed GEMMs, as vLLM 0.35 runs them: it sorts again if their tiles differ.
-
-    Humming would build a kernel for every range of sizes. Here it is shown only those that ``token_counts`` select.
-    """
-    from humming.forward import humming_forward, may_process_input
-    from humming.kernel.humming import HummingKernel
-    from humming.tune import get_heuristics_config
-    from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
-    from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
-
-    few = checkpoint.padded(activation.get("group_size", 1), activation.get("group_size", 64))
-    shape, compute, gate = few.shape, json.dumps({"gemm_type": "indexed"}), gates.of_humming(few.shape)
-    locks = torch.zeros(2048, dtype=torch.int32, device=few.down.device)
-
-    def prepare(
-        payload: Tensor, scales: Tensor, global_scales: Tensor | None, bias: Tensor | None
-    ) -> tuple[Any, dict[str, Tensor], dict[int, dict[str, Any]]]:
-        """A GEMM's config, its tensors, and its kernel for each number of pairs."""
-        layer = humming_layer(payload, scales, global_scales, bias, activation)
-        config = dataclasses.replace(layer.humming_config, num_experts=shape.experts)
-        counts = [tokens * shape.top_k for tokens in token_counts]
-        kernels = {pairs: get_heuristics_config(config, pairs, gemm_type="indexed") for pairs in counts}
-        ranges = [[pairs - 1, pairs, each] for pairs, each in kernels.items()]
-        HummingKernel.prepare_kernels(config.to_str(), compute, json.dumps(ranges))  # builds them in parallel
-        return config, dict(layer.named_parameters()), kernels
-
-    gemms = (
-        prepare(few.gate_up, few.gate_up_scales, few.gate_up_global_scales, few.gate_up_bias),
-        prepare(few.down, few.down_scales, few.down_global_scales, few.down_bias),
-    )
-    empty = functools.partial(torch.empty, dtype=torch.bfloat16, device=locks.device)
-    may_process_input(gemms[0][0], empty(1, shape.hidden))  # builds its kernels for any number of rows
-    may_process_input(gemms[1][0], empty(1, shape.width), **gate)
-    for tokens in {min(each, 256 + each % 16) for each in token_counts}:  # more would take the same kernels
-        moe_fused_mul_sum(empty(tokens, shape.top_k, shape.hidden), empty(tokens, shape.top_k, dtype=torch.float32))
-
-    def load() -> Run:
-        whole = [{name: few.spread(each) for name, each in tensors.items()} for _, tensors, _ in gemms]
-
-        def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-            pairs = ids.numel()
-
-            @functools.cache
-            def sort(tile: int) -> dict[str, Tensor]:
-                order = moe_align_block_size(ids, tile, shape.experts, ignore_invalid_experts=True)
-                return dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), order, strict=True))
-
-            orders = [sort(kernels[pairs]["block_shape"][0]) for *_, kernels in gemms]
-            for down, (config, _, kernels) in enumerate(gemms):
-                x, by_group, by_token = may_process_input(config, x, **(gate if down else {}))
-                x = humming_forward(
-                    *(config, x),
-                    **whole[down],
-                    **orders[down],
-                    outputs=x.new_empty(pairs, shape.hidden if down else shape.width, dtype=torch.bfloat16),
-                    input_scale=by_group if "group_size" in activation else by_token,
-                    locks=locks,
-                    top_k=1 if down else shape.top_k,
-                    valid_shape_m=pairs,
-                    compute_config=compute,
-                    tuning_config=json.dumps(kernels[pairs]),
-                )
-            return moe_fused_mul_sum(x.view(*ids.shape, -1), weights)
-
-        return run
-
-    return Contender(load, _padding(few), built=True)
+    return Contender(load, padding(few))
 
 
 def _routing_bits(ids: Tensor, experts: int) -> Tensor:
@@ -254,10 +164,15 @@ BLOCK_PEERS = {
     "FlashInfer": _as_stored(functools.partial(fp8_peers.modular, "FLASHINFER_CUTLASS")),
 }
 """vLLM's own CUTLASS kernel for experts takes no block scales on Hopper."""
+_A8, _A8_128 = {"dtype": "float8e4m3"}, {"dtype": "float8e4m3", "group_size": 128}
 MX_PEERS: dict[str, Builder] = {
-    "Humming A8": functools.partial(humming, activation={"dtype": "float8e4m3"}),
-    "Humming A8/128": functools.partial(humming, activation={"dtype": "float8e4m3", "group_size": 128}),
-    "Humming A16": functools.partial(humming, activation={}),
+    "Humming A8": functools.partial(humming_peers.indexed, activation=_A8),
+    "Humming A8/128": functools.partial(humming_peers.indexed, activation=_A8_128),
+    "Humming grouped A8": functools.partial(humming_peers.grouped, activation=_A8),
+    "Humming grouped A8/128": functools.partial(humming_peers.grouped, activation=_A8_128),
+    "FlashInfer W4A8": flashinfer_peer.w4a8,
+    "Humming A16": functools.partial(humming_peers.indexed, activation={}),
+    "Humming grouped A16": functools.partial(humming_peers.grouped, activation={}),
     "triton_kernels": triton_kernels,
     "Marlin": marlin,
 }
@@ -265,6 +180,8 @@ MX_PEERS: dict[str, Builder] = {
 
 The closest rivals come first, so that they take turns with ours even where few fit in memory.
 """
+ON_REQUEST = {"FlashInfer W4A8"}
+"""Timed only where ``--only`` names it, since it first builds a large library."""
 
 
 def contenders(recipe: Recipe, only: Sequence[str] | None = None) -> dict[str, Builder]:

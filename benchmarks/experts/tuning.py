@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.experts.contender import Run
 from benchmarks.experts.layers import Checkpoint
-from benchmarks.experts.peers import Run
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass
 from mx_kernels.backends.triton import grouped as triton
 from mx_kernels.ops import moe as ops

@@ -1,10 +1,12 @@
 """The expert benchmark measures what it is asked to. Our kernels run interpreted, and a stand-in keeps the time."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import mx_kernels as mx
 from benchmarks import benchmark_cutlass_moe_fp8 as benchmark
 from benchmarks.experts import bench as moe_bench
 from benchmarks.experts import build as moe_build
+from benchmarks.experts import flashinfer_peer
 from benchmarks.experts import gates as moe_gates
 from benchmarks.experts import peers as moe_peers
 from benchmarks.experts import tuning as moe_tuning
@@ -20,6 +23,8 @@ from benchmarks.experts.layers import Checkpoint, Recipe, Shape, random_tokens
 from mx_kernels.backends.triton import grouped
 from mx_kernels.build import machine
 from mx_kernels.plan import tuning
+from mx_kernels.spec import reference
+from mx_kernels.spec.experts import SILU, Gating, activate
 from mx_kernels.tools import timing
 from tests.moe.test_interpreted import interpret, pytestmark  # noqa: F401
 from tests.runtime.data import row_error
@@ -117,7 +122,7 @@ def test_repeated_and_padded_experts_give_the_same_result(format, interleaved):
     assert (padded.shape.hidden, padded.shape.intermediate) == (128, 64)
     assert 0 < row_error(expected, few.exact(x, ids, weights)) < moe_bench.MAX_ERROR
     for checkpoint in (few, padded):
-        out = moe_peers.ours(checkpoint, [9]).load()(*moe_peers._padding(checkpoint)(x, ids, weights))
+        out = moe_peers.ours(checkpoint, [9]).load()(*moe_peers.padding(checkpoint)(x, ids, weights))
         assert row_error(out[:, :96], expected) < 1e-2 and not out[:, 96:].any()
     plain = mx.fused_experts(
         x, dataclasses.replace(few, down_bias=None).prepare(), ids, weights, **shape.gating._asdict()
@@ -137,6 +142,60 @@ def test_a_transposed_tensor_is_spread_in_its_own_layout():
     few = torch.arange(18).view(3, 2, 3).mT
     whole = Checkpoint.random(Shape(8, 1, 32, 32), Recipe("mxfp4"), CPU).spread(few)
     assert torch.equal(whole, few[torch.arange(8) % 3]) and whole.stride() == few.stride()
+
+
+def test_flashinfers_w4a8_runs_only_when_named_and_says_why_it_cannot(device, capsys):
+    usual = moe_peers.contenders(Recipe("mxfp4"), benchmark.parse(["--families"]).only)
+    assert "FlashInfer W4A8" not in usual and {"Humming grouped A8", "Humming grouped A16"} <= usual.keys()
+    flags = "--model tiny --tp-sizes 1 --batch-size 2 --formats nvfp4 --only"
+    benchmark.run(benchmark.parse([*flags.split(), "FlashInfer W4A8", "Humming grouped A8/128"]), device)
+    header, row, *notes = capsys.readouterr().out.splitlines()[2:]
+    assert header.index("A8/128") + len("A8/128") == row.rindex("NaN") + len("NaN")
+    assert notes[0].startswith("NaN for FlashInfer W4A8") and "MXFP4 only" in notes[0]
+    assert notes[1].startswith("NaN for Humming grouped A8/128")
+
+
+def w4a8_on_the_cpu(out, x, ids, weights, first, first_bias, second, second_bias, dtype, scales, _, *gate, **options):
+    """What FlashInfer documents of its kernel, on weights whose bytes are not interleaved."""
+
+    def values(payload, folded, residuals):
+        experts, rows, _ = payload.shape
+        shifts = folded.view(torch.uint8).unflatten(4, (4, 4)).permute(0, 1, 4, 3, 2, 5).reshape(experts * rows, -1)
+        fp8 = reference.dequantize(payload.flatten(0, 1), shifts + (127 - 6), "row_major", torch.float64)
+        return fp8.view(experts, rows, -1) * residuals.view(-1, 1, 1)
+
+    assert options["use_w4_group_scaling"] and options["use_wfp4afp8_humming"]
+    alpha, beta, limit, _, *situ = (each if each is None else each[len(first) - 1].item() for each in gate[:6])
+    gatings = {"Swiglu": Gating("silu", limit, alpha or 1.0, beta or 0.0), "Situ": Gating("situ", situ=tuple(situ))}
+    rows = torch.einsum("th,tknh->tkn", x.double(), values(first, *scales[:2])[ids])
+    up, gate = (rows if first_bias is None else rows + first_bias[ids]).chunk(2, -1)
+    rows = activate(torch.cat([gate, up], -1), gatings[options["activation_type"].name])
+    rows = torch.einsum("tki,tkhi->tkh", rows, values(second, *scales[3:])[ids])
+    return [out.copy_(((rows if second_bias is None else rows + second_bias[ids]) * weights[..., None]).sum(1))]
+
+
+@pytest.mark.parametrize(
+    ("gating", "gpt_oss"), [(SILU, False), (moe_gates.CLAMPED, False), (moe_gates.SITU, False), (moe_gates.OAI, True)]
+)
+def test_flashinfer_gets_the_checkpoints_values(monkeypatch, gating, gpt_oss):
+    fused_moe = pytest.importorskip("flashinfer.fused_moe")
+    library = SimpleNamespace(
+        interleave_moe_weights_for_sm90_mixed_gemm=lambda weight, out, kind: out.copy_(weight),
+        cutlass_fused_moe=w4a8_on_the_cpu,
+    )
+    monkeypatch.setattr(fused_moe.core, "get_cutlass_fused_moe_module", lambda arch: library)
+    monkeypatch.setattr(fused_moe.core, "device_support_pdl", lambda device: True)
+    for module in (fused_moe.core, fused_moe.prepare):
+        monkeypatch.setattr(module, "get_compute_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    shape = Shape(7, 2, 160, 96, gating, biases=gpt_oss, interleaved=gpt_oss)
+    few = Checkpoint.random(shape, Recipe("mxfp4"), CPU, distinct=3)
+    x, ids, weights = random_tokens(5, shape, CPU)
+    x *= 8  # past every gate's limit
+    load, inputs, _ = flashinfer_peer.w4a8(few, [5])
+    out = load()(*inputs(x, ids, weights))
+    assert row_error(out[:, :160], few.exact(x, ids, weights)) < 5e-3 and not out[:, 160:].any()
 
 
 def test_routing_bits_name_each_tokens_experts():
