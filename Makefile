@@ -25,7 +25,8 @@ test-vllm: $(VLLM_VERSIONS:%=.venv/vllm-%/.installed)
 
 # X may be any release: make test-vllm-0.37, or test-vllm-0.36.0.
 test-vllm-%: .venv/vllm-%/.installed
-	.venv/vllm-$*/bin/python -m pytest $(PYTEST_ARGS) tests/vllm_plugin tests/test_vendor_backends.py
+	.venv/vllm-$*/bin/python -m pytest $(PYTEST_ARGS) tests/vllm_plugin tests/test_vendor_backends.py \
+		tests/moe/test_benchmark.py::test_flashinfer_gets_the_checkpoints_values
 
 # Whole matrices, on the newest torch and on the oldest that we support.
 test-full: $(OLDEST)/.installed
