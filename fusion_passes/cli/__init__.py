@@ -1,6 +1,8 @@
 """The ``mx-fusion`` command. Each subcommand is a module with a docstring, ``add_arguments`` and ``run``."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -43,7 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
     args = _parse(parser, list(sys.argv[1:] if argv is None else argv))
     try:
-        return args.run(args) or 0
+        status = args.run(args) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # The reader has had enough, as `head` does. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         print(f"mx-fusion {args.command}: interrupted", file=sys.stderr)
         return 130

@@ -1,5 +1,8 @@
 import json
+import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -138,3 +141,12 @@ def test_examples(script, capsys):
     torch._dynamo.reset()
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / script))
     assert float(capsys.readouterr().out.split()[-1]) < 0.1
+
+
+def test_a_reader_that_stops_early_is_no_error_message(config):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "fusion_passes.cli", "explain", config, "--arch", "sm_90"]
+    with os.fdopen(writing) as closed:
+        ended = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert ended.returncode == 141 and "pipe" not in ended.stderr.lower()
