@@ -17,9 +17,11 @@ ROTARY_HEADS = (64, 128, 256)
 _PLAIN_ROTARY = {"gemma2", "gpt_oss", "granite", "granitemoe", "llama", "mistral", "mixtral"}
 _PLAIN_ROTARY |= {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 """The model types that are known to run on FlashAttention, and to rotate their heads in halves."""
-_FUSED_WITH_NO_GRAPH = ("afmoe", "deepseek_v4", "llama4", "minimax_m3", "qwen")
-"""Those whose MLPs hand their activation to vLLM's manual fusion table, or straight to ``down_proj``."""
-_NOT_FUSED_WITH_NO_GRAPH = ("deepseek", "glm", "kimi")
+_FEED_DOWN_DIRECTLY = ("deepseek_v2", "deepseek_v3", "deepseek_v4", "glm_moe_dsa", "kimi_k2", "minimax_m3")
+"""Those whose MLPs hand their activation straight to ``down_proj``."""
+_FUSED_WITH_NO_GRAPH = ("afmoe", "llama4", "qwen", *_FEED_DOWN_DIRECTLY)
+"""Those, and the ones that consult vLLM's manual fusion table."""
+_NOT_FUSED_WITH_NO_GRAPH = ("glm", "kimi")
 _NOT_COMPILED = "vLLM does not compile this model"
 _ONLY_AT_START = "it depends on the model's code in vLLM, so see the server's log"
 

@@ -76,7 +76,8 @@ def command(capsys):
 
 def assert_agreement(machine, command, monkeypatch, folder, config, arguments=(), environment=()):
     (folder / "config.json").write_text(json.dumps(config))
-    dense, experts, is_compiled, has_plain = machine.call("decisions:decide", folder, dict(arguments), environment)
+    decided = machine.call("decisions:decide", folder, dict(arguments), environment)
+    dense, experts, is_compiled, has_plain, feeds_down = decided
     for name, value in dict(environment).items():
         monkeypatch.setenv(name, value)
     flags = ["--tp", len(machine.pools)]
@@ -90,6 +91,7 @@ def assert_agreement(machine, command, monkeypatch, folder, config, arguments=()
     assert Counter(words for count, words in listed for _ in range(int(count))) == Counter(expected)
     assert is_compiled or not {"norm", "rotary", "router"} & promised(text)
     assert not (is_compiled and "does not compile" in text)
+    assert "act" in promised(text) or not feeds_down
     assert "prefetch" not in promised(text, "off" if has_plain else "on")
 
     built = set()

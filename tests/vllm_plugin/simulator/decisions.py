@@ -50,7 +50,8 @@ def _shape(layer):
 def decide(folder, arguments, environment):
     """Our dense layers and our experts, each by name with its format and sizes.
 
-    Then whether the model is compiled, and whether it has 16-bit projections for our GEMM.
+    Then whether the model is compiled, whether it has 16-bit projections for our GEMM, and whether one of its MLPs
+    feeds a ``down_proj`` of ours directly.
     """
     from fusion_passes.integrations.vllm import compat, state
     from fusion_passes.integrations.vllm.layers import linear, moe_kernel, moe_method
@@ -90,7 +91,9 @@ def decide(folder, arguments, environment):
         for each in moe_method.layers(model)
         if hasattr(each, "mx_format")
     }
-    return dense, experts, compat.why_not_compiled(config, model) is None, bool(projections._layers(model))
+    mlps = [model.get_submodule(name.rpartition(".")[0]) for name in dense if name.endswith(".down_proj")]
+    is_compiled = compat.why_not_compiled(config, model) is None
+    return dense, experts, is_compiled, bool(projections.layers(model)), any(map(compat.feeds_down_directly, mlps))
 
 
 def fused(case, folder):
