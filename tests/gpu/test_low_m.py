@@ -11,6 +11,7 @@ from benchmarks.experts.layers import Checkpoint, Recipe, Shape, random_tokens
 from mx_kernels.backends import Fused, Operands, Problem
 from mx_kernels.backends.hopper import cutedsl, folding
 from mx_kernels.backends.hopper.cutedsl import grouped
+from mx_kernels.backends.hopper.cutedsl.policies import Policy
 from mx_kernels.build import jit
 from mx_kernels.ops import moe
 from mx_kernels.plan import options
@@ -178,7 +179,8 @@ class Experts:
             grouped.Gemm(layer, options.resolve(), DEVICE),
             reference.fused_experts(x, ids, weights, *given),
         )
-        others = [grouped.default(layer, 1, 132, (rule, rule)) for rule in ((0, 0, 3, 1), (64, 110, 0, 2))]
+        rules = grouped.Rule(Policy(0, 0, 3), 1), grouped.Rule(Policy(64, 110, 0), 2)
+        others = [grouped.default(layer, 1, 132, (rule, rule)) for rule in rules]
         for tile in (gemm.default(len(x)), *others):
             guarded, in_place = x.new_full((len(x) + 16, x.shape[1]), torch.nan), x.clone()
             for out, source in ((guarded[8:-8], x), (in_place, in_place)):

@@ -6,14 +6,14 @@ import functools
 import torch
 
 from mx_kernels.backends import DTYPE_CODES, Direct, Fused, Operands, Problem, Settings, stream_getter
-from mx_kernels.backends.hopper.cutedsl import library, tiles
+from mx_kernels.backends.hopper.cutedsl import library, policies, tiles
 from mx_kernels.backends.hopper.cutedsl.tiles import Tile
 from mx_kernels.backends.hopper.layout import TILE_N, shifts_offset
 from mx_kernels.build import jit
 from mx_kernels.spec import formats
 from mx_kernels.spec.experts import SILU
 
-_GATED_ROWS, _SMALL_WEIGHT = 16384, 27e6
+_GATED_ROWS = 16384
 
 
 def fuses(problem: Fused) -> range:
@@ -22,7 +22,7 @@ def fuses(problem: Fused) -> range:
     if problem.rounding:  # Every row tile repeats that work, which soon costs more than the launch that it saves.
         return range(1, 1 + min(4, tiles.most_quantized(problem.k, 1 << 15)))
     # A gate halves the number of tiles. That costs FP8 all that it saves, and a large weight with few rows more.
-    narrow = problem.n < _GATED_ROWS and problem.n * problem.k > _SMALL_WEIGHT
+    narrow = problem.n < _GATED_ROWS and problem.n * problem.k > policies.MEDIUM
     return range(0) if narrow or not problem.weights.endswith("fp4") else range(1, 1 + tiles.widths(problem)[-1])
 
 

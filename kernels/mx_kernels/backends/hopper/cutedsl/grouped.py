@@ -10,6 +10,7 @@ import torch
 from mx_kernels.backends import DTYPE_CODES, Problem, Settings, stream_getter
 from mx_kernels.backends.experts import Call, Layer
 from mx_kernels.backends.hopper.cutedsl import library, tiles
+from mx_kernels.backends.hopper.cutedsl.policies import Policy
 from mx_kernels.backends.hopper.layout import TILE_N
 from mx_kernels.build import jit
 from mx_kernels.spec.formats import ceil_div
@@ -34,9 +35,15 @@ class Tile:
     down: Stream
 
 
-Rule = tuple[float, int, int, int]
-"""The fields of a ``tiles.Policy``, and the trigger."""
-_RULES = ((3, 32, 0, 1), (3, 26, 0, 2))
+class Rule(NamedTuple):
+    policy: Policy
+    trigger: int
+
+
+_RULES = (
+    Rule(Policy(blocks_per_sm=3, kib=32, prefetch=0), trigger=1),
+    Rule(Policy(blocks_per_sm=3, kib=26, prefetch=0), trigger=2),
+)
 """Gate_up's and down's."""
 
 
@@ -51,13 +58,13 @@ def shared_bytes(layer: Layer, down: bool, split: int, stages: int) -> int:
 
 
 def stream_of(layer: Layer, down: bool, tokens: int, sms: int, rule: Rule) -> Stream:
-    (n, k), policy = layer.shape(down), tiles.Policy(*rule[:3])
+    (n, k), policy = layer.shape(down), rule.policy
     # With an expert map, only this rank's share of the pairs has work.
     busy = ceil_div(n, TILE_N) * ceil_div(tokens * layer.top_k * layer.experts, layer.mapped or layer.experts)
     steps, most = tiles.steps_of(k), _CLUSTER // _slots(layer, down)
     split = max(1, min(most, int(policy.blocks_per_sm * sms) // busy, ceil_div(steps, 2)))
     room = (policy.kib * 1024 - shared_bytes(layer, down, split, 0)) // tiles.stage_bytes(layer.format)
-    return Stream(split, min(max(2, room), ceil_div(steps, split)), policy.prefetch, rule[3])
+    return Stream(split, min(max(2, room), ceil_div(steps, split)), policy.prefetch, rule.trigger)
 
 
 def default(layer: Layer, tokens: int, sms: int, rules: tuple[Rule, Rule] = _RULES) -> Tile:

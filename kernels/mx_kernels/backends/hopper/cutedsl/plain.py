@@ -8,6 +8,7 @@ import torch
 
 from mx_kernels.backends import DTYPE_CODES, Problem, stream_getter
 from mx_kernels.backends.hopper.cutedsl import library, tiles
+from mx_kernels.backends.hopper.cutedsl.policies import Policy
 from mx_kernels.backends.hopper.cutedsl.tiles import Tile
 from mx_kernels.build import jit
 from mx_kernels.spec.experts import SILU
@@ -15,7 +16,7 @@ from mx_kernels.spec.formats import FOLDED
 
 TOKENS = tiles.TOKENS[:2]
 _LARGE_BYTES = 60e6
-_SMALL, _LARGE = tiles.Policy(3, 72, 8), tiles.Policy(2, 72, 8)
+_SMALL, _LARGE = Policy(blocks_per_sm=3, kib=72, prefetch=8), Policy(blocks_per_sm=2, kib=72, prefetch=8)
 """All blocks run at once, and a small weight has more of them, so that most of it is fetched before its tokens come."""
 
 

@@ -1,10 +1,12 @@
 """How the low-M GEMM divides a problem among ``sms`` multiprocessors."""
 
-import bisect
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mx_kernels.backends import Fused, Problem
+from mx_kernels.backends.hopper.cutedsl import policies
+from mx_kernels.backends.hopper.cutedsl.policies import Policy
 from mx_kernels.backends.hopper.layout import DEPTH, HEADER_BYTES, TILE_BYTES, TILE_K, TILE_N, WARPS
 from mx_kernels.spec.formats import FP8_FORMATS, ceil_div, gemm_format, round_up
 
@@ -55,52 +57,11 @@ class Tile:
     row_blocks: int
     """Blocks along N. With fewer than there are row tiles, each loops over several, and K is not split."""
     prefetch: int
-    """Further stages that are fetched into L2 while the preceding kernel runs."""
 
     def shared_bytes(self, problem: Problem, m: int = 1) -> int:
         gated, quantizes = fusions(problem)
         x = held_bytes(problem.k, self.split, m) if quantizes else self.stages * DEPTH * TILE_K * self.tokens
         return fixed_bytes(self.split, (1 + gated) * self.tokens) + self.stages * stage_bytes(problem.weights) + x
-
-
-class Policy(NamedTuple):
-    blocks_per_sm: float
-    kib: int
-    prefetch: int
-
-
-_SIZES = (27e6, 100e6, 300e6)
-_POLICIES = {
-    ("mxfp8", 8): ((2.5, 72, 4), (2, 110, 4), (64, 72, 4)),
-    ("mxfp8", 16): ((2.5, 72, 16), (2.5, 110, 4), (2, 220, 2)),
-    ("mxfp8", 32): ((1.5, 110, 2), (1, 220, 2), (1, 220, 4)),
-    ("mxfp8", 64): ((1.5, 72, 2), (1, 220, 2), (1, 220, 2)),
-    ("mxfp4", 8): ((3, 36, 8), (4, 36, 2), (2, 110, 8)),
-    ("mxfp4", 16): ((3, 36, 0), (3, 44, 0), (2, 110, 2)),
-    ("mxfp4", 32): ((2.5, 44, 16), (2.5, 54, 2), (2, 110, 0)),
-    ("mxfp4", 64): ((1.5, 72, 2), (2, 110, 0), (2, 110, 0)),
-    ("nvfp4", 16): ((3, 36, 0), (3, 44, 0), (4, 54, 2)),
-    ("nvfp4", 32): ((2.5, 44, 16), (2.5, 54, 2), (4, 54, 2)),
-}
-"""For weights of each size, as ``_SIZES`` divides them, and the last for any larger; searched over models' layers.
-
-A small weight gains most from leaving room for its neighbours, and a large one from a deep pipeline. MXFP4 wants more
-blocks, because one warpgroup decodes more slowly than its share of the memory delivers. NVFP4 decodes more slowly
-still, and follows MXFP4 where it has no entry.
-"""
-_GATED = {
-    ("mxfp8", 8): ((2.5, 72, 4), (1, 220, 4)),
-    ("mxfp4", 8): ((4, 36, 2), (4, 36, 2), (2, 110, 4), (4, 54, 2)),
-}
-_ONE_ROUND = ((3, 72, 4), (4, 54, 2))
-"""For a gate with more tiles than its rule has blocks. A second round could leave one block to a multiprocessor."""
-_EVEN_SPLIT = (3, 72, 4)
-"""For a 4-bit weight that is not small, if its rule splits K in 3, 5, 6 or 7 parts and this in a power of two."""
-_QUANTIZING = {
-    ("mxfp8", 8): ((2, 110, 4), (2, 110, 4), (64, 54, 2)),
-    ("mxfp4", 8): ((2, 54, 4), (4, 36, 2), (2, 110, 4)),
-}
-_OTHERS = ((1, 220, 4), (2, 54, 4), (2, 110, 4), (3, 72, 4), (4, 36, 2), (4, 54, 2), (64, 54, 2))
 
 
 def make(problem: Problem, m: int, sms: int, tokens: int, policy: Policy) -> Tile:
@@ -113,21 +74,40 @@ def make(problem: Problem, m: int, sms: int, tokens: int, policy: Policy) -> Til
     return Tile(tokens, split, max(2, stages), ceil_div(row_tiles, rounds), policy.prefetch)
 
 
+class Cost(NamedTuple):
+    """What a tile loses, roughly as a share of its time. The terms are sized to rank tiles as they were timed."""
+
+    crowding: float
+    """More blocks to a multiprocessor than the search found best for weights of this size."""
+    second_round: float
+    """A gate with more tiles than blocks. The last round may leave one block to a multiprocessor, too few to decode."""
+    uneven_split: float
+    """K in 3, 5, 6 or 7 parts, in a 4-bit weight that is not small."""
+
+
+_CROWDING = {Policy(blocks_per_sm=3, kib=72, prefetch=4): 0.05, Policy(blocks_per_sm=4, kib=54, prefetch=2): 0.15}
+"""The policies that compete with the searched one."""
+
+
+def _cost(tile: Tile, problem: Problem, crowding: float) -> Cost:
+    gated, decodes = fusions(problem)[0], problem.weights != "mxfp8"
+    minds_split = decodes and not gated and tile.tokens <= 32 and problem.n * problem.k >= policies.MEDIUM
+    return Cost(
+        crowding,
+        second_round=0.25 * (gated and tile.row_blocks * 2 * TILE_N < problem.n),
+        uneven_split=0.1 * (minds_split and tile.split.bit_count() > 1),
+    )
+
+
 def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
-    """The rule's tile comes first. FP8 has MXFP8's, since the policies leave room for its few bytes of block scales."""
+    """The cheapest comes first. FP8 has MXFP8's, since the policies leave room for its few bytes of block scales."""
     problem = replace(problem, weights="mxfp8") if problem.weights in FP8_FORMATS else problem
-    gated, quantizes = fusions(problem)
     tokens = next((each for each in widths(problem) if m <= each), widths(problem)[-1])
-    rules = _QUANTIZING if quantizes else _GATED if gated else _POLICIES
-    by_size = rules.get((problem.weights, tokens)) or rules["mxfp4", tokens]
-    rule = by_size[min(bisect.bisect(_SIZES, problem.n * problem.k), len(by_size) - 1)]
-    if gated:
-        rule = next((each for each in (rule, *_ONE_ROUND) if problem.n <= each[0] * sms * 2 * TILE_N), rule)
-    elif problem.weights != "mxfp8" and tokens <= 32 and problem.n * problem.k >= _SIZES[0]:
-        splits = {each: make(problem, m, sms, tokens, Policy(*each)).split for each in (rule, _EVEN_SPLIT)}
-        rule = next((each for each, split in splits.items() if split.bit_count() == 1), rule)
-    policies = (rule, *_OTHERS) if m <= 2 * tokens else (rule,)
-    return list(dict.fromkeys(make(problem, m, sms, tokens, Policy(*each)) for each in policies))
+    tile_of = functools.partial(make, problem, m, sms, tokens)
+    searched = policies.searched(problem.weights, problem.n * problem.k, tokens, *fusions(problem))
+    crowding = {searched: 0.0} | {policy: each for policy, each in _CROWDING.items() if policy != searched}
+    best = min(crowding, key=lambda policy: sum(_cost(tile_of(policy), problem, crowding[policy])))
+    return list(dict.fromkeys(map(tile_of, (best, *policies.FOR_TUNING) if m <= 2 * tokens else (best,))))
 
 
 def default(problem: Problem, m: int, sms: int) -> Tile:
