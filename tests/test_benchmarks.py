@@ -152,6 +152,8 @@ def test_a_cut_model_keeps_its_heads_share_and_its_scheme(tmp_path):
     assert config["quantization_config"]["config_groups"]["group_0"]["weights"]["strategy"] == "channel"
     with pytest.raises(SystemExit, match="--layers 33 is not from 1 to the model's 32"):
         planned("--layers 33")
+    with pytest.raises(SystemExit, match="kimi_k3, which is four layers already"):
+        planned("--shapes kimi-k3-4-layers --layers 2")
 
 
 def test_another_checkout_runs_its_own_code_with_our_random_weights(tmp_path, capsys):

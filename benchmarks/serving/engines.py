@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.serving import adapters
-from benchmarks.serving.models import ADAPTER, LLAMA_FORMATS, RandomModel
+from benchmarks.serving.models import ADAPTER, LLAMA_FORMATS, SHAPES, RandomModel
 from fusion_passes.compare.launch import TOGGLE
 from fusion_passes.compare.server import QUIET
 
@@ -40,7 +40,7 @@ class Side:
     environment: dict[str, str] = field(default_factory=dict)
     marks: tuple[str, ...] = ()
     """What its kernels' names must show."""
-    models: tuple[str, ...] = (*LLAMA, *GPT_OSS, "gpt-oss-20b-lora", *QWEN)
+    models: tuple[str, ...] = (*LLAMA, *SHAPES[1:])
 
 
 OPTIONAL = ("epilogue", "prefetch", "rotary", "router")
@@ -247,6 +247,7 @@ def settings_of(job: Job) -> dict[str, Any]:
     longest = max(2 * job.arguments.length, PREFILL_PROMPT, *(prompts.get(each, 0) for each in job.measures))
     settings = {
         "skip_tokenizer_init": True,
+        "language_model_only": "vision_config" in job.random.config,
         "load_format": "dummy",
         "kv_cache_memory_bytes": int(job.kv_gib * 2**30),
         "gpu_memory_utilization": 0.01,
@@ -280,6 +281,8 @@ def _serve(job: Job, pipe: Connection) -> None:
         MX_BENCHMARK_JOB=pickle.dumps(job).hex(),
         MX_BENCHMARK_PIPE=ForkingPickler.dumps(pipe).hex(),
     )
+    if job.ours and job.random.activations:
+        os.environ["MX_FUSION_ACTIVATIONS"] = job.random.activations
     from vllm import LLM
     from vllm.lora.request import LoRARequest
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from benchmarks.serving import adapters
+from benchmarks.serving import adapters, families
+from fusion_passes.compare.random_config import decoder
 from mx_kernels.models.stored import GPT_OSS, compressed_tensors
 
 LLAMA_8B = {
@@ -105,9 +106,15 @@ class RandomModel:
     """Of an MX or NVFP4 checkpoint of compressed-tensors."""
     adapted: bool = False
     """Whether every request uses one LoRA adapter, on the experts."""
+    is_cut: bool = False
+    """Whether it is a few layers to begin with."""
+    activations: str | None = None
+    """``MX_FUSION_ACTIVATIONS``, without which a weight-only checkpoint would stay with vLLM."""
 
     def cut(self, layers: int) -> Self:
         """The vocabulary shrinks with the layers, so that the head keeps its share of a step and of the weights."""
+        if self.is_cut:
+            raise ValueError(f"--layers does not apply to {self.config['model_type']}, which is four layers already")
         if not 1 <= layers <= (total := self.config["num_hidden_layers"]):
             raise ValueError(f"--layers {layers} is not from 1 to the model's {total}")
         share = layers / total
@@ -136,7 +143,8 @@ class RandomModel:
 
     @property
     def top_k(self) -> int:
-        return self.config.get("num_experts_per_tok", 0)
+        text = decoder(self.config)
+        return text.get("num_experts_per_tok") or text.get("num_experts_per_token", 0)
 
 
 _PLAIN_ROUTERS = {"modules_to_not_convert": ["lm_head", *(f"model.layers.{each}.mlp.gate" for each in range(48))]}
@@ -150,6 +158,8 @@ MODELS = {
     "gpt-oss-20b": RandomModel(GPT_OSS_20B, 13, 5, (608, 1024)),
     "gpt-oss-20b-lora": RandomModel(GPT_OSS_20B, 14.5, 5, (608, 1024), adapted=True),
     "qwen3-30b-a3b": RandomModel(QWEN3_30B_A3B | {"quantization_config": FP8_BLOCKS | _PLAIN_ROUTERS}, 29.5, 13),
+    "qwen3.5-4-layers": RandomModel(families.qwen3_5(), 2.5, 10, is_cut=True),
+    "kimi-k3-4-layers": RandomModel(families.kimi_k3(), 9, 20, is_cut=True, activations="mxfp8"),
 }
 """Those named for a format are Llama-3.1-8B. That in bf16 is for vLLM to quantize as it loads."""
-SHAPES = ("llama-8b", "gpt-oss-20b", "gpt-oss-20b-lora", "qwen3-30b-a3b")
+SHAPES = ("llama-8b", *(each for each in MODELS if each not in (*LLAMA_FORMATS, "bf16")))

@@ -77,7 +77,7 @@ def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> ar
         nargs="+",
         choices=SHAPES,
         default=["llama-8b"],
-        help="Qwen's is FP8, in blocks; -lora adapts the experts",
+        help="Qwen3 is FP8 in blocks, Qwen3.5 NVFP4, and Kimi MXFP4 with 32 experts; -lora adapts the experts",
     )
     add("--formats", nargs="+", choices=LLAMA_FORMATS, default=["mxfp8", "mxfp4"], help="of llama-8b")
     add("--layers", type=int, help="keeps this many, and the same share of the vocabulary")

@@ -2,6 +2,7 @@
 
 import torch
 
+from benchmarks.serving import families
 from tests.checkpoints import compressed_tensors_config
 from tests.vllm_plugin.families import VISION
 
@@ -88,22 +89,8 @@ def deepseek_v41():
 
 
 def kimi_k3():
-    latent = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-    latent |= {"v_head_dim": 128, "mla_use_nope": True, "mla_use_output_gate": True, "attn_res_block_size": 12}
-    linear = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 96, "head_dim": 128}
-    linear |= {"short_conv_kernel_size": 4, "use_full_rank_gate": True, "gate_lower_bound": -5.0}
-    experts = {"num_experts": EXPERTS, "num_experts_per_token": 16, "moe_intermediate_size": WIDTH}
-    experts |= {"routed_expert_hidden_size": 3584, "latent_moe_use_norm": True, "num_shared_experts": 2}
-    router = {"moe_router_activation_func": "sigmoid", "moe_renormalize": True, "topk_method": "noaux_tc"}
-    gate = {"hidden_act": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
-    sizes = {"hidden_size": 7168, "intermediate_size": 2048, "num_attention_heads": 96, "num_key_value_heads": 96}
-    text = (
-        COMMON | latent | experts | router | gate | sizes | {"linear_attn_config": linear, "first_k_dense_replace": 1}
-    )
-    text |= _named("KimiLinearForCausalLM", "kimi_linear")
-    text["quantization_config"] = compressed_tensors_config("mxfp4", weight_only=True)
-    parts = {"text_config": text, "vision_config": {"vt_num_hidden_layers": 1}, "media_placeholder_token_id": 2}
-    return _named("KimiK3ForConditionalGeneration", "kimi_k3", **parts, pad_token_id=2)
+    sizes = {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH, "intermediate_size": 2048}
+    return families.kimi_k3(**COMMON, **sizes, quantization_config=compressed_tensors_config("mxfp4", weight_only=True))
 
 
 def minimax_m3():
@@ -131,18 +118,8 @@ def minimax_m3():
     return _named("MiniMaxM3SparseForConditionalGeneration", "minimax_m3_vl", **parts)
 
 
-def _nvfp4(*spared):
-    weights = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": weights | {"dynamic": "local"}}
-    config = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized", "ignore": ["lm_head", *spared]}
-    return {"quantization_config": config | {"config_groups": {"group_0": group}}}
-
-
 def qwen3_5():
-    from transformers import Qwen3_5MoeTextConfig
-
-    text = Qwen3_5MoeTextConfig(**COMMON, num_experts=EXPERTS, architectures=["Qwen3_5MoeForCausalLM"]).to_dict()
-    return text | _nvfp4("re:.*mlp.gate$", "re:.*shared_expert_gate$", "re:.*linear_attn.*")
+    return families.qwen3_5(**COMMON, num_experts=EXPERTS)
 
 
 def nemotron():
@@ -154,7 +131,8 @@ def nemotron():
     )
     router = {"routed_scaling_factor": 2.5, "norm_topk_prob": True, "n_group": 1, "topk_group": 1}
     text = COMMON | mamba | attention | experts | router | {"hybrid_override_pattern": "ME*E"}
-    return text | _named("NemotronHForCausalLM", "nemotron_h") | _nvfp4("re:.*mixer.gate$", "re:.*(in|out)_proj$")
+    scheme = families.nvfp4("re:.*mixer.gate$", "re:.*(in|out)_proj$")
+    return text | _named("NemotronHForCausalLM", "nemotron_h") | scheme
 
 
 FAMILIES = {
