@@ -59,9 +59,10 @@ $(ENV)/.installed: pyproject.toml | $(UV)
 	$(UV) pip install --quiet --python $(ENV) --editable '.[test]'
 	touch $@
 
+# The interpreter of Triton 3.6, which comes with torch 2.11, fails on NumPy 2.4.
 .venv/torch-%/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
-	$(UV) pip install --quiet --python $(@D) --editable '.[test]' 'torch==$*.*'
+	$(UV) pip install --quiet --python $(@D) --editable '.[test]' 'torch==$*.*' 'numpy<2.4'
 	touch $@
 
 .venv/vllm-%/.installed: pyproject.toml | $(UV)
