@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from fusion_passes.cli import compare, demo, doctor, explain, quantize, tune, warmup
+from fusion_passes.cli import arguments, compare, demo, doctor, explain, quantize, tune, warmup
 
 COMMANDS = (demo, quantize, explain, compare, doctor, warmup, tune)
 _WORDED = (ImportError, OSError, RuntimeError, TypeError, ValueError)
@@ -24,9 +24,11 @@ class _Version(argparse.Action):
 
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     """``compare`` hands what follows ``--`` to vLLM, so argparse must not read that."""
-    if "--" not in words or next((each for each in words if not each.startswith("-")), None) != "compare":
+    if next((each for each in words if not each.startswith("-")), None) != "compare":
         return parser.parse_args(words)
-    args = parser.parse_args(words[: (split := words.index("--"))])
+    args, unknown = parser.parse_known_args(words[: (split := [*words, "--"].index("--"))])
+    if unknown:
+        parser.error(f"compare does not take {unknown[0].partition('=')[0]}; the flags of vllm serve go after --")
     args.flags = words[split + 1 :]
     return args
 
@@ -61,4 +63,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not isinstance(problem, _WORDED):
             message = f"{type(problem).__name__}: {message} (mx-fusion --traceback {args.command} ... shows where)"
         print(f"mx-fusion {args.command}: error: {message}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(problem, arguments.UsageError) else 1

@@ -6,6 +6,10 @@ from mx_kernels.plan import support
 from mx_kernels.spec import formats
 
 
+class UsageError(ValueError):
+    """Arguments that are wrong in a way that argparse cannot see."""
+
+
 def name(text: str) -> str:
     return text.strip().lower()
 

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from fusion_passes.cli import arguments
-from fusion_passes.compare import plot, random_config, report, runs, text
+from fusion_passes.compare import credentials, plot, random_config, report, runs, text
 from fusion_passes.compare.bench import Bench
 from mx_kernels.plan import options
 
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count("--rounds", 3, "timed rounds at each load on each server")
     count("--cycles", 1, "how many times to start stock, ours, ours, stock")
     add("--max-kl", "the largest mean KL from stock that passes", type=_limit, default=0.05, metavar="KL")
-    add("--margin", "a smaller difference in speed is level", type=_limit, default=2, metavar="PERCENT")
+    add("--margin", "speed is level unless its interval is beyond this", type=_limit, default=2, metavar="PERCENT")
     add("--stock-flags", "for stock alone: --stock-flags='--moe-backend humming'", type=shlex.split, metavar="FLAGS")
     add("--stock-only", "compare stock with itself, to see this machine's noise", action="store_true")
     count("--timeout", 1800, "seconds for a server to start, or to serve a round")
@@ -65,21 +65,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_arguments(args: argparse.Namespace) -> None:
     if args.layers and not args.random_weights:
-        raise ValueError("--layers needs --random-weights: a trained model means nothing without its other layers")
+        raise arguments.UsageError(
+            "--layers needs --random-weights: a trained model means nothing without its other layers"
+        )
     if args.text and args.random_weights:
-        raise ValueError("--text has no use with --random-weights, which measures no accuracy")
+        raise arguments.UsageError("--text has no use with --random-weights, which measures no accuracy")
     if args.passages < _FEWEST_PASSAGES:
-        raise ValueError(f"--passages must be {_FEWEST_PASSAGES} or more, or the intervals would mislead")
+        raise arguments.UsageError(f"--passages must be {_FEWEST_PASSAGES} or more, or the intervals would mislead")
     if args.output_len < 2:
-        raise ValueError("--output-len must be 2 or more, to give a time between tokens")
+        raise arguments.UsageError("--output-len must be 2 or more, to give a time between tokens")
     if (args.model.startswith((".", "/", "~")) or args.model.endswith(".json")) and not (
         Path(args.model).expanduser().exists()
     ):
         raise FileNotFoundError(f"{args.model} does not exist")
     if args.model.endswith(".json") and not args.random_weights:
         raise ValueError(f"{args.model} is a config with no weights; give its folder, or add --random-weights")
-    if args.output and (args.output / RESULTS).exists():
-        raise FileExistsError(f"{args.output} holds an earlier comparison; name another --output")
     options.resolve()  # A bad MX_FUSION_ variable would otherwise stop only the second server.
 
 
@@ -98,17 +98,6 @@ def machine() -> dict[str, str]:
     return {"gpu": current_platform.get_device_name(), **versions}
 
 
-def _without_secrets(flags: Sequence[str]) -> list[str]:
-    shown, secret = [], False
-    for word in flags:
-        if word.startswith("--"):
-            secret = bool(re.match(r"--(api[-_]k|hf[-_]t)", word))
-            shown.append(re.sub("=.*", "=***", word) if secret else word)
-        else:
-            shown.append("***" if secret else word)
-    return shown
-
-
 class _Progress:
     """A line for each step, and another every minute while it lasts."""
 
@@ -124,11 +113,27 @@ class _Progress:
 
 @contextlib.contextmanager
 def _terminate_as_interrupt() -> Iterator[None]:
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """A hang-up that ``nohup`` has us ignore stays ignored."""
+    with contextlib.ExitStack() as stack:
+        for each in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(each) != signal.SIG_IGN:
+                stack.callback(signal.signal, each, signal.signal(each, signal.default_int_handler))
+        yield
+
+
+@contextlib.contextmanager
+def _claim(output: Path) -> Iterator[None]:
+    """Keeps any other comparison out of the folder. One that has measured nothing leaves it free again."""
+    output.mkdir(parents=True, exist_ok=True)
+    try:
+        (results := output / RESULTS).touch(exist_ok=False)
+    except FileExistsError:
+        raise FileExistsError(f"{output} holds an earlier comparison or a running one; name another --output") from None
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        if not results.stat().st_size:
+            results.unlink()
 
 
 def _settings(args: argparse.Namespace, content: str | None, scratch: Path) -> runs.Settings:
@@ -157,7 +162,7 @@ def _heading(args: argparse.Namespace, found: dict[str, str], plugin: Sequence[s
         f"{args.model}{kind} on {found['gpu']}, vLLM {found['vllm']}",
         f"{args.input_len} tokens in and {args.output_len} out; {2 * args.cycles} fresh servers a side",
     ]
-    lines += [f"Stock also has: {shlex.join(_without_secrets(args.stock_flags))}"] if args.stock_flags else []
+    lines += [f"Stock also has: {shlex.join(credentials.hide_in_flags(args.stock_flags))}"] if args.stock_flags else []
     lines += ["With --stock-only, 'ours' is stock too"] if args.stock_only else []
     plugin = [line for line in plugin if not line.startswith("report for ")]
     more = [f"and {len(plugin) - _SHOWN_LINES} more lines in {RESULTS}"] if len(plugin) > _SHOWN_LINES else []
@@ -171,7 +176,7 @@ def run(args: argparse.Namespace) -> int:
     content = None if args.random_weights else text.read(args.text, args.passages) if args.text else text.bundled()
     found, output = machine(), args.output or Path(time.strftime("mx-compare-%Y%m%d-%H%M%S"))
     stated = {name: each for name, each in vars(args).items() if name not in ("run", "command", "traceback", "version")}
-    stated |= {name: _without_secrets(stated[name] or ()) for name in ("flags", "stock_flags")}
+    stated |= {name: credentials.hide_in_flags(stated[name] or ()) for name in ("flags", "stock_flags")}
     record: dict[str, Any] = {"machine": found, "arguments": stated, "settings": options.resolve()}
 
     def save(**more: Any) -> None:
@@ -180,13 +185,13 @@ def run(args: argparse.Namespace) -> int:
 
     with tempfile.TemporaryDirectory() as scratch, _terminate_as_interrupt():
         settings, progress = _settings(args, content, Path(scratch)), _Progress()
-        output.mkdir(parents=True, exist_ok=True)
-        progress(f"logs and results go to {output}")
         (prompts := Path(scratch, "prompts")).mkdir()
         bench = Bench(prompts, output / "bench.log", args.input_len, args.output_len)
         comparison = runs.Comparison(settings, bench, output, progress)
-        for _ in comparison:
-            save(runs=comparison.runs)
+        with _claim(output):
+            progress(f"logs and results go to {output}")
+            for _ in comparison:
+                save(runs=comparison.runs)
     verdict = report.Verdict(comparison.speed(args.margin / 100), comparison.accuracy, args.max_kl)
     save(speed=verdict.speed, accuracy=verdict.accuracy, passed=not verdict.failures, verdict=verdict.summary())
     heading = _heading(args, found, comparison.runs[1].plugin)

@@ -17,18 +17,28 @@ from typing import Any
 TOGGLE = "+act_mul_and_quant"
 PASS_NAME = "fusion_passes.vllm_pass"
 HOST = "127.0.0.1"
-_PLAIN_HTTP = {
+TOP = 20
+"""How many of the likeliest tokens are asked for. vLLM allows no more by default."""
+_PLAIN_HTTP: dict[str, Any] = {
     "host": HOST,
     "enable_ssl_refresh": False,
+    "middleware": [],
+    "max_tokenize_tokens": None,
     **dict.fromkeys(("uds", "grpc_port", "api_key", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "root_path")),
 }
+_OWN_LOG = {
+    "enable_log_requests": False,
+    "enable_log_outputs": False,
+    **dict.fromkeys(("logging_config", "otlp_traces_endpoint", "collect_detailed_traces")),
+    **dict.fromkeys(("kv_events_config", "ec_events_config")),
+}
+"""The plugin's lines must reach the log. The user's text must not, nor may their monitoring hear of this server."""
 _RANDOM_WEIGHTS = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
     "language_model_only": True,
     "worker_cls": "fusion_passes.compare.worker.Worker",
 }
-_NOT_ONE_HTTP_SERVER = ("grpc", "headless", "data_parallel_multi_port_external_lb")
 
 
 def kill_session(session: int, patience: float = 60) -> None:
@@ -67,17 +77,52 @@ def end_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def adjust(args: argparse.Namespace, *, ours: bool, port: int, name: str, random_weights: bool) -> None:
+def too_long(tokens: int, max_model_len: int) -> str:
+    return (
+        f"a request has {tokens} tokens, and the server takes {max_model_len}; "
+        "lower --input-len or --output-len, or raise --max-model-len"
+    )
+
+
+def _refuse(args: argparse.Namespace, random_weights: bool, tokens: int) -> None:
+    """Ends before the model loads. With some of these flags, a server would wait for its peers until the timeout."""
+    by_reason = {
+        "a comparison needs one HTTP server": {
+            "--grpc": args.grpc,
+            "--headless": args.headless,
+            "--api-server-count": args.api_server_count == 0,
+            "--data-parallel-multi-port-external-lb": args.data_parallel_multi_port_external_lb,
+        },
+        "a comparison starts all its ranks itself, on this machine": {
+            "--nnodes": args.nnodes > 1,
+            "--data-parallel-rank": args.data_parallel_rank is not None and args.data_parallel_size > 1,
+            "--data-parallel-size-local": args.data_parallel_size_local not in (None, args.data_parallel_size),
+        },
+        "every server gets the same prompts, and none may read what another has cached": {
+            "--kv-transfer-config": args.kv_transfer_config,
+        },
+        "a comparison reads the model's own log-probabilities": {
+            "--logprobs-mode": args.logprobs_mode != "raw_logprobs"
+        },
+        "--random-weights has a worker of its own": {"--worker-cls": random_weights and args.worker_cls != "auto"},
+    }
+    for reason, flags in by_reason.items():
+        if given := [flag for flag, is_given in flags.items() if is_given]:
+            sys.exit(f"error: {reason}, so drop {' and '.join(given)}")
+    if 0 < (args.max_model_len or 0) < tokens:
+        sys.exit(f"error: {too_long(tokens, args.max_model_len)}")
+
+
+def adjust(args: argparse.Namespace, *, ours: bool, port: int, name: str, random_weights: bool, tokens: int) -> None:
     """Sets the toggle one way or the other, and has the server answer plain HTTP on the loopback alone."""
-    for flag in _NOT_ONE_HTTP_SERVER:
-        if getattr(args, flag):
-            sys.exit(f"error: a comparison needs one HTTP server, so drop --{flag.replace('_', '-')}")
-    if args.logprobs_mode != "raw_logprobs":
-        sys.exit("error: a comparison reads the model's own log-probabilities, so drop --logprobs-mode")
-    if random_weights and args.worker_cls != "auto":
-        sys.exit("error: --random-weights has a worker of its own, so drop --worker-cls")
-    vars(args).update(_PLAIN_HTTP | (_RANDOM_WEIGHTS if random_weights else {}), port=port, served_model_name=[name])
+    _refuse(args, random_weights, tokens)
+    vars(args).update(_PLAIN_HTTP | _OWN_LOG, port=port, served_model_name=[name])
+    vars(args).update(_RANDOM_WEIGHTS if random_weights else {})
+    vars(args).pop("log_level", None)
+    if 0 <= args.max_logprobs < TOP:
+        args.max_logprobs = TOP
     compilation = args.compilation_config
+    compilation.cache_dir = ""  # vLLM loads whatever graph a named folder holds, so both sides would run stock's.
     others = [each for each in compilation.custom_ops if each[1:] != TOGGLE[1:]]
     compilation.custom_ops = [*others, TOGGLE] if ours else others
     if not ours:

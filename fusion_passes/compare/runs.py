@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fusion_passes.compare import accuracy, scores, speed, text
+from fusion_passes.compare import accuracy, launch, scores, speed, text
 from fusion_passes.compare.bench import Bench
 from fusion_passes.compare.server import Server, plugin_lines
 
@@ -70,14 +70,20 @@ class Comparison:
         settings, log = self.settings, self.output / f"{number}-{side}.log"
         ours = side == "ours" and not settings.stock_only
         flags = [*settings.flags, *(() if ours else settings.stock_flags)]
-        with Server(settings.model, log, ours, flags, None, settings.text is None, settings.timeout) as server:
+        is_random, tokens = settings.text is None, self.bench.input_length + self.bench.output_length
+        with Server(settings.model, log, ours, flags, None, is_random, settings.timeout, tokens) as server:
             server.wait(lambda: step("starting"))
             run = Run(side, log.name, time.monotonic() - server.began, plugin_lines(log))
             self._check(server, ours, run.plugin)
+            if tokens > server.max_model_len:
+                raise ValueError(launch.too_long(tokens, server.max_model_len))
             if number == 1:
                 self._prepare(server)
-            if settings.text is None:
-                scores.replies(server, [settings.random_tokens[:16]], 4)  # It refuses logits that are not finite.
+            # A server that gives no log-probabilities, or none that are finite, fails before it is timed.
+            if is_random:
+                scores.replies(server, [settings.random_tokens[:16]], 4)
+            else:
+                scores.prefill(server, [self._passages[0][:16]])
             for load in settings.loads:
                 step(f"warming up at load {load}")
                 self.bench.measure(server, load, 0)
@@ -99,11 +105,6 @@ class Comparison:
             )
         if plugin and not ours:
             raise server.failure(f"should be stock, but the plugin ran in it: {plugin[0]}")
-        if (needed := self.bench.input_length + self.bench.output_length) > server.max_model_len:
-            raise ValueError(
-                f"a request has {needed} tokens, and the server takes {server.max_model_len}; "
-                "lower --input-len or --output-len, or raise --max-model-len"
-            )
 
     def _prepare(self, server: Server) -> None:
         if self.settings.text is not None:

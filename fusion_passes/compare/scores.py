@@ -5,10 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fusion_passes.compare.launch import TOP
 from fusion_passes.compare.server import Server
 
-TOP = 20
-"""How many of the likeliest tokens are asked for. vLLM allows no more by default."""
 REPLY = 128
 
 

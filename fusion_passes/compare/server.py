@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from fusion_passes.compare import launch
+from fusion_passes.compare import credentials, launch
 
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": launch.HOST, "PYTHONUNBUFFERED": "1"}
 COMMAND: Sequence[str] = (sys.executable, "-P", launch.__file__)
@@ -24,6 +24,7 @@ GRACE_SECONDS = 15
 """How long a server gets to release its shared memory and its workers, before it is killed."""
 
 _READABLE_LOG = {"VLLM_LOGGING_LEVEL": "INFO", "VLLM_LOGGING_COLOR": "0", "VLLM_CONFIGURE_LOGGING": "1"}
+_UNSET = ("VLLM_API_KEY", "VLLM_LOGGING_CONFIG_PATH")
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -60,17 +61,18 @@ class Server:
         environment: Mapping[str, str] | None = None,
         random_weights: bool = False,
         timeout: float = 1800,
+        tokens: int = 0,
     ) -> None:
-        """``timeout`` is the seconds allowed for the start, and then for each request."""
+        """``timeout`` is the seconds allowed for the start, and then for each request, which may have ``tokens``."""
         with socket.create_server((launch.HOST, 0)) as probe:
             port = probe.getsockname()[1]
         self.name = f"compare-{uuid.uuid4().hex[:8]}"
         """The served model's name, which tells this server from any other that takes the port first."""
         self.url, self.log, self.timeout = f"http://{launch.HOST}:{port}", log, timeout
         self.began, self.max_model_len, self._stopped = time.monotonic(), 0, False
-        settings = {"ours": ours, "port": port, "name": self.name, "random_weights": random_weights}
+        settings = {"ours": ours, "port": port, "name": self.name, "random_weights": random_weights, "tokens": tokens}
         variables = {**os.environ, **QUIET, **_READABLE_LOG, **(environment or {})}
-        variables.pop("VLLM_API_KEY", None)
+        variables = {name: each for name, each in variables.items() if name not in _UNSET}
         with log.open("wb") as file:
             self.process = subprocess.Popen(
                 [*COMMAND, json.dumps(settings), str(model), *flags],
@@ -82,11 +84,13 @@ class Server:
             )
 
     def failure(self, what: str) -> RuntimeError:
+        credentials.hide_in_log(self.log)
         return RuntimeError(f"the server {self.log.stem} {what}\n{self.log} says:\n{tail(self.log)}")
 
     def wait(self, tick: Callable[[], object] = lambda: None) -> None:
         """Returns once it serves the model. ``tick`` is called while it does not."""
         while self.process.poll() is None:
+            credentials.hide_in_log(self.log)
             with (
                 contextlib.suppress(OSError, ValueError, http.client.HTTPException),
                 _direct.open(f"{self.url}/v1/models", timeout=2) as reply,
@@ -127,6 +131,7 @@ class Server:
             launch.kill_session(self.process.pid)
             self.process.communicate()
             self._stopped = True
+            credentials.hide_in_log(self.log)
 
     def __enter__(self) -> Self:
         return self

@@ -131,6 +131,7 @@ if __name__ == "__main__":
     worker = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 100"], process_group=0)
     config = json.loads(Path(sys.argv[2], "config.json").read_text()) if settings["random_weights"] else None
     note(**settings, words=sys.argv[2:], pids=[os.getpid(), worker.pid], config=config)
+    print("non-default args:", [word for word in sys.argv[3:] if "{" in word])
     reach("start")
     if settings["ours"] != (own["fault"] == "toggle"):
         for line in REPORTS.get(own["fault"], [": fused 2 activation and 4 norm sites, skipped 0"]):

@@ -1,7 +1,9 @@
 """``mx-fusion compare`` from end to end, on stand-in servers."""
 
+import functools
 import json
 import math
+import signal
 import subprocess
 import sys
 import time
@@ -19,13 +21,15 @@ FEW = ("--loads", 1, "--rounds", 1)
 
 def test_a_faster_and_close_side_passes(compare):
     odd = ["--chat-template", "a 'b' $(c); {{ d }}", "--api-key", "secret-1", "secret-2", "--hf_token=secret-3"]
+    odd += ["--model-loader-extra-config", '{"password": "secret-4"}']
     flags = ["--ours-pace", 0.8, "--ours-prefill-noise", 0.1, "--ours-decode-noise", 0.2, *odd]
     assert compare("--stock-flags=--moe-backend 'a b'", flags=flags) == 0
     starts, results = compare.events("pids"), compare.results()
     assert [each["ours"] for each in starts] == [False, True, True, False]
     assert starts[1]["words"][-len(odd) :] == odd
     assert starts[0]["words"] == [*starts[1]["words"], "--moe-backend", "a b"]
-    assert "secret" not in json.dumps(results) + compare.out
+    assert "secret" not in "".join(each.read_text() for each in compare.output.iterdir()) + compare.out
+    assert "password" in (compare.output / "1-stock.log").read_text()
 
     assert [(each["load"], each["reading"]) for each in results["speed"]] == [(1, "faster")] * 3 + [(3, "faster")] * 3
     assert [each["gain"]["value"] for each in results["speed"]] == pytest.approx([1.25] * 6)
@@ -125,11 +129,23 @@ def test_random_weights_that_give_nan_are_not_timed(compare, config):
 )
 def test_a_failure_shows_its_cause_and_keeps_what_was_measured(compare, side, fault, cause):
     timeout = 2 if "hang" in fault or fault == "impostor" else 60
-    assert compare(*FEW, "--timeout", timeout, flags=[f"--{side}-fault", fault]) == 1
-    assert cause in compare.err and not compare.out
+    assert compare(*FEW, "--timeout", timeout, flags=[f"--{side}-fault", fault, '{"api_key": "secret"}']) == 1
+    assert cause in compare.err and "secret" not in compare.err and not compare.out
     assert ("CUDA out of memory" in compare.err) == ("crash" in fault)
     if side == "ours":
         assert [run["side"] for run in compare.results()["runs"]] == ["stock"] and "passed" not in compare.results()
+    else:
+        assert not (compare.output / "compare.json").exists()
+    if fault.startswith("score"):
+        assert not any(each["request"].get("stream") for each in compare.events("request"))
+
+
+def test_a_folder_is_taken_while_the_first_server_runs(compare, monkeypatch):
+    def start_another(*_):
+        raise ValueError(f"it exits with {cli.main(['compare', 'm', '--output', str(compare.output)])}")
+
+    monkeypatch.setattr(bench, "run", start_another)
+    assert compare(*FEW) == 1 and "or a running one" in compare.err and len(compare.events("pids")) == 1
 
 
 def test_replies_that_come_in_one_piece_give_no_verdict(compare, monkeypatch):
@@ -138,8 +154,9 @@ def test_replies_that_come_in_one_piece_give_no_verdict(compare, monkeypatch):
     assert compare(*FEW) == 1 and "no time between its tokens" in compare.err
 
 
-@pytest.mark.parametrize("when", ["start:SIGINT", "load:SIGTERM", "score:SIGINT"])
-def test_an_interrupt_leaves_no_server(compare, when):
+@pytest.mark.parametrize("when", ["start:SIGINT", "load:SIGTERM", "score:SIGHUP"])
+def test_an_interrupt_leaves_no_server(compare, request, when):
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
     assert compare(*FEW, flags=["--stock-signal", when]) == 130
     assert "interrupted" in compare.err and len(compare.events("pids")) == 1
 
@@ -176,8 +193,15 @@ def test_a_server_that_ignores_sigterm_is_killed(compare, monkeypatch):
     ],
 )
 def test_bad_arguments_start_no_server(compare, config, model, options, cause):
-    assert compare(*options, model=model.format(config=config)) == 1
+    is_about_a_file = any(words in cause for words in ("exist", "config", "model's", "file"))
+    assert compare(*options, model=model.format(config=config)) == (1 if is_about_a_file else 2)
     assert cause in compare.err and not compare.events("pids") and not compare.output.exists()
+
+
+def test_a_flag_of_vllms_before_the_dashes_is_told_where_to_go(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["compare", "org/model", "--api-key=secret"])
+    assert "compare does not take --api-key; the flags of vllm serve go after --" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("installed", "cause"), [(False, "vllm is not installed"), (True, "GPU, and none was found")])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fusion_passes.compare import accuracy, random_config, report, speed, text
+from fusion_passes.compare import accuracy, credentials, random_config, report, speed, text
 from fusion_passes.compare.scores import TOP, Position
 
 
@@ -87,6 +87,32 @@ def test_the_bundled_text_fills_the_default_passages_and_a_short_one_is_refused(
     assert len(text.bundled()) > 5 * 32 * text.LONGEST
     with pytest.raises(ValueError, match="255 tokens, too few for 8 passages"):
         text.cut(range(255), 8)
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("--api-key a b -tp 2 --hf-tok=c -O3", "--api-key *** *** -tp 2 --hf-tok=*** -O3"),
+        ('--watermark-config {"key":123,"n":4}', '--watermark-config {"key":***,"n":4}'),
+        ("--watermark-config.key 1 -sc.hf_token=a", "--watermark-config.key *** -sc.hf_token=***"),
+        (r'--x={"s3_secret_access_key":"a\"b","n":"c"}', '--x={"s3_secret_access_key":"****","n":"c"}'),
+        (
+            "--x redis://me:pw@host/a@b --y=s3://a?access_token=b&c",
+            "--x redis://*****@host/a@b --y=s3://a?access_token=*&c",
+        ),
+        ("--tokenizer a --ssl-keyfile b -sc.num_speculative_tokens=3", None),
+    ],
+)
+def test_only_the_credentials_among_flags_are_hidden(given, shown):
+    assert credentials.hide_in_flags(given.split()) == (shown or given).split()
+
+
+def test_a_log_loses_its_credentials_while_it_is_written(tmp_path):
+    with (log := tmp_path / "log").open("wb", buffering=0) as file:
+        file.write("█ {'password': 'é b', 'n': 1} Config(api_key='c')\n".encode())
+        credentials.hide_in_log(log)
+        file.write(b"more")
+    assert log.read_text("utf-8") == "█ {'password': '****', 'n': 1} Config(api_key='*')\nmore"
 
 
 def test_cutting_layers_cuts_every_field_that_describes_them():

@@ -35,23 +35,40 @@ def model(tmp_path):
         pytest.param(["--compilation-config", json.dumps({"custom_ops": OPS})], marks=full),
         pytest.param(["-cc.custom_ops+", "+rms_norm"], marks=full),
         pytest.param(["--compilation_config", '{"custom_ops": ["+rms_norm", "-act_mul_and_quant"]}'], marks=full),
+        pytest.param(["-O3", f"-cc={json.dumps({'custom_ops': OPS})}", "--served-model-name", "a", "b"], marks=full),
         ["--config", "serve.yaml"],
     ],
 )
 def test_only_the_toggle_and_the_address_are_changed_however_the_flags_are_spelled(hopper, model, spelling):
     passes = {"post_grad_custom_post_pass": "fusion_passes.vllm_pass"}
-    stated = {"compilation-config": {"custom_ops": OPS, "inductor_passes": passes}, "uds": "socket"}
+    stated = {"compilation-config": {"custom_ops": OPS, "inductor_passes": passes, "cache_dir": "c"}, "uds": "socket"}
     (path := model / "serve.yaml").write_text(json.dumps(stated))
     flags = ["--host", "0.0.0.0", "--port=80", "--api-key", "k", "--ssl-keyfile", "f", "--max-model-len", "96"]
+    flags += ["--log-level", "ERROR", "--logging-config.formatter=json", "--enable-log-requests", "--max-logprobs", "5"]
+    flags += ["--middleware", "auth.Check", "--kv-events-config.enable_kv_cache_events", "true"]
     words = [str(model), *(str(path) if word == path.name else word for word in spelling), *flags]
     both = {"rms_norm": True, "address": ("127.0.0.1", 1234, None, None, None), "max_model_len": 96}
+    both |= {"shared": ("", None, []), "log": ("INFO", "text", False), "max_logprobs": 20}
     assert hopper.call("comparing:parse", words) == [both | {"switched on": (ours, ours)} for ours in (False, True)]
 
 
 @full
-@pytest.mark.parametrize("flags", [["--headless"], ["--grpc"], ["--logprobs-mode", "raw_logits"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--headless",
+        "--grpc",
+        "--api-server-count 0",
+        "--logprobs-mode raw_logits",
+        "--nnodes 2 -tp 2",
+        "--data-parallel-rank 0 -dp 2",
+        "--data-parallel-size-local 1 -dp 2",
+        '--kv-transfer-config {"kv_connector":"LMCacheConnectorV1","kv_role":"kv_both"}',
+        "--max-model-len 95",
+    ],
+)
 def test_flags_that_leave_nothing_to_measure_are_refused(hopper, model, flags):
-    assert f"drop {flags[0]}" in hopper.call("comparing:parse", [str(model), *flags])
+    assert hopper.call("comparing:parse", [str(model), *flags.split()]).endswith(flags.split()[0])
 
 
 def test_vllm_bench_sends_the_load_that_was_asked_for(hopper, tmp_path):

@@ -19,7 +19,8 @@ def parse(words):
     for ours in (False, True):
         with mock.patch.dict(os.environ):
             try:
-                _, args = launch.parse(words, {"ours": ours, "port": 1234, "name": "m", "random_weights": False})
+                settings = {"ours": ours, "port": 1234, "name": "m", "random_weights": False, "tokens": 96}
+                _, args = launch.parse(words, settings)
             except SystemExit as refusal:
                 return str(refusal)
         args.model = args.model_tag
@@ -33,6 +34,9 @@ def parse(words):
                 ),
                 "rms_norm": "+rms_norm" in compilation.custom_ops,
                 "address": (args.host, args.port, args.uds, args.api_key, args.ssl_keyfile),
+                "shared": (compilation.cache_dir, config.kv_events_config, args.middleware),
+                "log": (config.logging_config.log_level, config.logging_config.formatter, args.enable_log_requests),
+                "max_logprobs": config.model_config.max_logprobs,
                 "max_model_len": config.model_config.max_model_len,
             }
         )
