@@ -7,7 +7,7 @@ from typing import Any
 from mx_kernels.models import files
 
 _WANTED = (files.CONFIG, files.MODELOPT, "*.py")
-_LISTS_OF_LAYERS = ("layers", "layer_ids", "layer_idx", "indices")
+_LISTS_OF_LAYERS = ("layers", "layer_ids", "layer_idx", "attn_idxs", "indices")
 """Endings of the fields that name some layers. One with repeated values holds a flag for each layer instead."""
 _COUNTED_FROM_ONE = ("full_attn_layers", "kda_layers")
 _FOLLOWS = {"engram_num_embeddings": "engram_layer_ids"}
@@ -32,7 +32,11 @@ def _cut(fields: dict[str, Any], total: int, layers: int, drafts: int) -> None:
     for name, value in fields.items():
         is_list = isinstance(value, list)
         is_sequence = is_list or (isinstance(value, str) and "pattern" in name)
-        if isinstance(value, dict) and name != "quantization_config":
+        if name == "per_layer_config" and value:
+            fields[name] = {at: each for at, each in value.items() if int(at) < layers}
+        elif name == "num_kv_shared_layers" and value:  # They are the last ones.
+            fields[name] = max(value - (total - layers), 0)
+        elif isinstance(value, dict) and name != "quantization_config":
             _cut(value, total, layers, drafts)
         elif name.endswith("layer_id") and isinstance(value, int) and value >= layers:
             fields[name] = -1
@@ -44,9 +48,11 @@ def _cut(fields: dict[str, Any], total: int, layers: int, drafts: int) -> None:
 
 def keep_layers(config: dict[str, Any], layers: int) -> None:
     """Keeps the first layers, also in the fields that have an entry for each layer or that name some."""
+    if kinds := (fields := decoder(config)).get("layers_block_type"):  # transformers saves no count beside them.
+        fields.setdefault("num_hidden_layers", len(kinds))
     if layers > (total := count(config, "num_hidden_layers")):
         raise ValueError(f"--layers {layers} is more than the model's {total}")
-    _cut(fields := decoder(config), total, layers, fields.get("num_nextn_predict_layers") or 0)
+    _cut(fields, total, layers, fields.get("num_nextn_predict_layers") or 0)
     fields["num_hidden_layers"] = layers
 
 

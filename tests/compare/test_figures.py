@@ -124,6 +124,9 @@ def test_cutting_layers_cuts_every_field_that_describes_them():
         "compress_ratios": ([0, 4, 8, 4, 8, 4, 1], [0, 4, 8, 1]),
         "hybrid_override_pattern": ("ME*ME*", "ME*"),
         "model_type": ("sixsix", "sixsix"),
+        "per_layer_config": ({"01": {"head_dim": 8}, "05": {"head_dim": 8}}, {"01": {"head_dim": 8}}),
+        "num_kv_shared_layers": (4, 1),
+        "full_attn_idxs": ([2, 5], [2]),
         "mlp_only_layers": ([0, 3], [0]),
         "engram_layer_ids": ([1, 4], [1]),
         "engram_num_embeddings": ([100, 200], [100]),
@@ -135,6 +138,11 @@ def test_cutting_layers_cuts_every_field_that_describes_them():
     config = {"text_config": before, "vision_config": {"num_hidden_layers": 6}}
     random_config.keep_layers(config, 3)
     assert config == {"text_config": after, "vision_config": {"num_hidden_layers": 6}}
+
+
+def test_a_config_that_only_lists_its_layers_can_be_cut():
+    random_config.keep_layers(config := {"layers_block_type": ["mamba", "moe", "attention"]}, 2)
+    assert config == {"layers_block_type": ["mamba", "moe"], "num_hidden_layers": 2}
 
 
 def test_a_folders_config_comes_with_its_code_and_nothing_else(tmp_path):
