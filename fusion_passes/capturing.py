@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, UnflattenedModule
 from torch.fx import Graph, GraphModule
 
 from fusion_passes import decompose, inspection
@@ -42,6 +42,7 @@ def capture(
 
     A graph break is an error. With ``dynamic`` every size is symbolic, and without it those of ``mark_dynamic`` are.
     """
+    inspection.refuse_meta(inputs, kwargs)
     kept: list[GraphModule] = []
 
     def stop(graph: Graph) -> None:
@@ -67,6 +68,8 @@ def capture(
 
 def fuse(graph: CapturedGraph | GraphModule | ExportedProgram | Graph, **options: object) -> Report:
     """Runs the pass on a graph of ``capture``, ``make_fx`` or ``torch.export``, in place. ``options`` are settings."""
+    if isinstance(graph, UnflattenedModule):
+        raise TypeError("a site spans several of an unflattened module's graphs, so fuse the program before unflatten")
     top = getattr(graph, "graph", graph)
     if not isinstance(top, Graph) or not isinstance(owner := top.owning_module, GraphModule):
         raise TypeError(f"fuse takes a graph of fusion_passes.capture, make_fx or torch.export, not {type(graph)}")

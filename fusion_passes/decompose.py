@@ -12,7 +12,7 @@ import torch
 from torch._guards import detect_fake_mode
 from torch._inductor.decomposition import select_decomp_table
 from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensorMode, UnsupportedOperatorException
 from torch.fx import Graph, Interpreter, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
@@ -137,7 +137,10 @@ class _Annotator(Interpreter):
 
     def run_node(self, node: Node) -> Any:
         with self.mode:
-            result = value(node) if node.op == "placeholder" else super().run_node(node)
+            try:
+                result = value(node) if node.op == "placeholder" else super().run_node(node)
+            except (DynamicOutputShapeException, UnsupportedOperatorException):  # Only real tensors give its shape.
+                result = pytree.tree_map_only(torch.Tensor, self._fake, value(node))
             if node.op in ("placeholder", "get_attr"):
                 result = pytree.tree_map_only(torch.Tensor, self._fake, result)
         if node.op != "output":

@@ -11,6 +11,7 @@ from torch._dynamo import convert_frame, eval_frame
 from torch._inductor import compile_fx
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
+from torch.utils import _pytree as pytree
 
 from fusion_passes import backend
 from fusion_passes.fusion_pass import FusionPass
@@ -43,6 +44,14 @@ def through_post_grad(
         return compile_fx.compile_fx(copy.deepcopy(module), inputs, inner_compile=inner_compile)
 
 
+def refuse_meta(*inputs: Any) -> None:
+    if any(isinstance(each, torch.Tensor) and each.is_meta for each in pytree.tree_leaves(inputs)):
+        raise ValueError(
+            "Inductor drops all work on the meta device, so nothing could fuse; use the CPU, "
+            "or give fusion_passes.fuse the result of torch.export.export"
+        )
+
+
 def _stop(graph: GraphModule) -> None:
     raise Stop
 
@@ -71,6 +80,7 @@ def _trace(call: Callable[[], Any], compiler: Callable[..., Any]) -> None:
 
 def report_of(run: Callable[[Graph], Report], model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Report:
     """Joins the reports that ``run`` gives for the graphs of one call of ``model``."""
+    refuse_meta(inputs, keywords)
     total = Report()
 
     def compiler(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from mx_kernels.plan.dispatch import Buckets
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARIES = tuple(f"{Path(package.__file__ or '').parent}/" for package in (torch, mx_kernels))
+_CALLERS = tuple(str(Path(__file__).with_name(name)) for name in ("capturing.py", "inspection.py"))
 
 
 def _in_words(spans: tuple[range, ...]) -> str:
@@ -137,5 +138,5 @@ def locate(node: Node) -> tuple[str, str]:
     if stack and stack[0]:  # Dynamo's paths begin with the variable that holds the model, and export's do not.
         module = module.partition(".")[2]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES + _CALLERS)] or frames
     return module, ":".join(own[-1]) if own else "unknown source"

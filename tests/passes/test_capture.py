@@ -166,6 +166,27 @@ def test_the_branches_of_a_condition_fuse():
     assert torch.equal(graph(x.abs()), model.oracle(x.abs()))
 
 
+def test_a_trace_with_real_tensors_may_have_sizes_that_depend_on_values():
+    model, x = MLP(), randn(9, K)
+    graph = make_fx(lambda x: model(x[x[:, 0] > 0]))(x)
+    assert len(fusion_passes.fuse(graph).fused) == 1
+    assert torch.equal(graph(x), model.oracle(x[x[:, 0] > 0]))
+
+
+def test_a_model_of_torchs_own_modules_is_not_located_in_our_tracer():
+    mx.quantize_model(model := nn.Sequential(nn.RMSNorm(K), nn.Linear(K, K)).bfloat16())
+    for report in (fusion_passes.explain(model, x := randn(5, K)), fused(model, x)[1]):
+        assert [site.module for site in report.fused] == ["0"] and "/fusion_passes/" not in report.fused[0].source
+
+
+def test_what_would_give_an_empty_report_is_refused():
+    with pytest.raises(TypeError, match="before unflatten"):
+        fusion_passes.fuse(torch.export.unflatten(export(MLP(), randn(5, K))))
+    for trace in (fusion_passes.capture, fusion_passes.explain):
+        with pytest.raises(ValueError, match="meta device"):
+            trace(quantize, randn(5, K).to("meta"))
+
+
 def test_what_is_no_captured_graph_is_refused():
     with pytest.raises(TypeError, match="fuse takes a graph of"):
         fusion_passes.fuse(MLP())
