@@ -39,7 +39,9 @@ def has_class(config: dict[str, Any]) -> bool:
 def _transformers_config(config: dict[str, Any]) -> Any:
     if not has_class(config):
         raise ValueError(f"transformers has no class for the model_type {config.get('model_type')!r}")
-    return transformers().CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).get_text_config()
+    kind = transformers().CONFIG_MAPPING[config["model_type"]]
+    # transformers writes an infinity, as in a Mamba's time_step_limit, as an object, and from_dict does not read that.
+    return kind.from_dict(kind._decode_special_floats(copy.deepcopy(config))).get_text_config()
 
 
 def has_decoder(config: dict[str, Any]) -> bool:

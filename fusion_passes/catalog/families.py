@@ -27,6 +27,19 @@ _NOT_COMPILED_CLASSES = (
     "Step5",
 )
 """The same for the classes that a config's ``architectures`` names."""
+CHECKED = {
+    *("afmoe", "arcee", "cohere", "cohere2", "deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4"),
+    *("deepseek_v41", "ernie4_5", "ernie4_5_moe", "exaone4", "flex_olmo", "gemma", "gemma2", "gemma3", "gemma4", "glm"),
+    *("glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "gpt_neox", "gpt_oss", "granite", "granitemoe", "kimi_k2"),
+    *("kimi_linear", "llama", "llama4", "mimo_v2_flash", "minimax_m2", "minimax_m3_vl", "ministral3", "mistral"),
+    *("mixtral", "nemotron", "nemotron_h", "olmo", "olmo2", "olmo3", "olmoe", "phi", "phi3", "qwen2", "qwen2_5_vl"),
+    *("qwen2_moe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe"),
+    *("seed_oss", "smollm3", "stablelm", "starcoder2"),
+}
+"""The model types whose layers have been held against those that vLLM builds."""
+_UNGATED = {"gpt_neox", "phi", "starcoder2"}
+_LAYER_NORM = {"cohere", "cohere2", "nemotron", "olmo", "stablelm", *_UNGATED}
+_NORM_AFTER_BLOCK = {"exaone4", "flex_olmo", "olmo2", "olmo3"}
 _LETTERS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 
 
@@ -65,6 +78,27 @@ def names(config: Any) -> Names:
     return next((each for starts, each in _NAMES.items() if is_family(config, *starts)), Names())
 
 
+def _type(config: Any) -> str:
+    return str(getattr(config, "model_type", "")).removesuffix("_text")
+
+
+def is_checked(config: Any) -> bool:
+    """The small Gemmas have further projections, for each layer's own embedding."""
+    return _type(config) in CHECKED and not size(config, "hidden_size_per_layer_input")
+
+
+def has_rms_norm_before_blocks(config: Any) -> bool:
+    return _type(config) not in _LAYER_NORM | _NORM_AFTER_BLOCK
+
+
+def whole_blocks(config: Any) -> tuple[str, ...]:
+    """The blocks whose dense layers each rank holds whole, where tensor-parallel ranks split the tokens instead."""
+    if is_family(config, "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "kimi_linear"):
+        return "moe", "mlp"
+    starts = "deepseek", "kimi_k2", "llama4", "nemotron_h", "qwen3_next", "qwen3_5"
+    return ("moe",) if is_family(config, *starts) else ()
+
+
 def is_compiled(config: Any) -> bool:
     """Whether vLLM compiles the model, which the pass needs."""
     by_class = any(each.startswith(_NOT_COMPILED_CLASSES) for each in getattr(config, "architectures", None) or ())
@@ -78,7 +112,7 @@ def activation(config: Any) -> str:
         return "swigluoai_uninterleave"
     fields = "mlp_hidden_act", "hidden_activation", "hidden_act"
     name = next(filter(None, (getattr(config, field, None) for field in fields)), "silu")
-    return schemes.gate_named(name)
+    return f"{name}_no_mul" if _type(config) in _UNGATED else schemes.gate_named(name)
 
 
 def gate(config: Any) -> Gating:
@@ -137,6 +171,9 @@ def blocks(config: Any) -> Iterator[tuple[int, str, Any]]:
         yield from ((index, renamed.get(kind, kind), config) for index, kind in enumerate(kinds))
         return
     changes = {int(index): each for index, each in (vars(config).get("per_layer_config") or {}).items()}
+    if is_family(config, "mimo_v2"):
+        sliding = {name.removeprefix("swa_"): each for name, each in vars(config).items() if name.startswith("swa_")}
+        changes = {index: sliding for index, kind in enumerate(getattr(config, "hybrid_layer_pattern", ())) if kind}
     for index in range(size(config, "num_hidden_layers") or 1):
         own = SimpleNamespace(**vars(config) | changes[index]) if index in changes else config
         yield index, _mixer(own, index), own

@@ -55,9 +55,12 @@ class Model:
 
     def dense(self, arch: str, options: Options, weights: str | None = None) -> Iterator[Placed]:
         """With ``weights`` that the checkpoint does not hold, every layer is taken to be quantized to them at load."""
-        for each in projections.linears(self.config, self.tp, self.merged):
+        splits_tokens = self.expert_parallel and self.ranks > self.tp
+        shards = projections.linears(self.config, self.tp, self.merged, splits_tokens)
+        for each, whole in zip(shards, projections.linears(self.config, 1, self.merged), strict=True):
             parts = [name for name, _ in each.parts]
             scheme = self._assumed(weights) or self.quantization.dense(each.name, parts=parts)
+            self._check_blocks(each, whole, scheme)
             if self._is_asked_for(each.kind, scheme, options):
                 yield self._at_load(each)
                 continue
@@ -65,6 +68,15 @@ class Model:
             if refusal is None and each.bypass and arch == "sm_90":
                 refusal = Refusal(each.bypass, is_fallback=False)
             yield Placed(each.name, scheme, refusal, each if refusal else each.padded())
+
+    def _check_blocks(self, shard: Linear, whole: Linear, scheme: Scheme) -> None:
+        if not (scheme.block and shard.shape and whole.shape and self.merged and families.is_checked(self.config)):
+            return
+        if (k := shard.shape[1]) < whole.shape[1] and k % scheme.block[1]:
+            raise ValueError(
+                f"vLLM cannot load this with tp={self.tp}, which leaves {shard.name} {k} input features, "
+                f"in blocks of {scheme.block[1]}"
+            )
 
     def _is_asked_for(self, kind: str | None, scheme: Scheme, options: Options) -> bool:
         """The setting applies in vLLM only."""

@@ -60,18 +60,27 @@ def _heads(config: Any, tp: int, field: str = "num_attention_heads") -> int:
     return _share(size(config, field, needed=True), tp, "{} heads")
 
 
+def _key_heads(config: Any, tp: int) -> int:
+    """Where there are fewer than ranks, each has as many ranks as the next."""
+    total = size(config, "num_key_value_heads", "num_attention_heads")
+    return 1 if tp % total == 0 else _share(total, tp, "{} key and value heads")
+
+
 def head_size(config: Any) -> int:
     return size(config, "head_dim") or size(config, "hidden_size") // size(config, "num_attention_heads", needed=True)
 
 
 def _attention(config: Any, index: int, hidden: int, tp: int) -> Iterator[Linear]:
     heads, head = _heads(config, tp), head_size(config)
-    q, kv = heads * head, max(1, (size(config, "num_key_value_heads") or heads * tp) // tp) * head
-    parts = {"q_proj": q * (1 + is_family(config, "qwen3_next", "qwen3_5")), "k_proj": kv, "v_proj": kv}
+    shared, value = _key_heads(config, tp), size(config, "v_head_dim") or head
+    q, kv = heads * head, shared * head
+    parts = {"q_proj": q * (1 + is_family(config, "qwen3_next", "qwen3_5")), "k_proj": kv, "v_proj": shared * value}
     if is_family(config, "minimax_m3") and config.layer_types[index] != "full_attention":
         parts |= {"index_q_proj": kv, "index_k_proj": head}
     yield replace(_joined("qkv_proj", hidden, **parts), kind="attention")
-    yield Linear("o_proj", (hidden, q), kind="attention")
+    if is_family(config, "afmoe"):
+        yield Linear("gate_proj", (q, hidden), "norm")
+    yield Linear("o_proj", (hidden, heads * value), kind="attention")
 
 
 def _indexer(config: Any) -> Linear:
@@ -103,10 +112,13 @@ def _deepseek_v4_attention(config: Any, index: int, hidden: int, tp: int) -> Ite
     yield _joined("fused_wqa_wkv", hidden, wq_a=rank, wkv=head)
     yield Linear("wq_b", (heads * head, rank))
     batched = "vLLM multiplies it group by group, with a kernel of its own"
-    yield Linear("wo_a", (groups * out // tp, heads * tp * head // groups), bypass=batched)
-    yield Linear("wo_b", (hidden, groups * out // tp))
+    width = _share(groups, tp, "{} groups of heads") * out
+    yield Linear("wo_a", (width, heads * tp * head // groups), bypass=batched)
+    yield Linear("wo_b", (hidden, width))
     sources, ratios = (getattr(config, each, None) for each in ("index_source_layer_ids", "compress_ratios"))
-    if index in sources if sources else ratios and ratios[index] == 4:
+    kinds = getattr(config, "layer_types", None)
+    is_sparse = ratios[index] == 4 if ratios else kinds and kinds[index] == "compressed_sparse_attention"
+    if index in sources if sources else is_sparse:
         yield _indexer(config)
 
 
@@ -181,10 +193,11 @@ def _block(config: Any, index: int, kind: str, tp: int) -> Iterator[Linear]:
         yield from _under(names.attention, _attention(config, index, hidden, tp))
 
 
-def linears(config: Any, tp: int, merged: bool = True) -> Iterator[Linear]:
+def linears(config: Any, tp: int, merged: bool = True, splits_tokens: bool = False) -> Iterator[Linear]:
     """The layers on one of ``tp`` ranks, but for routers. vLLM merges q, k and v, and gate and up."""
+    whole = families.whole_blocks(config) if splits_tokens else ()
     for index, kind, own in families.blocks(config):
-        for each in _under(f"model.layers.{index}", _block(own, index, kind, tp)):
+        for each in _under(f"model.layers.{index}", _block(own, index, kind, 1 if kind in whole else tp)):
             yield from [each] if merged else each.unmerged()
 
 

@@ -52,11 +52,12 @@ def _producer(kind: str, config: Any, layers: Sequence[Placed], arch: str) -> Ve
     obstacles = {
         "no dense layer takes quantized activations": not dense,
         f"the MLPs' activation is {families.activation(config)}": kind == "act" and not families.gating(config),
+        "its projections follow no RMSNorm": kind == "norm" and not families.has_rms_norm_before_blocks(config),
         _NOT_COMPILED: not families.is_compiled(config) and has_no_way,
         f"no dense layer of ours directly follows {'an activation' if kind == 'act' else 'a norm'}": not sites,
         "shared experts run outside vLLM's graph": not in_graph and has_no_way,
     }
-    return _unless(obstacles, is_known=in_graph or by_table)
+    return _unless(obstacles, is_known=(in_graph or by_table) and families.is_checked(config))
 
 
 def _common(layers: Sequence[Placed], arch: str) -> dict[str, bool]:
@@ -78,10 +79,11 @@ def _rotary(config: Any, layers: Sequence[Placed], arch: str) -> Verdict:
 
 
 def _projections(config: Any, layers: Sequence[Placed], arch: str, options: Options) -> Verdict:
-    """The models that vLLM does not compile have 16-bit layers that the catalog does not list."""
+    """The catalog lists neither routers nor all the 16-bit layers of the models that vLLM does not compile."""
     plain = [each.weights for each in layers if each.linear and each.scheme.weights == UNQUANTIZED.weights]
     has_large = any(2 * count >= LEAST_BYTES for count in plain)
-    has_unknown = not (all(plain) and families.is_compiled(config))
+    has_large_router = 2 * families.expert_count(config) * size(config, "hidden_size") >= LEAST_BYTES
+    has_unknown = has_large_router or not (all(plain) and families.is_compiled(config))
     obstacles = _common(layers, arch) | {
         f"no 16-bit projection has {LEAST_BYTES // 10**6} MB or more": not (has_large or has_unknown),
         f"MX_FUSION_GEMM_BACKEND is {options.gemm_backend}": options.gemm_backend not in ("auto", "cutedsl"),

@@ -51,9 +51,14 @@ class Outcome:
         return {name for name, each in self.fusions.items() if each.is_on}
 
     def share(self, for_a_token: bool) -> float:
-        """Of the weights that GEMMs multiply. A token uses only some of the experts."""
+        """Of the weights that GEMMs multiply. A token uses only some of the experts.
+
+        Each data-parallel rank has a copy of the dense layers, and a part of the experts.
+        """
         config, count = self.model.config, families.expert_count(self.model.config)
-        routed = expert_layers.top_k(config) / count if count and for_a_token else 1
+        routed = (
+            self.model.ranks / self.model.tp * (expert_layers.top_k(config) / count if count and for_a_token else 1)
+        )
         ours, total = (
             sum(each.weights * (1 if each.linear else routed) for each in layers) for layers in (self.ours, self.layers)
         )
@@ -97,7 +102,9 @@ def _advice(now: Outcome) -> Iterator[str]:
         gains += (TITLES[name] for name in TITLES if name in then.fused - now.fused)
         if gains:
             yield f"  {words}\n      gives {'; '.join(gains)}"
-    if any(each.linear and each.refusal and each.refusal.is_fallback for each in now.layers) and now.model.tp > 1:
+    (alone := copy.copy(now.model)).tp = 1
+    whole = {each.name for each in alone.dense(now.arch, now.options, now.weights) if each.refusal is None}
+    if any(each.refusal and each.name in whole for each in now.layers):
         yield "  use a smaller --tensor-parallel-size, so that each GPU holds whole blocks of the dense layers"
     if not any(each.scheme.is_supported for each in now.layers):
         yield "  serve an FP8, MXFP8, MXFP4 or NVFP4 checkpoint; `mx-fusion quantize` writes one from 16-bit weights"

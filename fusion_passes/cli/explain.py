@@ -107,6 +107,7 @@ def run(args: argparse.Namespace) -> int:
         layers, works = [], False
     else:
         layers, works = list(outcome.layers), bool(outcome.ours or outcome.fused)
+        workload.print_if_unchecked(model)
         answer.print_answer(outcome)
         _print_layers(layers, model, fusion)
     if assumed or args.trace or args.layers or not layers:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from fusion_passes.catalog import families
 from fusion_passes.catalog.placement import AT_LOAD, Model, Placed
 from fusion_passes.catalog.projections import Linear
 from fusion_passes.cli import arguments
@@ -22,6 +23,11 @@ def chosen_formats(model: Model, asked: Sequence[str] | None, default: Sequence[
     for weights in (each for each in asked or () if not model.holds(each)):
         print(f"The quantization_config ({method}) has no {weights}, so --weights takes every layer to be in it")
     return asked or model.formats
+
+
+def print_if_unchecked(model: Model) -> None:
+    if not families.is_checked(model.config):
+        print(f"We have not checked this kind of {model.config.model_type} model, so its layers may differ from these")
 
 
 def any_layer(module: str) -> str:
@@ -119,6 +125,7 @@ def from_arguments(args: argparse.Namespace, arch: str, options: Options) -> Wor
         layers += dict.fromkeys(each for each in converted if each.scheme is AT_LOAD and each not in layers)
     ours = [each for each in layers if each.refusal is None]
     unknown = [any_layer(each.name) for each in ours if each.linear and not each.linear.shape]
+    print_if_unchecked(model)
     print_section("Left to vLLM", left_to_vllm(layers))
     print_section("The config does not give these shapes, so add them with --shape", counted(unknown))
     dense = [(each.scheme.format, each.linear) for each in ours if each.linear and each.linear.shape]

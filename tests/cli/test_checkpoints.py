@@ -87,6 +87,8 @@ def test_explain_leads_with_the_answer(run):
     assert "On our kernels: 47% of the weights, and 31% of those that a token uses 3 layers of experts" in answer
     assert "off norm with quantize: no dense layer takes quantized activations on norm with router on rotary" in answer
     assert "MX_FUSION_QUANTIZE=attention,head" in answer and "100% of the weights; norm with" in answer
+    spread = run("explain", GPT_OSS | sizes, "--arch", "sm_90", "--dp", 4, "--expert-parallel")
+    assert "On our kernels: 47% of the weights, and 31% of those that a token uses" in spread
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,9 @@ def test_explain_leads_with_the_answer(run):
         ({"quantization_config": {"quant_method": "awq"}}, [], "", "serve an FP8, MXFP8, MXFP4 or NVFP4 checkpoint"),
         ({"quantization_config": compressed(group(8))}, ["--tp", 2], "", "use a smaller --tensor-parallel-size"),
         (
-            EXPERTS | {"model_type": "unknown", "moe_intermediate_size": 192, "quantization_config": BLOCKS},
+            EXPERTS
+            | {"model_type": "unknown", "moe_intermediate_size": 192, "quantization_config": BLOCKS}
+            | {"head_dim": 128, "n_shared_experts": 0},
             ["--tp", 2],
             "",
             "serve with --enable-expert-parallel",
@@ -210,6 +214,53 @@ def test_a_family_whose_shapes_are_not_known_says_so(run, added):
     assert "add them with --shape: 2 x mamba.in_proj" in run("warmup", hybrid, "--arch", "sm_90") and len(added) == 3
     text = run("explain", scheme | {"model_type": "unknown", "d_model": 64}, "--arch", "sm_90")
     assert "declares weights in mxfp8" in text and "not listed, since a unknown model has no hidden_size" in text
+
+
+def test_a_family_that_was_not_checked_is_promised_no_fusion(run, added):
+    config = LLAMA | {"model_type": "unknown", "quantization_config": compressed(group(8))}
+    text, note = run("explain", config, "--arch", "sm_90"), "We have not checked this kind of unknown model"
+    assert note in text and "maybe activation with quantize" in text and "maybe norm with quantize" in text
+    assert note in run("warmup", config, "--arch", "sm_90")
+    assert "not checked" not in run("explain", config | {"model_type": "llama"}, "--arch", "sm_90")
+
+
+@pytest.mark.parametrize(("family", "act"), [("olmo2", "on"), ("cohere2", "on"), ("starcoder2", "off")])
+def test_a_family_with_no_rms_norm_before_its_blocks_is_promised_none(run, family, act):
+    config = LLAMA | {"model_type": family, "num_key_value_heads": 2, "quantization_config": compressed(group(8))}
+    text = run("explain", config, "--arch", "sm_90")
+    assert f"{act} activation with quantize" in text and "off norm with quantize: its projections follow no" in text
+    assert ("N=192 K=64" if act == "off" else "N=96 K=64") not in text.partition("mlp.")[2]
+
+
+@pytest.mark.parametrize(("family", "layer"), [("nemotron_h", "mixer.in_proj"), ("deepseek_v4", "attn.indexer.wq_b")])
+def test_a_config_as_transformers_saves_it(run, family, layer):
+    config = json.loads(transformers.AutoConfig.for_model(family).to_json_string()) | {"quantization_config": BLOCKS}
+    assert f"{layer}: fp8" in run("explain", config, "--arch", "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"num_attention_heads": 40, "num_key_value_heads": 10}, "tp=4 does not divide 10 key and value heads"),
+        ({"intermediate_size": 768}, "tp=4, which leaves model.layers.0.mlp.down_proj 192 input features"),
+        (V41, "tp=4 does not divide 2 groups of heads"),
+    ],
+)
+def test_ranks_over_which_vllm_cannot_spread_the_model_are_refused(run, change, cause):
+    config = LLAMA | {"hidden_size": 1280, "num_attention_heads": 4, "head_dim": 128, "quantization_config": BLOCKS}
+    assert cause in run("explain", config | change, "--tp", 4, status=1)
+
+
+def test_fewer_ranks_are_not_advised_where_they_would_not_help(run):
+    text = run("explain", LLAMA | {"intermediate_size": 128, "quantization_config": WEIGHT_ONLY}, "--tp", 2)
+    assert "MX_FUSION_ACTIVATIONS=mxfp8, since" in text and "smaller" not in text
+
+
+@pytest.mark.parametrize(("flags", "width"), [(["--expert-parallel"], 128), (["--dp", 2, "--expert-parallel"], 256)])
+def test_ranks_that_split_the_tokens_hold_the_shared_experts_whole(run, added, flags, width):
+    config = LLAMA | EXPERTS | {"model_type": "deepseek", "moe_intermediate_size": 256}
+    run("warmup", config | {"quantization_config": compressed(group(8))}, "--arch", "sm_90", "--tp", 2, *flags)
+    assert {("mxfp8", 2 * width, 64), ("mxfp8", 64, width)} == {each for each in added if max(each[1:]) >= 128}
 
 
 def test_modelopts_file_beside_the_config(run, added, tmp_path):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import pytest
+import transformers
 
 from fusion_passes.catalog import families, rewrites
 from fusion_passes.cli import answer, main
@@ -42,6 +43,8 @@ SMALL = {
     "Qwen3": ("qwen3", {}),
     "Phi3": ("phi3", {"pad_token_id": 0}),
     "Gemma2": ("gemma2", {"tie_word_embeddings": True}),
+    "Olmo2": ("olmo2", {}),
+    "Cohere2": ("cohere2", {"tie_word_embeddings": True}),
     "Granite": ("granite", {}),
     "Mixtral": ("mixtral", {"num_local_experts": 8}),
     "GraniteMoe": ("granitemoe", {"num_local_experts": 8}),
@@ -141,6 +144,39 @@ def test_the_layers_of_the_large_families(gpu, command, monkeypatch, tmp_path, f
 )
 def test_the_shards_of_two_ranks(pair, command, monkeypatch, tmp_path, model, scheme):
     assert assert_agreement(pair, command, monkeypatch, tmp_path, small(model, scheme))
+
+
+SLIDING = {"swa_num_attention_heads": 64, "swa_num_key_value_heads": 8, "swa_head_dim": 192, "swa_v_head_dim": 128}
+MIMO = SLIDING | {"hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1], "sliding_window_size": 128}
+MIMO |= {"layernorm_epsilon": 1e-5, "rope_theta": 5e6, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+ONE_GROUP = {"n_group": 1, "topk_group": 1}
+FURTHER = {
+    "afmoe": ONE_GROUP | {"score_func": "sigmoid", "route_norm": True},
+    "deepseek_v2": ONE_GROUP | {"num_experts_per_tok": 6, "q_lora_rank": None, "moe_intermediate_size": 1408},
+    "gemma4_text": {"hidden_size_per_layer_input": 0},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
+    "mimo_v2_flash": MIMO,
+    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "nemotron": {"num_key_value_heads": 8},
+    **{each: {} for each in ("arcee", "cohere", "cohere2", "ernie4_5", "ernie4_5_moe", "exaone4", "flex_olmo")},
+    **{each: {} for each in ("gemma", "gemma3_text", "glm", "glm4", "gpt_neox", "llama4_text", "ministral3", "olmo")},
+    **{each: {} for each in ("olmo2", "olmo3", "olmoe", "phi", "qwen3_next", "seed_oss", "smollm3", "stablelm")},
+    "starcoder2": {},
+}
+"""What vLLM needs beside the defaults of transformers' class."""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", FURTHER)
+def test_the_shards_of_further_families(pair, command, monkeypatch, tmp_path, family):
+    made = transformers.AutoConfig.for_model(family, num_hidden_layers=4, dtype="bfloat16", **FURTHER[family])
+    made.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(made)].__name__]
+    scheme = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ROUTERS}
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
+    inputs = weights | {"strategy": "token", "dynamic": True}
+    scheme["config_groups"] = {"all": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
+    config = json.loads(made.to_json_string(use_diff=False)) | {"quantization_config": scheme}
+    assert assert_agreement(pair, command, monkeypatch, tmp_path, config)
 
 
 @dataclass(frozen=True)

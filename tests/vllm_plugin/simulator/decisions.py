@@ -44,7 +44,7 @@ def _with_no_gpu(folder):
 def _shape(layer):
     if isinstance(layer, ParallelLMHead):
         return layer.num_embeddings_per_partition, layer.embedding_dim
-    return layer.output_size_per_partition, layer.input_size_per_partition
+    return sum(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)
 
 
 def decide(folder, arguments, environment):
