@@ -156,7 +156,9 @@ def test_replies_that_come_in_one_piece_give_no_verdict(compare, monkeypatch):
 
 @pytest.mark.parametrize("when", ["start:SIGINT", "load:SIGTERM", "score:SIGHUP"])
 def test_an_interrupt_leaves_no_server(compare, request, when):
-    request.addfinalizer(functools.partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
+    """Tests that run under nohup ignore SIGHUP, and those in a shell's background ignore SIGINT."""
+    for number, usual in ((signal.SIGHUP, signal.SIG_DFL), (signal.SIGINT, signal.default_int_handler)):
+        request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, usual)))
     assert compare(*FEW, flags=["--stock-signal", when]) == 130
     assert "interrupted" in compare.err and len(compare.events("pids")) == 1
 
