@@ -37,6 +37,9 @@ CHANGES = {
     "narrower": lambda scales: scales[:, :1],
     "one number": lambda scales: scales.flatten()[:1],
     "three quarters": lambda scales: scales * 0.75,
+    "no dimensions": lambda scales: scales.flatten()[0].clone(),
+    "transposed": torch.t,
+    "integers": lambda scales: scales.int(),
 }
 
 
@@ -321,21 +324,29 @@ def test_a_draft_is_ours_by_its_own_config(gpu):
         [
             ("fp8 block", "self_attn.k_proj.weight_scale_inv", "missing", "Look for {}"),
             ("fp8 block", "mlp.experts.2.up_proj.weight_scale_inv", "missing", "Look for {}"),
-            ("fp8 block", "self_attn.o_proj.weight_scale_inv", "negative", "{}"),
-            ("fp8 block", "mlp.experts.2.down_proj.weight_scale_inv", "infinite", "1.mlp.experts.w2_weight_scale_inv"),
+            ("fp8 block", "self_attn.v_proj.weight_scale_inv", "negative", "{}.* is -"),
+            ("fp8 block", "mlp.experts.2.down_proj.weight_scale_inv", "infinite", "{}.* is inf"),
+            ("fp8 block", "mlp.experts.2.down_proj.weight_scale_inv", "no dimensions", "{}.* each row or block"),
             ("fp8 block", "self_attn.q_proj.weight_scale_inv", "taller", r"{} has shape \[4, 2\]"),
             ("modelopt tensor", "self_attn.v_proj.weight_scale", "missing", "Look for {}"),
             ("compressed-tensors channel", "self_attn.q_proj.weight_scale", "one number", "could not load {}"),
         ],
         ("fp8 block", "mlp.experts.1.down_proj.weight_scale_inv", "narrower", r"{} has shape \[2, 1\]"),
         ("fp8 block", "mlp.experts.1.down_proj.weight", "missing", "Look for {}"),
-        ("mixed block", "self_attn.v_proj.weight_scale", "NaN", "Look for {}"),
+        ("fp8 block", "self_attn.o_proj.weight_scale_inv", "integers", "{}.*torch.int32"),
+        ("mixed block", "self_attn.v_proj.weight_scale", "NaN", "{}.* is nan"),
         ("fp8 tensor", "mlp.experts.3.up_proj.weight_scale", "missing", "Look for {}"),
         ("quark channel", "mlp.experts.0.up_proj.weight_scale", "missing", "Look for {}"),
         ("quark channel", "self_attn.k_proj.weight_scale", "missing", "Look for {}"),
-        ("compressed-tensors channel", "mlp.experts.0.down_proj.weight_scale", "NaN", "Look for {}"),
+        ("compressed-tensors channel", "mlp.experts.0.down_proj.weight_scale", "NaN", "{}.* is nan"),
     ),
 )
 def test_a_bad_scale_is_named(gpu, source, name, change, message):
     with pytest.raises(RuntimeError, match=message.format(name := f"model.layers.1.{name}")):
         run(gpu, replace(MOE, source=source, spoiled=name, change=change))
+
+
+def test_transposed_scales_are_not_spread_over_an_experts_blocks(gpu):
+    name = "model.layers.1.mlp.experts.0.up_proj.weight_scale_inv"
+    with pytest.raises(RuntimeError, match=rf"{name} has shape \[2, 1\]"):
+        run(gpu, replace(MOE, intermediate=128, spoiled=name, change="transposed"))

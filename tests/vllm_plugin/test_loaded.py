@@ -41,6 +41,12 @@ CHANGES = {
     "left out": lambda name, tensor: None,
     "too few rows": lambda name, tensor: (name, tensor[:-32].clone()),
     "too few columns": lambda name, tensor: (name, tensor[:, : tensor.shape[1] // 2].clone()),
+    "e5m2": lambda name, tensor: (name, (tensor.float() * 64).to(torch.float8_e5m2)),
+    "fnuz": lambda name, tensor: (name, (tensor.float() / 2).to(torch.float8_e4m3fnuz)),
+    "bytes": lambda name, tensor: (name, tensor.view(torch.uint8)),
+    "bfloat16": lambda name, tensor: (name, tensor.bfloat16() / 3),
+    "float powers": lambda name, tensor: (name, 2 ** (tensor.float() - 127)),
+    "other floats": lambda name, tensor: (name, 3 * 2 ** (tensor.float() - 127)),
     "zeros": lambda name, tensor: (name, torch.zeros_like(tensor)),
     "w1, w3 and w2": lambda name, tensor: (
         name.replace("gate_proj", "w1").replace("up_proj", "w3").replace("down_proj", "w2"),
@@ -56,6 +62,25 @@ def edited(whole, names, change="left out", **flags):
 
 def start(machine, case):
     return machine.call("moe:run", case, machine.folder)
+
+
+@matrix(
+    whole=[SOURCES["mxfp8"], MoeCase(format="fp8", source="fp8 block")],
+    projection=["self_attn.o_proj", "mlp.experts"],
+    change=["e5m2", "fnuz", "bytes", "bfloat16"],
+)
+def test_elements_of_another_dtype_are_not_cast(gpu, whole, projection, change):
+    with pytest.raises(RuntimeError, match=f"has {LAYER}.{projection} quantized, .* cannot hold these values"):
+        start(gpu, edited(whole, rf"{LAYER}.{projection}.*\.weight", change))
+
+
+@pytest.mark.parametrize("source", ["mxfp8", pytest.param("mxfp4", marks=pytest.mark.full)])
+def test_mx_scales_that_are_stored_as_floats_keep_their_values(gpu, source):
+    whole = replace(SOURCES[source], engine=EAGER, rows=(3,))
+    floats = replace(edited(whole, ".*weight_scale", "float powers"), rows=whole.rows)
+    assert torch.equal(start(gpu, floats).outputs[3], start(gpu, whole).outputs[3])
+    with pytest.raises(RuntimeError, match="has powers of two for scales"):
+        start(gpu, replace(floats, change="other floats"))
 
 
 @matrix(

@@ -102,7 +102,8 @@ def _check_shape(name: str, scales: torch.Size, payload: torch.Size, blocks: set
     (n, k), sizes = payload, [size for size in scales if size != 1]
     is_joined = name.split(".")[-2] in compat.JOINED
     grids = sorted([ceil_div(n, rows), ceil_div(k, columns)] for rows, columns in blocks)
-    fits = (sizes == [size for size in grid if size != 1] or (is_joined and scales[1:] == (grid[1],)) for grid in grids)
+    given = list(scales[::2] if len(scales) == 4 else scales)  # ModelOpt's have four dimensions.
+    fits = (given == grid or (is_joined and given[1:] == grid[1:]) for grid in grids)
     if sizes not in ([], [n]) and not any(fits):
         raise ValueError(
             f"{name} has shape {list(scales)}; a weight of {[n, k]} takes one scale, one for each row, or "
@@ -132,8 +133,6 @@ class Checked:
         self.loading = None
         name, tensor = next(self.tensors)
         stem, _, last = name.rpartition(".")
-        if last in _STORED_NAMES:
-            self.loading = f"{name}, of shape {list(tensor.shape)}"
         if (projection := stem.rpartition(".")[2]) in self.projections:
             for layer in self.joining.pop(projection, ()):
                 layer.mx_is_stored_apart = True
@@ -145,14 +144,15 @@ class Checked:
             if len(seen) == 2:
                 (scales_name, shape, blocks), payload = seen.pop("scales"), seen.pop("payload")
                 _check_shape(scales_name, shape, payload, blocks)
+        self.loading = f"{name}, of shape {list(tensor.shape)}"
         return name, tensor
 
     @contextlib.contextmanager
     def naming_failures(self) -> Iterator[None]:
         try:
             yield
-        except (AssertionError, IndexError, RuntimeError) as error:
-            if self.loading is None:
+        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            if self.loading is None or isinstance(error, torch.OutOfMemoryError):
                 raise
             cause = str(error) or "its layer needs another shape"
             raise ValueError(f"vLLM could not load {self.loading}: {cause}") from error
