@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from fusion_passes.schemes import dialects
 from fusion_passes.schemes.dialects import Config, Dialect, Projection
 from fusion_passes.schemes.scheme import UNQUANTIZED, Scheme
-from mx_kernels.models.files import quantization_in
+from mx_kernels.models.files import method_of, quantization_in
 from mx_kernels.models.names import JOINED
 
 _ROOTS = ("language_model.model.", "model.language_model.", "model.", "backbone.")
@@ -79,10 +79,7 @@ def read(config: Config) -> Quantization:
     with _well_formed():
         if not (found := quantization_in(config)):
             return Quantization(None, Dialect(lambda matrix: UNQUANTIZED, []))
-        method = (found.get("quant_method") or "").lower().replace("compressed_tensors", "compressed-tensors")
-        if method.startswith("modelopt") or (not method and "quant_algo" in found.get("quantization", found)):
-            method = "modelopt"
-        if not method:
+        if not isinstance(method := method_of(found), str) or not method:
             raise KeyError("quant_method")
         reader = dialects.READERS.get(method, dialects.other)
         if config.get("model_type") == "kimi_k3" and found.get("format") == "mxfp4-pack-quantized":

@@ -17,6 +17,7 @@ from tests.runtime.models import TOKENS, build, build_multimodal
 
 SIZES = {"hidden_size": 160, "intermediate_size": 192, "num_hidden_layers": 1}
 Q = "model.layers.0.self_attn.q_proj.weight"
+BY_COLUMN = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 1}
 
 
 def built(model_type, **more):
@@ -185,6 +186,7 @@ def scheme(**fields):
         ("quark", "tensor", scheme(global_quant_config={"weight": {"dtype": "fp8_e5m2"}}), "neither MXFP8"),
         ("quark", "tensor", scheme(layer_quant_config=[1]), "malformed"),
         ("fp8", "block", scheme(weight_block_size=[128]), r"weight_block_size=\[128\]"),
+        ("quark", "channel", scheme(global_quant_config={"weight": BY_COLUMN}), "a scale for each column"),
         ("fp8", "block", scheme(fmt="e5m2"), "fmt='e5m2'"),
         ("modelopt", "tensor", scheme(quant_algo="W4A8_AWQ"), "quant_algo='W4A8_AWQ'"),
     ],
@@ -193,6 +195,32 @@ def test_other_faults_are_named(tmp_path, dialect, how, change, message):
     write(built("llama"), tmp_path, dialect, how)
     with pytest.raises(ValueError, match=message):
         loaded(spoiled(tmp_path, change))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "fields"),
+    [
+        ("fp8", {"fmt": "float8_e4m3fn"}),
+        ("compressed-tensors", {"quant_method": "compressed_tensors"}),
+        ("modelopt", {"quant_method": "modelopt_mixed"}),
+        ("modelopt", {"quant_method": None}),
+    ],
+)
+def test_other_spellings_of_a_config(tmp_path, dialect, fields):
+    write(built("llama"), tmp_path, dialect, "tensor")
+    assert_computes(loaded(spoiled(tmp_path, scheme(**fields))), tmp_path / "twin")
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp8"])
+def test_e8m0_scales_for_blocks_of_1_x_32_are_mxfp8(tmp_path, method):
+    def respell(tensors, config):
+        config["quantization_config"].update(quant_method=method, weight_block_size=[1, 32])
+        tensors |= {key: (x.log2() + 127).byte() for key, x in tensors.items() if key.endswith("_scale_inv")}
+
+    write(built("llama"), tmp_path, "fp8", "block", block=(1, 32), powers=True)
+    assert_computes(model := loaded(spoiled(tmp_path, respell)), tmp_path / "twin")
+    mx.save_model(model, tmp_path / "saved")
+    assert opened(tmp_path / "saved")[1]["quantization_config"]["format"] == "mxfp8-quantized"
 
 
 def test_a_block_that_holds_rows_of_both_the_gate_and_up_is_refused(tmp_path):

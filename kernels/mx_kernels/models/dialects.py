@@ -77,6 +77,8 @@ def _quark(folder: Path, scheme: Scheme) -> Iterator[Format]:
             continue
         fields = weight if isinstance(weight, dict) else {}
         dtype, how = fields.get("dtype"), str(fields.get("qscheme")).removeprefix("per_")
+        if how == "channel" and fields.get("ch_axis") in (1, -1):
+            raise ValueError(f"{folder} quantizes {name} with a scale for each column; ours are for each row")
         if dtype == "fp8_e4m3" and how in ("tensor", "channel", "block") and fields.get("symmetric") is not False:
             yield _in_blocks(folder, fields, "block_size") if how == "block" else Scaling(how)
         elif dtype in ("fp8_e4m3", "fp4") and (fields.get("group_size"), fields.get("scale_format")) == (32, "e8m0"):
@@ -87,9 +89,11 @@ def _quark(folder: Path, scheme: Scheme) -> Iterator[Format]:
 
 def _fp8(folder: Path, scheme: Scheme) -> Iterator[Format]:
     """Its experts may be in 4 bits, as DeepSeek V4's are. Each family says so in its own way."""
-    if (element := scheme.get("fmt") or "e4m3") != "e4m3":
+    if (element := scheme.get("fmt") or "e4m3") not in ("e4m3", "float8_e4m3fn"):
         raise ValueError(f"{folder} has fmt={element!r}; FP8 weights are read only in 'e4m3'")
     yield _in_blocks(folder, scheme, "weight_block_size") if scheme.get("weight_block_size") else BY_TENSOR
+    if scheme.get("weight_block_size") == [1, formats.BLOCK]:
+        yield "mxfp8"
     yield from ("mxfp4", "nvfp4")
 
 
@@ -99,6 +103,7 @@ _METHODS: dict[str, Callable[[Path, Scheme], Iterator[Format]]] = {
     "quark": _quark,
     "fp8": _fp8,
     "fbgemm_fp8": lambda *_: iter([BY_CHANNEL]),
+    "mxfp8": lambda *_: iter(["mxfp8"]),
     "mxfp4": lambda *_: iter(["mxfp4"]),
 }
 
@@ -107,7 +112,7 @@ def check_scheme(folder: Path, scheme: Any) -> list[Format]:
     """Returns the formats that it declares for weights."""
     if not isinstance(scheme, dict):
         raise ValueError(f"{folder / files.CONFIG} has quantization_config={scheme!r}; expected a JSON object")
-    if not isinstance(method := scheme.get("quant_method"), str) or method not in _METHODS:
+    if not isinstance(method := files.method_of(scheme), str) or method not in _METHODS:
         hint = "" if method else "; load it with transformers and call quantize_model"
         raise ValueError(f"{folder} has quant_method={method!r}, not {' or '.join(map(repr, _METHODS))}{hint}")
     try:

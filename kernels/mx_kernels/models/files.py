@@ -11,6 +11,7 @@ from torch import Tensor
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 GENERATION, MODELOPT = "generation_config.json", "hf_quant_config.json"
+QUANTIZATION = "quantization_config", "compression_config"
 NAMED_WEIGHTS = "transformers_weights"
 """The field of a config that names the weights' file or index, in place of the usual ones."""
 
@@ -58,8 +59,18 @@ def read_json(path: Path) -> dict[str, Any]:
 def quantization_in(config: Mapping[str, Any]) -> Any:
     """A multimodal model may have it in its language model's config, and an old one under another key. Or None."""
     places = (each for each in (config, config.get("text_config")) if isinstance(each, Mapping))
-    found = (each.get(key) for each in places for key in ("quantization_config", "compression_config"))
+    found = (each.get(key) for each in places for key in QUANTIZATION)
     return next(filter(None, found), None)
+
+
+def method_of(scheme: Mapping[str, Any]) -> Any:
+    """A ``quant_method`` in its usual spelling. ModelOpt's may have an ending, or be left out."""
+    method = scheme.get("quant_method")
+    if isinstance(method, str) and method:
+        method = method.lower().replace("compressed_tensors", "compressed-tensors")
+        return "modelopt" if method.startswith("modelopt") else method
+    nested = scheme.get("quantization")
+    return "modelopt" if not method and "quant_algo" in (nested if isinstance(nested, dict) else scheme) else method
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -59,7 +59,8 @@ def _config(names: Names, contents: Contents) -> dict[str, Any]:
     config = copy.deepcopy(contents.config)
     config.pop(files.NAMED_WEIGHTS, None)
     for level in drafts.levels(config):
-        level.pop("quantization_config", None)
+        for name in files.QUANTIZATION:
+            level.pop(name, None)
     config["architectures"] = config.get("architectures") or [type(names.model).__name__]
     if _has_broken_tie(names, contents):
         for level in drafts.levels(config):
