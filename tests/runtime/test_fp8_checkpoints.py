@@ -223,6 +223,58 @@ def test_e8m0_scales_for_blocks_of_1_x_32_are_mxfp8(tmp_path, method):
     assert opened(tmp_path / "saved")[1]["quantization_config"]["format"] == "mxfp8-quantized"
 
 
+CACHE = {"type": "float", "num_bits": 8}
+
+
+def with_cache(folder, spelling, shape=(), **fields):
+    def add(tensors, config):
+        config["quantization_config"].update(fields)
+        for part, scale in (("k", 0.25), ("v", 0.75)):
+            tensors[f"model.layers.0.self_attn.{spelling.format(part)}"] = torch.full(shape, scale)
+
+    return spoiled(folder, add)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "spelling", "shape", "fields"),
+    [
+        ("fp8", "{0}_scale", (), {"kv_cache_scheme": "static"}),
+        ("fp8", "kv_scale", (), {}),
+        ("modelopt", "{0}_proj.{0}_scale", (), {"kv_cache_quant_algo": "FP8"}),
+        ("quark", "{0}_proj.output_scale", (), {}),
+        ("compressed-tensors", "{0}_scale", (2, 1, 1), {"kv_cache_scheme": CACHE | {"strategy": "attn_head"}}),
+    ],
+)
+def test_a_copy_keeps_the_kv_caches_scales(tmp_path, dialect, spelling, shape, fields):
+    write(built("llama", num_key_value_heads=2), tmp_path, dialect, "tensor")
+    mx.save_model(loaded(source := with_cache(tmp_path, spelling, shape, **fields)), tmp_path / "saved")
+    assert main(["quantize", str(source), str(tmp_path / "mx")]) == 0
+    mx.save_model(loaded(tmp_path / "mx"), tmp_path / "again")
+    for tensors, config in (opened(tmp_path / each) for each in ("saved", "mx", "again")):
+        for part, scale in (("k", 0.75 if spelling == "kv_scale" else 0.25), ("v", 0.75)):
+            assert torch.equal(tensors[f"model.layers.0.self_attn.{part}_scale"], torch.full(shape or (1,), scale))
+        declared = config["quantization_config"]
+        assert declared["kv_cache_scheme"]["strategy"] == ("attn_head" if shape else "tensor")
+        assert not [each for each in declared["ignore"] if "self_attn" in each]
+
+
+def test_transformers_gets_a_scale_of_1_for_a_layer_that_had_none(tmp_path):
+    write(built("llama", num_hidden_layers=2), tmp_path, "modelopt", "tensor")
+    mx.save_model(loaded(with_cache(tmp_path, "{0}_proj.{0}_scale")), tmp_path / "saved")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    scales = [(each.self_attn.k_scale.item(), each.self_attn.v_scale.item()) for each in theirs.model.layers]
+    assert scales == [(0.25, 0.75), (1, 1)]
+
+
+@pytest.mark.parametrize("fields", [{"kv_cache_quant_algo": "NVFP4"}, {"kv_cache_scheme": CACHE | {"type": "int"}}])
+def test_the_scales_of_another_kind_of_cache_are_not_passed_off_as_fp8s(tmp_path, caplog, fields):
+    write(built("llama"), tmp_path, "modelopt", "tensor")
+    mx.save_model(loaded(with_cache(tmp_path, "{0}_proj.{0}_scale", **fields)), tmp_path / "saved")
+    tensors, config = opened(tmp_path / "saved")
+    assert "kv_cache_scheme" not in config["quantization_config"] and not [x for x in tensors if "k_scale" in x]
+    assert "self_attn.k_scale and any like it are not kept" in caplog.text
+
+
 def test_a_block_that_holds_rows_of_both_the_gate_and_up_is_refused(tmp_path):
     write(built("granitemoe", intermediate_size=96), tmp_path, "fp8", "block")
     with pytest.raises(ValueError, match=r"input_linear.weight is fp8 in blocks .* do not end where a block does"):

@@ -94,6 +94,16 @@ def test_fp8_that_was_loaded_and_saved(gpu, tmp_path, how):
     assert gpu.call("loading:differences", [tmp_path / "saved"], tmp_path / "twin") == ([8], [])
 
 
+def test_vllm_gets_the_kv_caches_scales_from_a_copy(gpu, tmp_path):
+    fp8_dialects.write(build("qwen3_moe", **WHOLE_BLOCKS), tmp_path, "modelopt", "tensor")
+    tensors, config = fp8_dialects.opened(tmp_path / "fp8")
+    scales = {(0, "k"): 0.25, (0, "v"): 0.5, (1, "k"): 0.75, (1, "v"): 1.5}
+    tensors |= {f"model.layers.{at}.self_attn.{x}_proj.{x}_scale": torch.tensor(scales[at, x]) for at, x in scales}
+    fp8_dialects.save(tmp_path / "fp8", tensors, config)
+    assert main(["quantize", str(tmp_path / "fp8"), str(tmp_path / "out")]) == 0
+    assert gpu.call("loading:cache_scales", tmp_path / "out") == list(scales.values())
+
+
 @pytest.mark.parametrize("left", ["layers.0.*", pytest.param("self_attn.*", marks=pytest.mark.full)])
 def test_fp8_beside_mxfp4_among_the_linear_layers_and_the_experts(gpu, tmp_path, left):
     fp8_dialects.write(build("qwen3_moe", **WHOLE_BLOCKS), tmp_path, "fp8", "block")

@@ -11,7 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from mx_kernels.linear import MXLinear
-from mx_kernels.models import dialects, drafts, experts, families, files, fit, reader, selection, stacks, stored
+from mx_kernels.models import (
+    dialects,
+    drafts,
+    experts,
+    families,
+    files,
+    fit,
+    kv_cache,
+    reader,
+    selection,
+    stacks,
+    stored,
+)
 from mx_kernels.models.convert import guard_saving
 from mx_kernels.models.fp8 import Fp8, Held, like
 from mx_kernels.models.names import HALVES, Matrix, Names, read_skeleton, transformers
@@ -169,6 +181,7 @@ def load_model(
     placed = {key for parts in layers.values() for key in parts}
     unread: dict[str, Any] = {key: each for key, each in weights.items() if key not in placed}
     unread |= {key: each for key, each in tensors.items() if not names.parameter(key)}
+    tensors = {key: each for key, each in tensors.items() if not kv_cache.is_scale(names, key)}
     for layer, parts in layers.items():
         module = names.model.get_submodule(layer)
         if selection.is_experts(module) and (reason := experts.refusal(module)):

@@ -125,3 +125,16 @@ def wants_mxfp8_activations(scheme: Scheme) -> bool:
     """Whether compressed-tensors' groups all declare 8-bit ones."""
     groups = [each for each in (scheme.get("config_groups") or {}).values() if isinstance(each, dict)]
     return bool(groups) and all((each.get("input_activations") or {}).get("num_bits") == 8 for each in groups)
+
+
+def has_fp8_cache(scheme: Scheme) -> bool:
+    """Whether any scales that it holds for the KV cache are static ones of e4m3, as they are if it does not say."""
+    inner = nested if isinstance(nested := scheme.get("quantization"), dict) else scheme
+    declared = inner.get("kv_cache_scheme") or inner.get("kv_cache_quant_algo") or "fp8"
+    if isinstance(declared, dict):
+        is_plain = not declared.get("dynamic") and declared.get("symmetric") is not False
+        return is_plain and (declared.get("type"), declared.get("num_bits")) == ("float", 8)
+    layers = scheme.get("global_quant_config") or {}, *(scheme.get("layer_quant_config") or {}).values()
+    outputs = [each["output_tensors"] for each in layers if isinstance(each.get("output_tensors"), dict)]  # Quark's
+    kinds = {(each.get("dtype"), each.get("qscheme")) for each in outputs}
+    return str(declared).lower() in ("fp8", "static") and kinds <= {("fp8_e4m3", "per_tensor")}

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mx_kernels.models import files, stacks, stored
+from mx_kernels.models import dialects, files, kv_cache, stacks, stored
 from mx_kernels.models.fp8 import Format, Fp8, Held, Scaling
 from mx_kernels.models.names import Names
 from mx_kernels.ops.functional import Stored
@@ -21,9 +21,9 @@ _SCALES = re.compile(r"(.*\.weight)_scale(?:_inv)?|(.*_proj)_(?:scales|scale_inv
 _PERHAPS_SCALES = re.compile(r"(.*)\.scale|(.*_proj)_(?:weight_)?scale")
 """Beside a weight that is not quantized, these are a model's own parameters."""
 _UNUSED = re.compile(
-    r".*([._](input|output|activation)|\.([qkv]|kv|prob|input_global))_scale(_ub)?|.*_zero_point|.*\.weight_shape"
+    r".*([._](input|output|activation)|\.(act|prob|input_global))_scale(_ub)?|.*_zero_point|.*\.weight_shape"
 )
-"""What a scheme keeps for activations and the KV cache."""
+"""What a scheme keeps for activations."""
 _ALSO_PACKED = (torch.int8, torch.float4_e2m1fn_x2)
 
 
@@ -138,10 +138,12 @@ def _take_mx(tensors: dict[str, Tensor]) -> dict[str, Stored]:
 def read(folder: Path, names: Names, declared: list[Format]) -> tuple[dict[str, Tensor], dict[str, Held]]:
     """The plain tensors, and the quantized matrices by the key that each would have unquantized.
 
-    The files are mapped, so only the scales are read here. Those of activations and of the KV cache are left out.
+    The files are mapped, so only the scales are read here. Those of activations are left out, and those of the KV
+    cache are among the plain tensors.
     """
     tensors = dict(files.Tensors(folder, "mmap"))
     ending = "_scale_inv" if any(key.endswith("_scale_inv") for key in tensors) else "_scale"
+    cache = kv_cache.take(names, tensors, dialects.has_fp8_cache(files.quantization_config(folder)))
     tensors = {key: each for key, each in tensors.items() if not _UNUSED.fullmatch(key) or names.parameter(key)}
     found: list[tuple[str, Held]] = list(_take_fp8(names, tensors, declared))
     tensors = stacks.one_by_one(names, tensors)
@@ -160,4 +162,4 @@ def read(folder: Path, names: Names, declared: list[Format]) -> tuple[dict[str, 
             raise ValueError(f"{folder} lacks {key}{ending}")
         if matrix and matrix.layer in layers:
             raise ValueError(f"{key} in {folder} is not MX, but other weights of {matrix.layer} are")
-    return tensors, weights
+    return tensors | cache, weights

@@ -12,7 +12,19 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from mx_kernels.models import companions, declaration, dialects, drafts, files, fit, reader, selection, stored, writer
+from mx_kernels.models import (
+    companions,
+    declaration,
+    dialects,
+    drafts,
+    files,
+    fit,
+    kv_cache,
+    reader,
+    selection,
+    stored,
+    writer,
+)
 from mx_kernels.models.fp8 import Format, Fp8, Held, Scaling
 from mx_kernels.models.names import Matrix, Names, read_skeleton
 from mx_kernels.models.output import check_unused
@@ -175,6 +187,7 @@ def quantize_checkpoint(
         raise ValueError(f"{checkpoint} has no {'experts' if only_experts else 'layer'} to quantize ({causes})")
     outcome.other_files = companions.others(checkpoint, folder, [folder / files.CONFIG, *source.paths, *beside])
     unknown = (key for key in source.shapes if not (key in matrices or names.parameter(key) or names.is_dropped(key)))
+    unknown = (key for key in unknown if not kv_cache.is_scale(names, key))
     outcome.other_tensors = [key for key in unknown if not drafts.is_draft(key, drafts.numbers(config))]
     scales_of = _global_scales(source, chosen)
     squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mx_kernels.models import declaration, drafts, families, files, fit, output, selection, stacks, stored
+from mx_kernels.models import declaration, drafts, families, files, fit, kv_cache, output, selection, stacks, stored
 from mx_kernels.models.fp8 import Format, Fp8, Held, Scaling
 from mx_kernels.models.names import Matrix, Names, scale_sharers, skeleton_of
-from mx_kernels.spec import formats
+from mx_kernels.spec import formats, fp8
 
 logger = logging.getLogger("mx_kernels")
 
@@ -146,6 +146,17 @@ def _widened(names: Names, contents: Contents, matrices: dict[str, Matrix]) -> C
     return contents._replace(entries=entries, read=read)
 
 
+def _with_whole_cache(names: Names, contents: Contents) -> Contents:
+    """With the KV cache's scales for every layer, or for none."""
+    cache = {key for key in contents.entries if kv_cache.is_scale(names, key)}
+    if cache and stored.is_gpt_oss(names.model):
+        logger.warning("%s and any like it are not kept, since gpt-oss's format has no KV cache scales", min(cache))
+        return contents._replace(entries={key: each for key, each in contents.entries.items() if key not in cache})
+    added = kv_cache.defaults(names, {key: each.shape for key, each in contents.entries.items()})
+    entries = contents.entries | {key: Entry(tuple(each.shape)) for key, each in added.items()}
+    return contents._replace(entries=entries, read=lambda key: added[key] if key in added else contents.read(key))
+
+
 def _is_published_transposed(names: Names, key: str, matrix: Matrix) -> bool:
     """Whether the family's checkpoints have a stack the other way. transformers goes by shape, and vLLM does not."""
     if len(matrix.shape) < 3 or matrix.transposed:
@@ -167,6 +178,8 @@ def _tensors(names: Names, contents: Contents, matrices: dict[str, Matrix]) -> I
                 shared[scale_group(matrices[key])][tuple(value[2].flatten().tolist())] = key
             yield from stored.tensors(model, key, matrices.get(key), value)
             continue
+        if kv_cache.is_scale(names, key):
+            value = fp8.check_scales(key, value)
         is_weight = name in parameters if name else key.endswith(".weight")
         _check_values(key, value, is_weight and (not name or parameters[name].is_floating_point()))
         if name and families.has_unrolled_experts(model.get_submodule(name.rpartition(".")[0])):
@@ -196,8 +209,13 @@ def write(
     contents = _widened(names, contents, matrices)
     if not any(each.format for each in contents.entries.values()):
         raise ValueError(f"{contents.origin} has no layer that a checkpoint can hold quantized")
-    held = {key: each.format for key, each in contents.entries.items() if len(each.shape) > 1}
+    contents = _with_whole_cache(names, contents)
+    cache = {key: each.shape for key, each in contents.entries.items() if kv_cache.is_scale(names, key)}
+    held = {key: each.format for key, each in contents.entries.items() if len(each.shape) > 1 and key not in cache}
     config["quantization_config"] = declaration.quantization_config(names, config, held, matrices)
+    if cache:
+        logger.warning("The KV cache's scales are kept, so vLLM gives this checkpoint an FP8 cache by default")
+        config["quantization_config"]["kv_cache_scheme"] = kv_cache.scheme(cache)
     for fault in () if stored.is_gpt_oss(names.model) else _misreadings(names, contents.entries, matrices):
         logger.warning("Read this checkpoint with load_model or vLLM: transformers 5.27 %s", fault)
     with output.staged(target, modes[0]) as stage:

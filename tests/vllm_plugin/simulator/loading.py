@@ -60,6 +60,12 @@ def mx_bytes(folder):
         return {name: x.data.view(torch.uint8).numpy() for name, x in model.named_parameters() if x.itemsize == 1}
 
 
+def cache_scales(folder):
+    """Each layer's scale for its keys, and that for its values."""
+    with _loaded(folder) as (model, _):
+        return [x.item() for name, x in model.named_parameters() if name.endswith((".k_scale", ".v_scale"))]
+
+
 def _fp8_values(layer, stem, elements, scales):
     """A scale for each block of 128 x 128, for each row, or for each projection."""
     if scales.dim() < elements.dim():
