@@ -154,3 +154,5 @@ def test_a_bad_scale_of_an_expert_is_named():
         mx.prepare_experts(gate_up, torch.ones(2), down, torch.tensor([1.0, -1]), "fp8")
     with pytest.raises(ValueError, match=r"gate_up_scales has shape \[2, 1, 1\]; expected \[2, 2, 1\]"):
         mx.prepare_experts(gate_up, torch.rand(2, 1, 1), down, torch.rand(2, 1, 1), "fp8", block=(128, 128))
+    with pytest.raises(ValueError, match=r"gate_up_scales has shape \[\]"):
+        mx.prepare_experts(gate_up, 0.3, down, 0.3, "fp8", block=(128, 128))

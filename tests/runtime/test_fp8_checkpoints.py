@@ -254,13 +254,14 @@ def test_a_copy_keeps_the_kv_caches_scales(tmp_path, dialect, spelling, shape, f
         for part, scale in (("k", 0.75 if spelling == "kv_scale" else 0.25), ("v", 0.75)):
             assert torch.equal(tensors[f"model.layers.0.self_attn.{part}_scale"], torch.full(shape or (1,), scale))
         declared = config["quantization_config"]
-        assert declared["kv_cache_scheme"]["strategy"] == ("attn_head" if shape else "tensor")
+        strategy = {"modelopt": "tensor", "compressed-tensors": "attn_head"}.get(dialect)
+        assert declared.get("kv_cache_scheme", {}).get("strategy") == strategy, "vLLM's default cache is the same"
         assert not [each for each in declared["ignore"] if "self_attn" in each]
 
 
 def test_transformers_gets_a_scale_of_1_for_a_layer_that_had_none(tmp_path):
     write(built("llama", num_hidden_layers=2), tmp_path, "modelopt", "tensor")
-    mx.save_model(loaded(with_cache(tmp_path, "{0}_proj.{0}_scale")), tmp_path / "saved")
+    mx.save_model(loaded(with_cache(tmp_path, "{0}_proj.{0}_scale", kv_cache_quant_algo="FP8")), tmp_path / "saved")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     scales = [(each.self_attn.k_scale.item(), each.self_attn.v_scale.item()) for each in theirs.model.layers]
     assert scales == [(0.25, 0.75), (1, 1)]

@@ -94,9 +94,11 @@ def test_fp8_that_was_loaded_and_saved(gpu, tmp_path, how):
     assert gpu.call("loading:differences", [tmp_path / "saved"], tmp_path / "twin") == ([8], [])
 
 
-def test_vllm_gets_the_kv_caches_scales_from_a_copy(gpu, tmp_path):
+@pytest.mark.parametrize("declared", [None, "FP8"])
+def test_vllm_gets_the_kv_caches_scales_from_a_copy(gpu, tmp_path, declared):
     fp8_dialects.write(build("qwen3_moe", **WHOLE_BLOCKS), tmp_path, "modelopt", "tensor")
     tensors, config = fp8_dialects.opened(tmp_path / "fp8")
+    config["quantization_config"]["kv_cache_quant_algo"] = declared
     scales = {(0, "k"): 0.25, (0, "v"): 0.5, (1, "k"): 0.75, (1, "v"): 1.5}
     tensors |= {f"model.layers.{at}.self_attn.{x}_proj.{x}_scale": torch.tensor(scales[at, x]) for at, x in scales}
     fp8_dialects.save(tmp_path / "fp8", tensors, config)

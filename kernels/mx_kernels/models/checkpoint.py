@@ -35,6 +35,7 @@ logger = logging.getLogger("mx_kernels")
 
 UNREAD = "_mx_unread"
 """A loaded model's attribute for the checkpoint's tensors that it has no place for, so that saving loses none."""
+FP8_CACHE = "_mx_asks_for_fp8_cache"
 Parts = dict[str, tuple[Matrix, Held]]
 """A layer's MX matrices, by the key that each would have unquantized."""
 
@@ -205,7 +206,7 @@ def load_model(
     for name, parameter in model.named_parameters():
         if parameter.numel() > 1 and not any(parameter.stride()):
             raise ValueError(f"{folder} lacks {name}, which is tied to a weight that it holds quantized")
-    vars(model)[UNREAD] = unread
+    vars(model).update({UNREAD: unread, FP8_CACHE: dialects.asks_for_fp8_cache(scheme)})
     if model.can_generate() and (path := folder / files.GENERATION).exists():
         model.generation_config = library.GenerationConfig.from_dict(files.read_json(path))
     guard_saving(model)

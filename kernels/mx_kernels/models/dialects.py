@@ -127,10 +127,20 @@ def wants_mxfp8_activations(scheme: Scheme) -> bool:
     return bool(groups) and all((each.get("input_activations") or {}).get("num_bits") == 8 for each in groups)
 
 
+def _declared_cache(scheme: Scheme) -> Any:
+    inner = nested if isinstance(nested := scheme.get("quantization"), dict) else scheme
+    return inner.get("kv_cache_scheme") or inner.get("kv_cache_quant_algo")
+
+
+def asks_for_fp8_cache(scheme: Scheme) -> bool:
+    """Whether vLLM gives the checkpoint an FP8 KV cache by default. It heeds only these two methods in that."""
+    is_heeded = files.method_of(scheme) in ("compressed-tensors", "modelopt")
+    return is_heeded and bool(_declared_cache(scheme)) and has_fp8_cache(scheme)
+
+
 def has_fp8_cache(scheme: Scheme) -> bool:
     """Whether any scales that it holds for the KV cache are static ones of e4m3, as they are if it does not say."""
-    inner = nested if isinstance(nested := scheme.get("quantization"), dict) else scheme
-    declared = inner.get("kv_cache_scheme") or inner.get("kv_cache_quant_algo") or "fp8"
+    declared = _declared_cache(scheme) or "fp8"
     if isinstance(declared, dict):
         is_plain = not declared.get("dynamic") and declared.get("symmetric") is not False
         return is_plain and (declared.get("type"), declared.get("num_bits")) == ("float", 8)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mx_kernels.linear import MXLinear
 from mx_kernels.models import experts, families, files, output, selection, stored, writer
-from mx_kernels.models.checkpoint import UNREAD
+from mx_kernels.models.checkpoint import FP8_CACHE, UNREAD
 from mx_kernels.models.fp8 import Format, Fp8, Held, like
 from mx_kernels.models.names import Matrix, Names, skeleton, transformers
 from mx_kernels.models.writer import Entry
@@ -144,4 +144,5 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
         if model.can_generate():
             model.generation_config.to_json_file(stage / files.GENERATION)
 
-    writer.write(target, names, writer.Contents("the model", _config(model, names), entries, read), add_files)
+    contents = writer.Contents("the model", _config(model, names), entries, read, getattr(model, FP8_CACHE, False))
+    writer.write(target, names, contents, add_files)

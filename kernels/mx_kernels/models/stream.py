@@ -189,6 +189,7 @@ def quantize_checkpoint(
     unknown = (key for key in source.shapes if not (key in matrices or names.parameter(key) or names.is_dropped(key)))
     unknown = (key for key in unknown if not kv_cache.is_scale(names, key))
     outcome.other_tensors = [key for key in unknown if not drafts.is_draft(key, drafts.numbers(config))]
+    asks_for_fp8_cache = dialects.asks_for_fp8_cache(files.quantization_config(folder) or {})
     scales_of = _global_scales(source, chosen)
     squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     unread = set(source.shapes)
@@ -215,7 +216,7 @@ def quantize_checkpoint(
         outcome.bytes_after = writer.write(
             target,
             names,
-            writer.Contents(checkpoint, config, entries, read),
+            writer.Contents(checkpoint, config, entries, read, asks_for_fp8_cache),
             functools.partial(companions.copy, beside, folder),
             (folder.stat().st_mode & 0o777, (folder / files.CONFIG).stat().st_mode),
         )

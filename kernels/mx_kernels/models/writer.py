@@ -33,6 +33,8 @@ class Contents(NamedTuple):
     """By the keys of an unquantized checkpoint, in the order of writing."""
     read: Callable[[str], Any]
     """Gives a key's tensor, or its bytes and scales if its entry has a format."""
+    asks_for_fp8_cache: bool
+    """Whether the source does. If not, its KV cache's scales are kept but not declared, so vLLM's default stays."""
 
 
 def scale_group(matrix: Matrix) -> tuple[object, ...]:
@@ -213,8 +215,7 @@ def write(
     cache = {key: each.shape for key, each in contents.entries.items() if kv_cache.is_scale(names, key)}
     held = {key: each.format for key, each in contents.entries.items() if len(each.shape) > 1 and key not in cache}
     config["quantization_config"] = declaration.quantization_config(names, config, held, matrices)
-    if cache:
-        logger.warning("The KV cache's scales are kept, so vLLM gives this checkpoint an FP8 cache by default")
+    if cache and contents.asks_for_fp8_cache:
         config["quantization_config"]["kv_cache_scheme"] = kv_cache.scheme(cache)
     for fault in () if stored.is_gpt_oss(names.model) else _misreadings(names, contents.entries, matrices):
         logger.warning("Read this checkpoint with load_model or vLLM: transformers 5.27 %s", fault)
