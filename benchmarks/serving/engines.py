@@ -43,7 +43,7 @@ class Side:
     models: tuple[str, ...] = (*LLAMA, *SHAPES[1:])
 
 
-OPTIONAL = ("epilogue", "prefetch", "rotary", "router", "topk")
+OPTIONAL = ("epilogue", "prefetch", "rotary", "router")
 BEFORE = "ours-before"
 SIDES = {
     "stock": Side(),
