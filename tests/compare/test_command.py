@@ -154,7 +154,7 @@ def test_replies_that_come_in_one_piece_give_no_verdict(compare, monkeypatch):
     assert compare(*FEW) == 1 and "no time between its tokens" in compare.err
 
 
-@pytest.mark.parametrize("when", ["start:SIGINT", "load:SIGTERM", "score:SIGHUP"])
+@pytest.mark.parametrize("when", ["start:SIGINT", "load:SIGTERM", "score:SIGINT", "score:SIGHUP"])
 def test_an_interrupt_leaves_no_server(compare, request, when):
     """Tests that run under nohup ignore SIGHUP, and those in a shell's background ignore SIGINT."""
     for number, usual in ((signal.SIGHUP, signal.SIG_DFL), (signal.SIGINT, signal.default_int_handler)):

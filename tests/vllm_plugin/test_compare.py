@@ -68,7 +68,9 @@ def test_only_the_toggle_and_the_address_are_changed_however_the_flags_are_spell
     ],
 )
 def test_flags_that_leave_nothing_to_measure_are_refused(hopper, model, flags):
-    assert hopper.call("comparing:parse", [str(model), *flags.split()]).endswith(flags.split()[0])
+    flag = flags.split()[0]
+    remedy = "raise" if flag == "--max-model-len" else "drop"
+    assert hopper.call("comparing:parse", [str(model), *flags.split()]).endswith(f"{remedy} {flag}")
 
 
 def test_vllm_bench_sends_the_load_that_was_asked_for(hopper, tmp_path):
