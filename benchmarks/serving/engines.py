@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.serving import adapters
-from benchmarks.serving.models import ADAPTER, LLAMA_FORMATS, SHAPES, RandomModel
+from benchmarks.serving.models import ADAPTER, LLAMA_FORMATS, MIXTURES, RandomModel
 from fusion_passes.compare.launch import TOGGLE
 from fusion_passes.compare.server import QUIET
 
@@ -40,7 +40,7 @@ class Side:
     environment: dict[str, str] = field(default_factory=dict)
     marks: tuple[str, ...] = ()
     """What its kernels' names must show."""
-    models: tuple[str, ...] = (*LLAMA, *SHAPES[1:])
+    models: tuple[str, ...] = (*LLAMA, *MIXTURES)
 
 
 OPTIONAL = ("epilogue", "prefetch", "rotary", "router")

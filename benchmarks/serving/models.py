@@ -162,4 +162,5 @@ MODELS = {
     "kimi-k3-4-layers": RandomModel(families.kimi_k3(), 9, 20, is_cut=True, activations="mxfp8"),
 }
 """Those named for a format are Llama-3.1-8B. That in bf16 is for vLLM to quantize as it loads."""
-SHAPES = ("llama-8b", *(each for each in MODELS if each not in (*LLAMA_FORMATS, "bf16")))
+MIXTURES = tuple(name for name, model in MODELS.items() if model.top_k)
+SHAPES = ("llama-8b", *MIXTURES)

@@ -89,8 +89,11 @@ class Server:
 
     def wait(self, tick: Callable[[], object] = lambda: None) -> None:
         """Returns once it serves the model. ``tick`` is called while it does not."""
+        hidden = 0
         while self.process.poll() is None:
-            credentials.hide_in_log(self.log)
+            if (size := self.log.stat().st_size) > hidden:
+                credentials.hide_in_log(self.log)
+                hidden = size
             with (
                 contextlib.suppress(OSError, ValueError, http.client.HTTPException),
                 _direct.open(f"{self.url}/v1/models", timeout=2) as reply,

@@ -57,7 +57,7 @@ def _compressed_tensors(folder: Path, scheme: Scheme) -> Iterator[Format]:
 
 
 def _modelopt(folder: Path, scheme: Scheme) -> Iterator[Format]:
-    inner = nested if isinstance(nested := scheme.get("quantization"), dict) else scheme
+    inner = files.fields_of(scheme)
     algorithms = [inner.get("quant_algo")]
     if str(algorithms[0]).upper() == "MIXED_PRECISION" and inner.get("quantized_layers"):
         algorithms = [each.get("quant_algo") for each in inner["quantized_layers"].values()]
@@ -128,7 +128,7 @@ def wants_mxfp8_activations(scheme: Scheme) -> bool:
 
 
 def _declared_cache(scheme: Scheme) -> Any:
-    inner = nested if isinstance(nested := scheme.get("quantization"), dict) else scheme
+    inner = files.fields_of(scheme)
     return inner.get("kv_cache_scheme") or inner.get("kv_cache_quant_algo")
 
 

@@ -63,14 +63,18 @@ def quantization_in(config: Mapping[str, Any]) -> Any:
     return next(filter(None, found), None)
 
 
+def fields_of(scheme: Mapping[str, Any]) -> Mapping[str, Any]:
+    """ModelOpt may keep them one level down."""
+    return nested if isinstance(nested := scheme.get("quantization"), dict) else scheme
+
+
 def method_of(scheme: Mapping[str, Any]) -> Any:
     """A ``quant_method`` in its usual spelling. ModelOpt's may have an ending, or be left out."""
     method = scheme.get("quant_method")
     if isinstance(method, str) and method:
         method = method.lower().replace("compressed_tensors", "compressed-tensors")
         return "modelopt" if method.startswith("modelopt") else method
-    nested = scheme.get("quantization")
-    return "modelopt" if not method and "quant_algo" in (nested if isinstance(nested, dict) else scheme) else method
+    return "modelopt" if not method and "quant_algo" in fields_of(scheme) else method
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -180,8 +180,7 @@ def _with_fp8_scales(
     """Both matrices with the scales of the format that suits them, and its name."""
     given = {f"{each.name}_scales": each.scales for each in sources}
     checked = {name: fp8.check_scales(name, scales, dummy) for name, scales in given.items()}
-    tensors = {name: torch.as_tensor(scales) for name, scales in given.items()}
-    element, found = fp8.format_for(tensors, block, powers_of_two, dummy), []
+    element, found = fp8.format_for(given, block, powers_of_two, dummy), []
     for source, (name, scales) in zip(sources, checked.items(), strict=True):
         checks.same_device(name, scales, source.name, source.payload)
         if block is None:

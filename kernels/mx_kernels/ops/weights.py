@@ -127,7 +127,7 @@ def _plain_fp8(
     dummy: bool,
 ) -> Weight:
     n, k, values = len(payload), checks.width("payload", payload), fp8.check_scales("scales", scales, dummy)
-    element = fp8.format_for({"scales": torch.as_tensor(scales)}, block, powers_of_two, dummy)
+    element = fp8.format_for({"scales": scales}, block, powers_of_two, dummy)
     if block is None:
         held = checks.per_row("scales", values, n, widths)
     else:

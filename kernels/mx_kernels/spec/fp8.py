@@ -8,6 +8,7 @@ Whatever a checkpoint has is put in one of three formats, with nothing rounded:
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,11 +67,12 @@ def _exponents(scales: Tensor) -> Tensor:
     return (scales.view(torch.int32) >> 23).to(torch.uint8)
 
 
-def format_for(scales: Mapping[str, Tensor], block: object, powers_of_two: bool | None, dummy: bool = False) -> Format:
+def format_for(given: Mapping[str, Any], block: object, powers_of_two: bool | None, dummy: bool = False) -> Format:
     """The one format of some weights, given their scales by name. With ``powers_of_two=None`` the values decide."""
     if block is None:
         return FP8
     rows, columns = check_block(block)
+    scales = {name: torch.as_tensor(each) for name, each in given.items()}
     if powers_of_two is not False and columns % BLOCK == 0:
         others = [name for name, each in scales.items() if not _are_powers(each) and checks.has_values(each)]
         if powers_of_two and others and not dummy:

@@ -16,7 +16,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from fusion_passes import schemes
 from fusion_passes.integrations.vllm import compat, state
-from fusion_passes.integrations.vllm.layers import linear, loaded, moe_method
+from fusion_passes.integrations.vllm.layers import linear, moe_method
+from fusion_passes.integrations.vllm.layers.exact_loads import ExactLoads
 from fusion_passes.integrations.vllm.layers.moe_kernel import MxFusionExperts, is_interleaved
 from fusion_passes.schemes import Refusal
 from mx_kernels.plan import dispatch
@@ -171,7 +172,7 @@ def accept(load: state.Load, layer: Any, name: str, refusal: Refusal) -> None:
 @functools.cache
 def _subclass(mixin: type, theirs: type) -> type:
     """It keeps their name, by which vLLM's weight loaders tell methods apart."""
-    return type(theirs.__name__, (loaded.ExactLoads, mixin, theirs), {})
+    return type(theirs.__name__, (ExactLoads, mixin, theirs), {})
 
 
 def choose(original: Callable[..., Any], quant_config: Any, layer: Any, prefix: str) -> Any:

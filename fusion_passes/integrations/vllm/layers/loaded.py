@@ -1,4 +1,4 @@
-"""Fails a load that leaves a tensor unfilled or changes its values. In a quantized model, vLLM would serve either.
+"""Fails a load that leaves a tensor unfilled. In a quantized model, vLLM would serve whatever the memory held.
 
 Before a load, the weights and scales of our layers are filled with a mark: NaN, or for FP4, which has none, zeros of
 alternating sign. A mark that outlasts the load shows a missing tensor, shard or expert, or one that was too small.
@@ -10,7 +10,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import MethodType
 from typing import Any
 
 import torch
@@ -22,8 +21,7 @@ from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import fp8_scales, nvfp4_scales
 from fusion_passes.integrations.vllm.layers.moe_kernel import is_interleaved
 from fusion_passes.schemes import Refusal
-from mx_kernels.spec import checks, fp8
-from mx_kernels.spec.formats import FP8, ceil_div
+from mx_kernels.spec.formats import ceil_div
 
 _NAN_BYTE, _FP4_ZEROS = 0xFF, 0x80
 _GLOBAL_SCALES = nvfp4_scales.MULTIPLIER, nvfp4_scales.DIVISOR
@@ -36,63 +34,6 @@ _MARKED = {
     "w13_bias",
     "w2_bias",
 }
-
-_E8M0 = torch.float8_e8m0fnu
-
-
-def _exactly(given: Tensor, dtype: torch.dtype, what: str) -> Tensor:
-    """``given`` in a dtype that holds all its values. E8M0's least value stands for zero."""
-    if given.dtype == dtype or not checks.has_values(given):
-        return given
-    cast = given.to(dtype)
-    if not given.is_floating_point() or not torch.allclose(cast.float(), given.float(), rtol=0, atol=2**-127):
-        raise TypeError(f"{what} as {dtype}, which cannot hold these values of {given.dtype}")
-    return cast
-
-
-def _payload(layer: str, param: Tensor, given: Tensor) -> Tensor:
-    if param.dtype != FP8.dtype:  # The model runs this layer in 16 bits, and takes its weight so too.
-        return given
-    return _exactly(given, param.dtype, f"the quantization config has {layer} quantized, with its weight stored")
-
-
-def _scales(layer: str, param: Tensor, given: Tensor) -> Tensor:
-    """Bytes are E8M0, whatever the parameter's dtype."""
-    if given.dtype in (torch.uint8, _E8M0):
-        return given
-    if param.itemsize == 1:
-        return _exactly(given, _E8M0, f"{layer} has powers of two for scales, stored").view(param.dtype)
-    if given.dim() == 0 and param.dim() > 1 and param[0].numel() > 2:
-        raise ValueError(f"{layer} takes a scale for each row or block")
-    return fp8.check_scales(f"{layer}'s scale", _exactly(given, param.dtype, f"{layer} has its scales stored"))
-
-
-def _checking(load: Callable[..., Any], check: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Any]:
-    """A method stays one, since a reload binds it anew."""
-    function, start = (load.__func__, 1) if isinstance(load, MethodType) else (load, 0)
-
-    @functools.wraps(function)
-    def checking(*args: Any, **kwargs: Any) -> Any:
-        if "loaded_weight" in kwargs:
-            param = kwargs["param"] if "param" in kwargs else args[start]
-            return function(*args, **kwargs | {"loaded_weight": check(param, kwargs["loaded_weight"])})
-        return function(*args[: start + 1], check(*args[start : start + 2]), *args[start + 2 :], **kwargs)
-
-    return MethodType(checking, load.__self__) if isinstance(load, MethodType) else checking
-
-
-class ExactLoads:
-    """Mixin for our methods. vLLM's loaders cast whatever they are given, such as e5m2, bytes or 16-bit weights."""
-
-    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        super().create_weights(layer, *args, **kwargs)  # type: ignore[misc]
-        if layer.mx_format == "nvfp4" or compat.is_online(self):
-            return
-        for name, param in layer.named_parameters(recurse=False):
-            is_scale = name.endswith(("weight_scale", fp8_scales.OF_BLOCKS))
-            if (is_scale or param.dtype == FP8.dtype) and hasattr(param, "weight_loader"):
-                check = functools.partial(_scales if is_scale else _payload, compat.name_of(layer))
-                param.weight_loader = _checking(param.weight_loader, check)
 
 
 def _mark_of(layer: Any, name: str, tensor: Tensor) -> float:

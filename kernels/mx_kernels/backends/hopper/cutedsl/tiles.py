@@ -105,7 +105,7 @@ def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
     tokens = next((each for each in widths(problem) if m <= each), widths(problem)[-1])
     tile_of = functools.partial(make, problem, m, sms, tokens)
     searched = policies.searched(problem.weights, problem.n * problem.k, tokens, *fusions(problem))
-    crowding = {searched: 0.0} | {policy: each for policy, each in _CROWDING.items() if policy != searched}
+    crowding = _CROWDING | {searched: 0.0}
     best = min(crowding, key=lambda policy: sum(_cost(tile_of(policy), problem, crowding[policy])))
     return list(dict.fromkeys(map(tile_of, (best, *policies.FOR_TUNING) if m <= 2 * tokens else (best,))))
 
