@@ -43,7 +43,7 @@ class Side:
     models: tuple[str, ...] = (*LLAMA, *MIXTURES)
 
 
-OPTIONAL = ("epilogue", "prefetch", "rotary", "router")
+OPTIONAL = ("epilogue", "prefetch", "rotary", "router", "topk")
 BEFORE = "ours-before"
 SIDES = {
     "stock": Side(),

@@ -83,6 +83,8 @@ def run(args: argparse.Namespace) -> None:
                 kernels.add_experts(form)
     if work.model and work.model.merged and (work.dense or work.experts):
         kernels.add_rotary()
+        if work.experts:
+            kernels.add_top_k()
         if work.experts and configs.is_family(config, "gpt_oss"):
             kernels.add_router(expert_layers.hidden(config))
         kernels.add_projections(expert_layers.hidden(config))

@@ -2,8 +2,9 @@
 
 import torch
 
-from mx_kernels.backends.triton import router
+from mx_kernels.backends.triton import router, top_k
 from mx_kernels.ops.router import specified
+from mx_kernels.spec import experts as reference
 from tests.matrix import matrix
 
 
@@ -40,3 +41,19 @@ class TestRouter:
         shifted = torch.cat([residual[0, :1], residual.flatten()])[1:].view_as(residual)
         logits = check([x.repeat(1, 2)[:, :64], shifted, *parameters])
         assert logits.isnan().all(1).tolist() == [False, True, False]
+
+    @matrix(
+        sizes=[(32, 4), (1, 1), (60, 4), (128, 8), (256, 32), (500, 10)],
+        dtype=[torch.bfloat16, torch.float32],
+        renormalize=[True, False],
+    )
+    def test_a_small_batch_has_the_references_experts(self, device, sizes, dtype, renormalize):
+        """Logits in quarters have many ties."""
+        logits = ((torch.randn(7, sizes[0] + 3) * 8).round() / 4).to(device, dtype)[:, 3:]
+        logits[1, -1], logits[2, 0], logits[3], logits[4, 1:] = torch.nan, torch.inf, -torch.inf, -torch.inf
+        for padding in (None, torch.arange(7, device=device) > 4):
+            weights, ids = top_k.choose(logits, sizes[1], renormalize, padding)
+            expected = reference.choose(logits, sizes[1], renormalize, padding)
+            assert torch.equal(ids, expected[1])
+            torch.testing.assert_close(weights, expected[0], rtol=1e-5, atol=0)
+        assert [each.shape for each in top_k.choose(logits[:0], sizes[1], renormalize, None)] == [(0, sizes[1])] * 2

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mx_kernels.backends import Problem
-from mx_kernels.backends.triton import gemm, launch, producers, rotary, router
+from mx_kernels.backends.triton import gemm, launch, producers, rotary, router, top_k
 from mx_kernels.plan.options import Options
 from mx_kernels.spec.formats import FOLDED, MXFP4, MXFP8
 from tests.matrix import matrix
@@ -95,3 +95,10 @@ def test_the_router_reads_its_parameters_early_and_writes_nothing_until_then():
     early, late = compiled.asm["ptx"].split("griddepcontrol.wait")
     rows = [part.count("ld.global.v4") / 2 for part in (early, late)]  # a thread has 32 bytes of each
     assert rows == [1 + router.GROUP, 2] and "st.global" not in early
+
+
+@matrix(experts=[32, 512])
+def test_experts_are_chosen_within_a_warp_and_only_after_the_wait(experts):
+    early, late = launch.compile_variant(top_k.variant(torch.bfloat16, experts), "sm_90").asm["ptx"].split(".wait")
+    assert "launch_dependents" in early and "ld.global" not in early and "st.global" not in early
+    assert "redux.sync.max" in late and "redux.sync.min" in late and ".shared" not in late

@@ -44,3 +44,13 @@ def test_it_can_be_turned_off(gpu, name):
 @pytest.mark.parametrize("expert_parallel", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_it_is_joined_after_an_all_reduce(pair, expert_parallel):
     assert joined(pair, GptOss(custom_ops=(TOGGLE,), engine={"enable_expert_parallel": expert_parallel})) == [0, 1, 1]
+
+
+@pytest.mark.parametrize("disabled", ["", "topk"])
+def test_we_choose_each_layers_experts_unless_that_is_turned_off(gpu, disabled):
+    case = GptOss(engine={"enforce_eager": True}, environment={"MX_FUSION_DISABLE": disabled}, rows=(33,))
+    result, choices = gpu.call("moe:count_choices", case, gpu.folder)
+    assert median_error(result.outputs[33], case.expected(cases.tokens(33))) < BOUNDS["mxfp8"]
+    assert result.routed and choices == (0 if disabled else len(result.routed))
+    (line,) = [each for each in result.lines("INFO") if "the choice of experts" in each]
+    assert line.startswith("mx-fusion: off:" if disabled else "mx-fusion: on:")

@@ -71,6 +71,7 @@ AITER_SWITCHES = "vllm._aiter_ops:rocm_aiter_ops"
 
 EXPERTS_LAYER = f"{_MOE}.routed_experts:RoutedExperts"
 QUANT_CONFIG = f"{_MOE}.config:FusedMoEQuantConfig"
+PADDING_TOKENS = f"{_MOE}.router.base_router:get_moe_padding_mask"
 NO_EXCHANGE = f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular"
 
 _DIRECT_MLPS = "DeepseekV2MLP", "DeepseekV4MLP", "MiniMaxM3MLP"
@@ -482,3 +483,12 @@ def make_exchange(layer: Any, quant_config: Any) -> Any:
     """vLLM's steps before and after the experts, which send tokens between ranks."""
     make = find(f"{_MOE}.all2all_utils:maybe_make_prepare_finalize")
     return make(layer.moe_config, quant_config, layer._expert_routing_tables(), allow_new_interface=True)
+
+
+def is_softmax_router(router: Any) -> bool:
+    """Its subclasses choose in other ways."""
+    return type(router) is find(f"{_MOE}.router.fused_topk_router:FusedTopKRouter") and router.scoring_func == "softmax"
+
+
+def set_routing(router: Any, choose: Any) -> None:
+    router._compute_routing = choose

@@ -132,3 +132,15 @@ def fused_experts(
         adapters.add_down(inner, factors, parts.view(len(x), top_k, -1))
         parts[local < 0] = 0
     return parts.view(len(x), top_k, x.shape[1]).float().sum(1).to(x.dtype)
+
+
+def choose(logits: Tensor, top_k: int, renormalize: bool, padding: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The largest shares of each token's softmax in float32, and their experts in int32. A tie goes to the lowest.
+
+    As in vLLM, a token whose softmax is NaN has shares of zero, and one that is ``padding`` has experts of -1.
+    """
+    shares, ids = logits.float().softmax(-1).nan_to_num(0).sort(dim=-1, descending=True, stable=True)
+    shares, ids = shares[:, :top_k].contiguous(), ids[:, :top_k].int().contiguous()
+    if renormalize:
+        shares = (shares / shares.sum(-1, keepdim=True)).nan_to_num(0)
+    return shares, ids if padding is None else ids.masked_fill(padding[:, None], -1)

@@ -12,7 +12,7 @@ from mx_kernels.backends import Fused, Problem
 from mx_kernels.backends.experts import Layer
 from mx_kernels.backends.hopper.cutedsl import plain
 from mx_kernels.backends.hopper.cutlass import grouped as cutlass_grouped
-from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, producers, rotary, router
+from mx_kernels.backends.triton import expand, gemm, grouped, launch, moe, producers, rotary, router, top_k
 from mx_kernels.backends.triton.launch import Variant
 from mx_kernels.build import jit, machine
 from mx_kernels.ops.router import is_wanted, takes
@@ -142,6 +142,11 @@ class Kernels:
     def add_router(self, k: int) -> None:
         if self.arch == "sm_90" and is_wanted(self.options) and takes(self.dtype, k):
             self.needed |= dict.fromkeys(router.variants(self.dtype, k))
+
+    def add_top_k(self) -> None:
+        if self.arch == "sm_90" and "topk" not in self.options.disable:
+            kinds = itertools.product((self.dtype, torch.float32), top_k.WIDTHS)
+            self.needed |= dict.fromkeys(itertools.starmap(top_k.variant, kinds))
 
     def _add_gemm(self, problem: Problem) -> None:
         chosen = dispatch.choose(problem, self.options)

@@ -80,3 +80,9 @@ def run(case, folder):
     describe(result, layers, described)
     result.routed = routed
     return result
+
+
+def count_choices(case, folder):
+    """The result, and how often experts were chosen by us."""
+    with mock.patch.object(reference, "choose", wraps=reference.choose) as choose:
+        return run(case, folder), choose.call_count

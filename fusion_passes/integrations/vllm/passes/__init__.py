@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from fusion_passes.integrations.vllm import state
-from fusion_passes.integrations.vllm.passes import graph_pass, projections, rope, router, uncompiled
+from fusion_passes.integrations.vllm.passes import graph_pass, projections, rope, router, top_k, uncompiled
 from fusion_passes.schemes import Refusal
 
 
@@ -26,6 +26,7 @@ REWRITES = {
     "act": Rewrite("the fusion of activations", graph_pass.concerns, _activations),
     "norm": Rewrite("the fusion of norms", graph_pass.concerns, graph_pass.obstacle),
     "router": Rewrite("the fusion of routers", router.concerns, router.obstacle),
+    "topk": Rewrite("the choice of experts", top_k.concerns, top_k.offer),
     "rotary": Rewrite("the rotary fusion", rope.concerns, rope.offer),
     "prefetch": Rewrite("the GEMM for 16-bit projections", projections.concerns, projections.offer),
 }

@@ -45,8 +45,7 @@ def mx_norm_and_route(
         weights = tl.load(weight + expert[:, None] * K + column, (expert < experts)[:, None] & exists, 0.0)
         biases = tl.load(bias + expert, expert < experts, 0.0)
     if SM >= 90:
-        if GROUP == 0:  # The projection that follows fills its pipeline meanwhile.
-            tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
 
     sums = tl.load(x + place, exists, 0.0).to(tl.float32) + tl.load(residual + place, exists, 0.0).to(tl.float32)
