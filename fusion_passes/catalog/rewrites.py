@@ -17,6 +17,8 @@ ROTARY_HEADS = (64, 128, 256)
 _PLAIN_ROTARY = {"gemma2", "gpt_oss", "granite", "granitemoe", "llama", "mistral", "mixtral"}
 _PLAIN_ROTARY |= {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 """The model types that are known to run on FlashAttention, and to rotate their heads in halves."""
+_PLAIN_ROUTERS = ("gpt_oss", "qwen3_moe")
+"""Those whose routers are known to follow an RMSNorm, and to take the top k of a softmax."""
 _FEED_DOWN_DIRECTLY = ("deepseek_v2", "deepseek_v3", "deepseek_v4", "glm_moe_dsa", "kimi_k2", "minimax_m3")
 """Those whose MLPs hand their activation straight to ``down_proj``."""
 _FUSED_WITH_NO_GRAPH = ("afmoe", "llama4", "qwen", *_FEED_DOWN_DIRECTLY)
@@ -85,16 +87,23 @@ def _projections(config: Any, layers: Sequence[Placed], arch: str, options: Opti
     has_large_router = 2 * families.expert_count(config) * size(config, "hidden_size") >= LEAST_BYTES
     has_unknown = has_large_router or not (all(plain) and families.is_compiled(config))
     obstacles = _common(layers, arch) | {
-        f"no 16-bit projection has {LEAST_BYTES // 10**6} MB or more": not (has_large or has_unknown),
+        f"no 16-bit projection has {LEAST_BYTES / 10**6:g} MB or more": not (has_large or has_unknown),
         f"MX_FUSION_GEMM_BACKEND is {options.gemm_backend}": options.gemm_backend not in ("auto", "cutedsl"),
         "batch invariance is on": bool(options.batch_invariant),
     }
-    return _unless(obstacles, is_known=has_large)
+    return _unless(obstacles, is_known=has_large or (has_large_router and config.model_type in _PLAIN_ROUTERS))
+
+
+def _foreign_experts(layers: Sequence[Placed]) -> dict[str, bool]:
+    return {"the experts are not ours": all(each.refusal for each in layers if each.linear is None)}
+
+
+def _top_k(layers: Sequence[Placed], arch: str) -> Verdict:
+    return _unless(_common(layers, arch) | _foreign_experts(layers))
 
 
 def _router(config: Any, layers: Sequence[Placed], options: Options) -> Verdict:
-    obstacles = {
-        "the experts are not ours": all(each.refusal for each in layers if each.linear is None),
+    obstacles = _foreign_experts(layers) | {
         "the fusion of norms is off, or batch invariance is on": not router.is_wanted(options),
         "the hidden size is too large": not router.takes(torch.bfloat16, expert_layers.hidden(config)),
     }
@@ -102,10 +111,11 @@ def _router(config: Any, layers: Sequence[Placed], options: Options) -> Verdict:
 
 
 def verdicts(model: Model, layers: Sequence[Placed], arch: str, options: Options) -> dict[str, Verdict]:
-    """By their names in ``MX_FUSION_DISABLE``. Only gpt-oss has a router to fuse."""
+    """By their names in ``MX_FUSION_DISABLE``."""
     found = {kind: _producer(kind, model.config, layers, arch) for kind in ("act", "norm")}
-    if is_family(model.config, "gpt_oss"):
+    if model.config.model_type in _PLAIN_ROUTERS:
         found["router"] = _router(model.config, layers, options)
+        found["topk"] = _top_k(layers, arch)
     found |= {
         "rotary": _rotary(model.config, layers, arch),
         "prefetch": _projections(model.config, layers, arch, options),

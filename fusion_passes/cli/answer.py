@@ -15,6 +15,7 @@ TITLES = {
     "act": "activation with quantize",
     "norm": "norm with quantize",
     "router": "norm with router",
+    "topk": "our choice of experts",
     "rotary": "rotary with KV cache write",
     "prefetch": "our GEMM for 16-bit projections",
 }

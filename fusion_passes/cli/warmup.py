@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from fusion_passes.catalog import configs, expert_layers, families
+from fusion_passes.catalog import expert_layers, families
 from fusion_passes.catalog.projections import Linear
 from fusion_passes.cli import arguments, workload
 from mx_kernels.build import jit, machine
@@ -85,7 +85,6 @@ def run(args: argparse.Namespace) -> None:
         kernels.add_rotary()
         if work.experts:
             kernels.add_top_k()
-        if work.experts and configs.is_family(config, "gpt_oss"):
             kernels.add_router(expert_layers.hidden(config))
         kernels.add_projections(expert_layers.hidden(config))
     total, jobs = len(kernels.needed), args.jobs or len(os.sched_getaffinity(0))

@@ -85,7 +85,8 @@ def test_explain_leads_with_the_answer(run):
     sizes = {"head_dim": 64, "num_attention_heads": 5, "num_key_value_heads": 5, "num_experts_per_tok": 2}
     answer = run("explain", GPT_OSS | sizes, "--arch", "sm_90").partition("On our kernels in vLLM")[0]
     assert "On our kernels: 47% of the weights, and 31% of those that a token uses 3 layers of experts" in answer
-    assert "off norm with quantize: no dense layer takes quantized activations on norm with router on rotary" in answer
+    assert "off norm with quantize: no dense layer takes quantized activations on norm with router" in answer
+    assert "on our choice of experts on rotary" in answer
     assert "MX_FUSION_QUANTIZE=attention,head" in answer and "100% of the weights; norm with" in answer
     spread = run("explain", GPT_OSS | sizes, "--arch", "sm_90", "--dp", 4, "--expert-parallel")
     assert "On our kernels: 47% of the weights, and 31% of those that a token uses" in spread

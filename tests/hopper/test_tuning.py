@@ -46,6 +46,18 @@ def test_the_user_beats_the_table_which_beats_32(table):
     assert backends([8, 9], tuning_table=table, low_m_max=8) == ["cutedsl", "cutlass"]
 
 
+def test_block_scales_follow_mxfp8s_cut_off_no_further_than_32_unless_they_were_measured(table):
+    def cut_offs():
+        settings = options.resolve(tuning_table=table)
+        problems = (Problem("sm_90", each, "mxfp8", 512, 1024, FOLDED) for each in ("mxfp8", "fp8", "fp8_block"))
+        return [tuning.low_m_max(each, settings) for each in problems]
+
+    table.write_text(VERSION_1.replace("mxfp4", "mxfp8"))
+    assert cut_offs() == [64, 64, 32]
+    table.write_text(VERSION_1.replace("mxfp4", "fp8_block"))
+    assert cut_offs() == [32, 32, 64]
+
+
 def test_a_stored_table_is_written_back_unchanged(table, tmp_path):
     tuning.write(tmp_path / "copy.json", tuning.read(table))
     assert (tmp_path / "copy.json").read_text() == VERSION_1

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mx_kernels.backends.triton.rotary import Fp8, Rotary
+from mx_kernels.backends.triton.rotary import Fp8, Norms, Rotary
 from tests.matrix import matrix
 
 HEADS = [(32, 8, 128), (64, 8, 64), (7, 1, 128), (9, 3, 64), (10, 5, 256)]
@@ -19,13 +19,16 @@ def e4m3(x, scale):
     return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
-def reference(query, key, value, cos, sin, positions, cache, slots, fp8=None):
+def reference(query, key, value, cos, sin, positions, cache, slots, fp8=None, norms=None):
     if positions is not None:
         cos, sin = (each.repeat(1, 2) for each in cos[positions].chunk(2, -1))
     cos, sin = (each.reshape(len(query), 1, -1).double() for each in (cos, sin))
-    for heads in (query, key):
-        first, second = heads.double().chunk(2, -1)
-        heads.copy_(heads * cos + torch.cat([-second, first], -1) * sin)
+    for index, heads in enumerate((query, key)):
+        wide = heads.double()
+        if norms:
+            wide = wide * (wide.square().mean(-1, keepdim=True) + norms.eps).rsqrt() * norms[index]
+        first, second = wide.chunk(2, -1)
+        heads.copy_(wide * cos + torch.cat([-second, first], -1) * sin)
     if fp8:
         fp8.query.view(torch.uint8).copy_(e4m3(query, fp8.query_scale))
         key, value = e4m3(key, fp8.key_scale), e4m3(value, fp8.value_scale)
@@ -83,6 +86,22 @@ class TestRotary:
     @pytest.mark.parametrize("scales", [None, (0.5, 1.0, 1.0)], ids=["16 bits", "fp8"])
     def test_a_small_batch_without_slots_is_only_rotated(self, device, scales):
         check(device, HEADS[2], 3, torch.bfloat16, None, cached=False, scales=scales)
+
+    @matrix(heads=HEADS, dtype=[torch.bfloat16, torch.float16])
+    def test_a_small_batch_has_each_head_normed_by_its_own_gain_first(self, device, heads, dtype):
+        """Heads differ in size, and the smallest feel epsilon. One gain starts off a 16-byte boundary."""
+        (query_heads, key_heads, size), results = heads, []
+        qkv = torch.randn(5, query_heads + 2 * key_heads, size) * 4.0 ** torch.randint(-4, 4, (5, 1, 1))
+        qkv *= 2.0 ** torch.randint(-2, 3, (qkv.shape[1], 1))
+        given = qkv, torch.rand(9, size), torch.randn(2 * size + 1), torch.zeros(1, key_heads, 16, 2 * size)
+        for where in ("cpu", device):
+            whole, table, gains, cache = (each.to(where, dtype, copy=True) for each in given)
+            query, key, value = whole.split([query_heads, key_heads, key_heads], 1)
+            order, norms = torch.arange(5, device=where), Norms(gains[:size], gains[-size:], 1e-3)
+            run = Rotary(query, key, table) if results else reference
+            run(query, key, value, table, table, order, cache, order, None, norms)
+            results.append((whole.cpu(), cache.cpu()))
+        torch.testing.assert_close(results[1], results[0], rtol=torch.finfo(dtype).eps, atol=1e-5)
 
     def test_a_position_that_the_table_lacks_gives_nan(self, device):
         query, key, value, table = torch.ones(4, 3, 1, 64, dtype=torch.bfloat16, device=device)

@@ -16,11 +16,11 @@ def operands(tokens, k, experts, dtype, device):
 
 
 def check(given):
-    normed, total, logits = router.router(given[0], len(given[-1]))(*given, 1e-5)
+    normed, total, logits = router.router(given[0], len(given[3]))(*given, 1e-5)
     expected, step = specified(*given, 1e-5), torch.finfo(normed.dtype).eps
     torch.testing.assert_close(total, expected[1], rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(normed, expected[0], rtol=step, atol=1e-7, equal_nan=True)
-    exact = normed.double() @ given[3].double().T + given[4]
+    exact = normed.double() @ given[3].double().T + (0 if given[4] is None else given[4])
     slack = 1e-5 if logits.numel() <= router.MOST_LOGITS else 4 * step  # cuBLAS may round the parts of a split K
     torch.testing.assert_close(logits.double(), exact, rtol=step, atol=slack, equal_nan=True)
     return logits
@@ -31,6 +31,9 @@ class TestRouter:
     def test_a_small_batch_has_its_norm_its_sum_and_its_logits(self, device, sizes, dtype):
         for tokens in (1, 3) if device.type == "cpu" else (1, 3, 128, 129, 5000):
             check(operands(tokens, *sizes, dtype, device))
+
+    def test_a_small_batch_needs_no_bias(self, device):
+        check([*operands(3, 2048, 128, torch.bfloat16, device)[:-1], None])
 
     def test_a_small_batch_with_too_many_logits_has_them_from_the_library(self, device):
         check(operands(2, 64, router.MOST_LOGITS, torch.bfloat16, device))

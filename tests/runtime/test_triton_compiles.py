@@ -71,13 +71,13 @@ def test_nvfp4_gemm(arch, compiled, layout):
 
 
 @matrix(angles=[torch.bfloat16, torch.float32], size=rotary.HEAD_SIZES)
-def test_the_rotary_kernel_moves_16_bytes_at_a_time_and_reads_only_indices_early(angles, size):
+def test_the_rotary_kernel_moves_16_bytes_at_a_time_and_reads_only_indices_and_gains_early(angles, size):
     compiled = launch.compile_variant(rotary.variant(torch.bfloat16, angles, size), "sm_90")
     early, late = (
         [line for line in part.splitlines() if ".global" in line and ".param" not in line]
         for part in compiled.asm["ptx"].split("griddepcontrol.wait")
     )
-    assert len(early) == 2 and all("ld.global.b64" in line for line in early)
+    assert [sum(each in line for line in early) for each in ("ld.global.b64", "ld.global.v4.b32", "")] == [2, 2, 4]
     assert all(".v4.b32" in line for line in late) and compiled.metadata.shared == 0
     assert "launch_dependents" not in compiled.asm["ptx"]
 
@@ -86,7 +86,7 @@ def test_the_rotary_kernel_moves_16_bytes_at_a_time_and_reads_only_indices_early
 def test_the_rotary_kernel_stores_eight_fp8_values_at_a_time(size):
     compiled = launch.compile_variant(rotary.variant(torch.bfloat16, torch.bfloat16, size, fp8=True), "sm_90")
     early, late = compiled.asm["ptx"].split("griddepcontrol.wait")
-    assert early.count("ld.global") == 2 and "st.global" not in early and compiled.metadata.shared == 0
+    assert early.count("ld.global") == 4 and "st.global" not in early and compiled.metadata.shared == 0
     assert (late.count("st.global.v4.b32"), late.count("st.global.v2.b32"), late.count("st.global")) == (2, 4, 6)
 
 
@@ -100,5 +100,5 @@ def test_the_router_reads_its_parameters_early_and_writes_nothing_until_then():
 @matrix(experts=[32, 512])
 def test_experts_are_chosen_within_a_warp_and_only_after_the_wait(experts):
     early, late = launch.compile_variant(top_k.variant(torch.bfloat16, experts), "sm_90").asm["ptx"].split(".wait")
-    assert "launch_dependents" in early and "ld.global" not in early and "st.global" not in early
+    assert "launch_dependents" in late and "ld.global" not in early and "st.global" not in early
     assert "redux.sync.max" in late and "redux.sync.min" in late and ".shared" not in late

@@ -99,7 +99,7 @@ def float_weights(case):
             "mlp.up_proj": matrix(case.intermediate, HIDDEN),
             "mlp.down_proj": matrix(HIDDEN, case.intermediate),
         }
-        if case.model == "Qwen3":
+        if case.model.startswith("Qwen3"):
             layer |= {"self_attn.q_norm": norm(HEAD), "self_attn.k_norm": norm(HEAD)}
         tensors |= {f"model.layers.{index}.{name}.weight": tensor for name, tensor in layer.items()}
     if case.unfoldable:

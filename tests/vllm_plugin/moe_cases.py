@@ -1,4 +1,7 @@
-"""A two-layer Qwen mixture-of-experts checkpoint with a shared expert, and its output with no vLLM involved."""
+"""A two-layer Qwen mixture-of-experts checkpoint and its output with no vLLM involved.
+
+Qwen2Moe has a shared expert and biases. Qwen3Moe has neither, and norms its heads.
+"""
 
 import re
 from dataclasses import dataclass
@@ -47,6 +50,8 @@ def float_config(case):
     sizes = {"moe_intermediate_size": case.intermediate, "shared_expert_intermediate_size": case.intermediate}
     routing = {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "norm_topk_prob": True}
     rest = {"model_type": "qwen2_moe", "qkv_bias": True, "tie_word_embeddings": False}
+    if case.model == "Qwen3Moe":
+        sizes, rest = {"moe_intermediate_size": case.intermediate}, rest | {"model_type": "qwen3_moe"}
     return cases.float_config(case) | sizes | routing | rest
 
 
@@ -65,6 +70,8 @@ def float_weights(case):
             tensors[name] = tensor
             if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
                 tensors[name.replace("weight", "bias")] = torch.zeros_like(tensor[:, 0])
+    if case.model == "Qwen3Moe":
+        tensors = {name: each for name, each in tensors.items() if not re.search("shared|bias", name)}
     return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(1) / 16}
 
 

@@ -28,9 +28,9 @@ def test_a_compiled_model_has_them_in_its_graphs_after_our_norm(gpu):
     assert any(line.startswith("mx-fusion: on:") and TITLE in line for line in result.lines("INFO"))
 
 
-@pytest.mark.parametrize(("rows", "calls"), [(7, 4 * LAYERS), (33, 0)])
+@pytest.mark.parametrize(("rows", "calls"), [(7, 6 * LAYERS), (33, 0)])
 def test_another_model_calls_it_for_few_tokens(gpu, rows, calls):
-    """A layer has two, and the simulator runs each batch twice."""
+    """A layer has two and its router, and the simulator runs each batch twice."""
     assert run(gpu, GptOss(engine=EAGER), rows)[1] == calls
 
 

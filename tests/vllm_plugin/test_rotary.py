@@ -35,6 +35,7 @@ def test_every_layer_takes_the_kernel(gpu, case):
     result, writers = run(gpu, case)
     assert writers == ["fused"] * LAYERS and result.lines("INFO").count(LINE) == 1
     assert not [name for graph in result.graphs for name in graph if "rotary" in name or "index" in name]
+    assert case.model != "Qwen3" or not any("vllm_ir.rms_norm.default" in graph for graph in result.graphs)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,18 @@ def test_other_engines_keep_vllms_kernels(gpu, case):
 
 @pytest.mark.parametrize("form", ["spelt out", "table", "fp8"])
 def test_each_form_is_found(gpu, form):
-    assert gpu.call("rotation:fused_calls", form) == [1]
+    assert gpu.call("rotation:fused_calls", form) == [0]
+
+
+def test_the_norms_of_heads_are_taken_on(gpu):
+    assert gpu.call("rotation:fused_calls", "table, norms") == [2]
+
+
+@pytest.mark.parametrize(
+    "change", ["only queries", "another epsilon", "computed gain", "part variance", "all heads", "qkv is read later"]
+)
+def test_other_norms_stay_before_the_kernel(gpu, change):
+    assert gpu.call("rotation:fused_calls", f"table, norms, {change}") == [0]
 
 
 @pytest.mark.parametrize(
@@ -100,4 +112,4 @@ def test_each_form_is_found(gpu, form):
     ],
 )
 def test_what_the_kernel_would_get_wrong_is_left(gpu, change):
-    assert gpu.call("rotation:fused_calls", change) == [0]
+    assert gpu.call("rotation:fused_calls", change) == []

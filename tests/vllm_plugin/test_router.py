@@ -1,4 +1,4 @@
-"""gpt-oss's router joins the norm before it, on a simulated sm_90."""
+"""Routers join the norms before them, on a simulated sm_90."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import pytest
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.cases import OPS_ON, TOGGLE
 from tests.vllm_plugin.gpt_oss import GptOss
+from tests.vllm_plugin.moe_cases import MoeCase, transformers_model
 from tests.vllm_plugin.results import BOUNDS, median_error
 
 ARCH = "sm_90"
@@ -34,6 +35,23 @@ def joined(gpu, case):
 )
 def test_every_layers_router_is_joined(gpu, case):
     assert joined(gpu, case) == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("case", "count"),
+    [
+        (MoeCase("Qwen3Moe"), 1),
+        pytest.param(MoeCase("Qwen3Moe", generate_code=True), 1, marks=pytest.mark.full),
+        pytest.param(MoeCase("Qwen3Moe", environment={"MX_FUSION_DISABLE": "router"}), 0, marks=pytest.mark.full),
+        pytest.param(MoeCase(), 0, marks=pytest.mark.full),
+    ],
+    ids=["Qwen3", "generated code", "turned off", "beside shared experts"],
+)
+def test_a_router_is_taken_out_of_the_experts_operator(gpu, case, count):
+    result = gpu.call("moe:run", replace(case, rows=(33,)), gpu.folder)
+    expected = transformers_model(case).model(cases.tokens(33)[None]).last_hidden_state[0].float()
+    assert median_error(result.outputs[33], expected) < BOUNDS["mxfp8"]
+    assert [graph.count(JOINED) for graph in result.graphs] == [0, count, count]
 
 
 @pytest.mark.parametrize("name", ["router", pytest.param("norm", marks=pytest.mark.full)])

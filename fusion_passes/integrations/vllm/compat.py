@@ -53,6 +53,7 @@ ATTENTION_CONTEXT = "vllm.model_executor.layers.attention.attention:get_attentio
 LAYER_NAME = "vllm.utils.torch_utils:_resolve_layer_name"
 WRITE_CACHE, ATTEND = "vllm.unified_kv_cache_update", "vllm.unified_attention_with_output"
 QUANTIZE_FP8 = "_C.static_scaled_fp8_quant"
+RMS_NORM, PARAMETER_DATA = "vllm_ir.rms_norm", "torch._C._autograd:_get_data_attr"
 ROTATIONS = ("vllm_ir.rotary_embedding", "vllm_ir.rotary_embedding.maybe_inplace")
 
 MANUAL_TABLE = "vllm.model_executor.layers.fusion.fused_act_quant"
@@ -488,6 +489,16 @@ def make_exchange(layer: Any, quant_config: Any) -> Any:
 def is_softmax_router(router: Any) -> bool:
     """Its subclasses choose in other ways."""
     return type(router) is find(f"{_MOE}.router.fused_topk_router:FusedTopKRouter") and router.scoring_func == "softmax"
+
+
+def held_gate(runner: Any) -> Any:
+    """The plain 16-bit router that a runner applies itself, unless shared experts run beside it, or else None."""
+    gate, linear = runner.gate, find("vllm.model_executor.layers.linear:ReplicatedLinear")
+    if type(gate) not in (linear, find(f"{_MOE}.router.gate_linear:GateLinear")) or not runs_on_cublas(gate):
+        return None
+    others = runner._shared_experts, runner.shared_expert_gate, runner.routed_input_transform, gate.bias
+    is_plain = getattr(gate, "out_dtype", None) in (None, gate.weight.dtype) and all(each is None for each in others)
+    return gate if is_plain else None
 
 
 def set_routing(router: Any, choose: Any) -> None:

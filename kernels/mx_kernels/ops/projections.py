@@ -14,8 +14,8 @@ from mx_kernels.plan import calls
 from mx_kernels.spec import checks
 
 MOST_TOKENS = plain.TOKENS[-1]
-LEAST_BYTES = 2_000_000
-"""Of a weight for which the GEMM is faster than cuBLAS's."""
+LEAST_BYTES = 500_000
+"""Of a weight for which the GEMM is faster than cuBLAS's, between a layer's other kernels."""
 
 
 def takes(weight: Tensor) -> bool:

@@ -45,29 +45,30 @@ def _bind_norm(x: Tensor, residual: Tensor, gain: Tensor, eps: float) -> Callabl
 
 
 def _norm_and_route_fake(
-    x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor, eps: float
+    x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The norm of ``x + residual``, that sum, and the linear layer of the norm."""
     normed, total = _add_rms_norm_fake(x, residual, gain, eps)
-    for name, each, shape in (("weight", weight, (len(bias), x.shape[1])), ("bias", bias, (len(bias),))):
-        checks.alike(name, each, "x", x.new_empty(shape))
-    return normed, total, x.new_empty(x.shape[0], len(bias))
+    checks.alike("weight", weight, "x", x.new_empty(len(weight), x.shape[1]))
+    if bias is not None:
+        checks.alike("bias", bias, "x", x.new_empty(len(weight)))
+    return normed, total, x.new_empty(x.shape[0], len(weight))
 
 
 def specified(
-    x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor, eps: float
+    x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     normed, total = _specified_norm(x, residual, gain, eps)
     return normed, total, F.linear(normed, weight, bias)
 
 
 def _bind(
-    x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor, eps: float
+    x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor | None, eps: float
 ) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
     _norm_and_route_fake(x, residual, gain, weight, bias, eps)
     if not (x.is_cuda and x.numel()):
         return specified
-    return importlib.import_module(_KERNELS).router(x, len(bias))
+    return importlib.import_module(_KERNELS).router(x, len(weight))
 
 
 add_rms_norm = dense.bound_operator(_bind_norm, _add_rms_norm_fake)

@@ -59,9 +59,16 @@ class Table:
     entries: dict[Shape, Entry]
 
     def entry(self, shape: Shape) -> Entry | None:
-        """An FP8 weight that was not measured follows MXFP8's of its size, whose tiles it shares."""
-        alike = (formats.MXFP8.name, *shape[1:]) if shape[0] in formats.FP8_FORMATS else shape
-        return self.entries.get(shape) or self.entries.get(alike)
+        """An FP8 weight that was not measured follows MXFP8's of its size, whose tiles it shares.
+
+        Block scales slow the widest tile of the low-M kernel, so that one is not taken on trust.
+        """
+        if shape in self.entries or shape[0] not in formats.FP8_FORMATS:
+            return self.entries.get(shape)
+        alike = self.entries.get((formats.MXFP8.name, *shape[1:]))
+        if alike and shape[0] == formats.FP8_BLOCK.name:
+            return dataclasses.replace(alike, low_m_max=min(alike.low_m_max, DEFAULT_LOW_M_MAX))
+        return alike
 
 
 _followed: dict[str, tuple[bytes, Table]] = {}

@@ -43,18 +43,35 @@ def _spelt_out(heads, cos, sin, sign=1):
     return (x * cos.unsqueeze(1) + turned * sin.unsqueeze(1)).transpose(1, 2).reshape(heads.shape)
 
 
+def _normed(query, key, gains, change):
+    norm, eps = torch.ops.vllm_ir.rms_norm, 1e-5 if "epsilon" in change else 1e-6
+    if "all heads" in change:
+        return (
+            norm(each.flatten(1), gain, 1e-6, None).view(each.shape)
+            for each, gain in zip((query, key), gains, strict=True)
+        )
+    if "only queries" not in change:
+        key = norm(key, gains[1] + 1 if "computed gain" in change else gains[1], eps, None)
+    return norm(query, gains[0], 1e-6, 32 if "variance" in change else None), key
+
+
 def fused_calls(change):
-    """How many calls the rewrite makes in one layer's graph, where ``change`` names what is unusual about it."""
+    """Each call that the rewrite makes in one layer's graph, as the number of norms that it takes on.
+
+    ``change`` names what is unusual about the layer.
+    """
     from vllm.utils.torch_utils import _encode_layer_name
 
     from fusion_passes.integrations.vllm.passes import rope_patterns
 
     size, name, counts = 96 if change == "odd head size" else 64, _encode_layer_name("layer"), []
 
-    def layer(x, cos, sin, table, positions, scale):
+    def layer(x, cos, sin, table, positions, scale, *gains):
         qkv = x if change == "the caller's tensor" else x + 1
         query, key, value = (qkv.repeat(1, 1, 2)[..., ::2] if change == "strided" else qkv).split([4, 2, 2], 1)
         value = key if change == "keys are values" else value
+        if "norms" in change:
+            query, key = _normed(query, key, gains, change)
         if "table" in change:
             order = positions + 1 if change == "table, computed positions" else positions
             query, key = torch.ops.vllm_ir.rotary_embedding(order, query, key, size, table, "pairs" not in change)
@@ -70,21 +87,25 @@ def fused_calls(change):
         torch.ops.vllm.unified_attention_with_output(query, key, value, output, name, kv_cache_dummy_dep=written)
         return output, {
             "qkv is read later": qkv,
+            "table, norms, qkv is read later": qkv,
             "keys are read later": key,
             "fp8, queries are read later": rotated,
         }.get(change)
 
     def backend(module, inputs):
-        counts.append(rope_patterns.rewrite(module.graph, torch.ops.mx_fusion.rotate_and_cache))
+        made = rope_patterns.rewrite(module.graph, fused := torch.ops.mx_fusion.rotate_and_cache)
+        counts.extend(2 * ("eps" in each.kwargs) for each in module.graph.nodes if each.target is fused)
+        assert made == len(counts)
         module.graph.lint()
         return lambda *given: [None] * len(module.graph.output_node().args[0])
 
     angles = torch.ones(2, 1, 1 if change == "one angle for all" else 5, size, dtype=torch.bfloat16)
     table = torch.ones(9, size // 2 if change == "table, part of a head" else size)
     scale = torch.ones(4, 1) if change == "fp8, a scale for each head" else torch.ones(())
+    gains = [torch.ones(size * (heads if "all heads" in change else 1), dtype=torch.bfloat16) for heads in (4, 2)]
     torch._dynamo.reset()
     run = torch.compile(layer, backend=backend, fullgraph=True, dynamic=False)
-    run(torch.ones(5, 8, size, dtype=torch.bfloat16), *map(torch.clone, angles), table, torch.arange(5), scale)
+    run(torch.ones(5, 8, size, dtype=torch.bfloat16), *map(torch.clone, angles), table, torch.arange(5), scale, *gains)
     return counts
 
 

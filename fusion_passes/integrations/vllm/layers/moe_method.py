@@ -141,6 +141,12 @@ def layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if isinstance(layer, compat.find(compat.EXPERTS_LAYER))]
 
 
+def our_runners(model: nn.Module) -> list[Any]:
+    """The modules that route tokens to our experts."""
+    ours = set(our_layers(model))
+    return [each for each in model.modules() if getattr(each, "routed_experts", None) in ours]
+
+
 def our_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in layers(model) if isinstance(layer.quant_method, Mixin)]
 

@@ -25,7 +25,7 @@ def _activations(model: nn.Module, load: state.Load) -> Refusal | None:
 REWRITES = {
     "act": Rewrite("the fusion of activations", graph_pass.concerns, _activations),
     "norm": Rewrite("the fusion of norms", graph_pass.concerns, graph_pass.obstacle),
-    "router": Rewrite("the fusion of routers", router.concerns, router.obstacle),
+    "router": Rewrite("the fusion of routers", router.concerns, router.offer),
     "topk": Rewrite("the choice of experts", top_k.concerns, top_k.offer),
     "rotary": Rewrite("the rotary fusion", rope.concerns, rope.offer),
     "prefetch": Rewrite("the GEMM for 16-bit projections", projections.concerns, projections.offer),

@@ -16,7 +16,6 @@ from fusion_passes import codegen
 from fusion_passes.graph import Editor, is_contiguous, value
 from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import weights
-from fusion_passes.integrations.vllm.passes import router
 from fusion_passes.integrations.vllm.passes.producers import ir_norm
 from fusion_passes.schemes import Refusal
 from fusion_passes.sites import Produced
@@ -29,10 +28,9 @@ codegen.call_directly([project, norms.add_rms_norm])
 
 
 def layers(model: nn.Module) -> list[Any]:
-    """Those that vLLM leaves to cuBLAS. A router that has a bias joins its norm instead."""
+    """Those that vLLM leaves to cuBLAS."""
     found: list[Any] = [each for each in model.modules() if compat.runs_on_cublas(each)]
-    routers = router.routers(model)
-    return [each for each in found if takes(each.weight) and each.weight.nbytes >= LEAST_BYTES and each not in routers]
+    return [each for each in found if takes(each.weight) and each.weight.nbytes >= LEAST_BYTES]
 
 
 def concerns(model: nn.Module, load: state.Load) -> bool:

@@ -18,7 +18,7 @@ from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import weights
 from fusion_passes.integrations.vllm.passes import rope_patterns
 from fusion_passes.schemes import Refusal
-from mx_kernels.backends.triton.rotary import HEAD_SIZES, Fp8, Rotary
+from mx_kernels.backends.triton.rotary import HEAD_SIZES, Fp8, Norms, Rotary
 
 logger = logging.getLogger("fusion_passes")
 
@@ -37,11 +37,15 @@ def _rotate_and_cache(
     name: LayerNameType,
     quantized: Tensor | None = None,
     query_scale: Tensor | None = None,
+    query_gain: Tensor | None = None,
+    key_gain: Tensor | None = None,
+    eps: float = 0.0,
 ) -> None:
-    """With an FP8 cache, attention reads its queries from ``quantized``."""
+    """With an FP8 cache, attention reads its queries from ``quantized``. With gains, heads are normed first."""
     _, layer, cache, slots = _context(_name(name))
     fp8 = None if quantized is None or query_scale is None else Fp8(quantized, query_scale, *compat.cache_scales(layer))
-    layer.mx_rotary(query, key, value, cos, sin, positions, cache, slots, fp8)
+    norms = None if query_gain is None or key_gain is None else Norms(query_gain, key_gain, eps)
+    layer.mx_rotary(query, key, value, cos, sin, positions, cache, slots, fp8, norms)
 
 
 direct_register_custom_op(
@@ -62,7 +66,7 @@ class _OnDemand:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, cos: Tensor, *rest: Any) -> None:
         if self.kernel is None:
-            if self.is_fp8 != (rest[-1] is not None):
+            if self.is_fp8 != (rest[-2] is not None):
                 raise RuntimeError("queries and KV cache differ in dtype; set MX_FUSION_DISABLE=rotary")
             self.kernel = Rotary(query, key, cos, self.is_fp8)
             self.announce()

@@ -3,6 +3,7 @@
 vLLM's own models call an operator, with positions and a table. Those of transformers, Llama among them, spell the
 arithmetic out, with each token's cosines and sines. Either must turn the halves of whole heads. With an FP8
 cache, the queries are quantized between the two, by an operator or by arithmetic, and the kernel does that too.
+It also takes on an RMSNorm of each head before the rotation, as Qwen3 has.
 """
 
 import operator
@@ -26,6 +27,8 @@ class Rotation(NamedTuple):
     """Whether ``source`` is ``[1, heads, tokens, size]``. Otherwise it begins with the tokens."""
     angles: tuple[Node, Node, Node | None]
     """The kernel's ``cos``, ``sin`` and ``positions``."""
+    norm: tuple[Node, float] | None = None
+    """The gain and the epsilon with which each head of ``source`` is normed first."""
 
 
 class Queries(NamedTuple):
@@ -104,6 +107,20 @@ def _rotation(heads: Node, index: int, size: int) -> Rotation | None:
     """Of the queries at index 0, or the keys at 1. Nothing else may use the result."""
     heads = _before_reshapes(heads)
     return _by_operator(heads, index, size) or _spelt_out(heads, size)
+
+
+def _before_norm(rotation: Rotation, size: int) -> Rotation | None:
+    """The same rotation from the input of the norm before it, if that has a head for a row and a fixed gain."""
+    if rotation.is_transposed or not (operands := _operands(_before_reshapes(rotation.source), compat.RMS_NORM, None)):
+        return None
+    heads, gain, eps = operands
+    (gain,) = _operands(gain, compat.find(compat.PARAMETER_DATA)) or (gain,)
+    if not (isinstance(gain, Node) and gain.op == "placeholder" and isinstance(eps, float) and eps >= 0):
+        return None
+    x, weight = _value(heads), _value(gain)
+    is_plain = (x.dim(), x.shape[-1], weight.shape, weight.dtype) == (3, size, (size,), x.dtype)
+    has_same_tokens = statically_known_true(x.shape[0] == _value(rotation.source).shape[0])
+    return rotation._replace(source=heads, norm=(gain, eps)) if is_plain and has_same_tokens else None
 
 
 def _quantized_by_operator(query: Node) -> Queries | None:
@@ -190,6 +207,31 @@ def _erase(node: Node) -> None:
             _erase(each)
 
 
+def _can_turn(first: Rotation, second: Rotation, attend: Node) -> bool:
+    """Whether the kernel can rotate these queries and keys in place."""
+    query, key, value = map(_value, _operands(attend, compat.ATTEND)[:3])
+    tensors, dtype = (_by_token(first), _by_token(second), value), key.dtype
+    return (
+        dtype in (torch.bfloat16, torch.float16)
+        and all(each.dtype == dtype for each in tensors)
+        and query.shape[-1] in HEAD_SIZES
+        and _value(first.angles[0]).dtype in (dtype, torch.float32)
+        and all(map(_has_whole_vectors, tensors, (query, key, key)))
+        and len({(id(each.untyped_storage()), each.storage_offset()) for each in tensors}) == len(tensors)
+        and all(_is_dead_after(each.source, attend) for each in (first, second))
+    )
+
+
+def _with_norms(
+    first: Rotation, second: Rotation, attend: Node, size: int
+) -> tuple[Rotation, Rotation, dict[str, Any]]:
+    """The rotations from before their norms and the operator's arguments for those, or else the rotations as given."""
+    query, key = (_before_norm(each, size) for each in (first, second))
+    if query and key and query.norm and key.norm and query.norm[1] == key.norm[1] and _can_turn(query, key, attend):
+        return query, key, {"query_gain": query.norm[0], "key_gain": key.norm[0], "eps": query.norm[1]}
+    return first, second, {}
+
+
 def _fuse(attend: Node, fused: Any) -> bool:
     query, key, value, _, name = _operands(attend, compat.ATTEND)[:5]
     write: Any = attend.kwargs.get("kv_cache_dummy_dep")
@@ -201,22 +243,14 @@ def _fuse(attend: Node, fused: Any) -> bool:
     first, second = _rotation(queries.rotated, 0, size), _rotation(key, 1, size)
     if first is None or second is None or first.angles != second.angles:
         return False
-    tensors, dtype = (_by_token(first), _by_token(second), _value(value)), _value(key).dtype
-    if not (
-        dtype in (torch.bfloat16, torch.float16)
-        and all(each.dtype == dtype for each in tensors)
-        and size in HEAD_SIZES
-        and _value(first.angles[0]).dtype in (dtype, torch.float32)
-        and all(map(_has_whole_vectors, tensors, map(_value, (query, key, key))))
-        and len({(id(each.untyped_storage()), each.storage_offset()) for each in tensors}) == len(tensors)
-        and all(_is_dead_after(each.source, attend) for each in (first, second))
-    ):
+    first, second, norms = _with_norms(first, second, attend, size)
+    if not _can_turn(first, second, attend):
         return False
     graph = attend.graph
     with graph.inserting_before(write):
         heads = _unrotated(first, _value(query).shape), _unrotated(second, _value(key).shape)
         fp8 = (_empty_e4m3(heads[0]), queries.scale) if queries.scale else ()
-        graph.call_function(fused, (*heads, value, *first.angles, name, *fp8)).meta["example_value"] = None
+        graph.call_function(fused, (*heads, value, *first.angles, name, *fp8), norms).meta["example_value"] = None
     attend.args = (fp8 or heads)[0], heads[1], *attend.args[2:]
     attend.update_kwarg("kv_cache_dummy_dep", None)
     for each in filter(None, (write, queries.call, query)):

@@ -1,58 +1,94 @@
-"""Joins a router that has a bias, as gpt-oss's does, to the norm before it.
+"""Joins a router to the norm before it, where vLLM would send it to cuBLAS.
 
-vLLM has a quick kernel for the routers that have none, and sends these to cuBLAS, which takes two launches.
+gpt-oss applies its router in the compiled graph. Qwen3's lies inside the experts' operator, and is first taken out.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Graph
 
 from fusion_passes import codegen
-from fusion_passes.graph import Editor, aten, is_contiguous, source, value
+from fusion_passes.graph import Editor, aten, is_contiguous, look_through, same, source, value
 from fusion_passes.integrations.vllm import compat, state
 from fusion_passes.integrations.vllm.layers import moe_method
 from fusion_passes.integrations.vllm.passes.producers import FUNCTIONALIZED, ir_norm, operator_name
 from fusion_passes.schemes import Refusal
 from fusion_passes.sites import Produced
+from mx_kernels.ops.projections import project
 from mx_kernels.ops.router import MOST_COLUMNS, is_wanted, norm_and_route, takes
 
 codegen.call_directly([norm_and_route])
 
 
-def routers(model: nn.Module) -> list[Any]:
-    """The linear layers that have a bias, and an output for each of our experts."""
+def _held(model: nn.Module) -> dict[Any, Any]:
+    """By their runners, the routers to take out. Another module must own each too, so that a reload finds it."""
+    runners = moe_method.our_runners(model)
+    owned = {child for each in set(model.modules()).difference(runners) for child in each.children()}
+    return {each: gate for each in runners if (gate := compat.held_gate(each)) in owned}
+
+
+def _routers(model: nn.Module) -> list[Any]:
+    """Those, and the linear layers that have a bias and an output for each of our experts."""
     shapes = {(layer.moe_config.num_logical_experts,) for layer in moe_method.our_layers(model)}
-    biased = (each for each in model.modules() if getattr(getattr(each, "bias", None), "shape", None) in shapes)
-    return [each for each in biased if getattr(getattr(each, "weight", None), "ndim", 0) == 2]
+    found = (each for each in model.modules() if getattr(getattr(each, "bias", None), "shape", None) in shapes)
+    return [*_held(model).values(), *(each for each in found if getattr(getattr(each, "weight", None), "ndim", 0) == 2)]
 
 
 def concerns(model: nn.Module, load: state.Load) -> bool:
-    return bool(routers(model))
+    return bool(_routers(model))
 
 
-def obstacle(model: nn.Module, load: state.Load) -> Refusal | None:
+def _obstacle(model: nn.Module, load: state.Load) -> Refusal | None:
     if not is_wanted(load.options):
         cause = "batch invariance is on" if load.options.batch_invariant else "MX_FUSION_DISABLE names norm"
         return Refusal(cause, False)
     if load.config.lora_config and not load.is_draft:
         return Refusal("LoRA is enabled, and an adapter may change a router's logits", False)
-    if not any(takes(each.weight.dtype, each.weight.shape[1]) for each in routers(model)):
+    if not any(takes(each.weight.dtype, each.weight.shape[1]) for each in _routers(model)):
         return Refusal(f"it takes 16-bit routers with a hidden size of up to {MOST_COLUMNS}", False)
     return compat.why_not_compiled(load.config, model)
 
 
+def _route_first(
+    gate: Any, forward: Callable[..., Any], hidden_states: Tensor, router_logits: Any, *rest: Any, **more: Any
+) -> Any:
+    return forward(hidden_states, gate(hidden_states)[0], *rest, **more)
+
+
+def offer(model: nn.Module, load: state.Load) -> Refusal | None:
+    if refusal := _obstacle(model, load):
+        return refusal
+    for runner, gate in _held(model).items():
+        runner.gate, runner.forward = None, functools.partial(_route_first, gate, runner.forward)
+    return None
+
+
+def _linear(node: Any) -> tuple[Any, ...]:
+    """The input, the weight and the bias of a linear layer, or nothing."""
+    if node.target is project:
+        return node.args[:3]
+    if node.target not in (aten.addmm.default, aten.mm.default) or node.kwargs:
+        return ()
+    bias, (rows, transposed) = node.args[0] if len(node.args) == 3 else None, node.args[-2:]
+    is_transposed = transposed.target is aten.permute.default and transposed.args[1] == [1, 0]
+    return (rows, source(transposed), bias) if is_transposed else ()
+
+
 def _join(editor: Editor, logits: Any) -> None:
-    if logits.target is not aten.addmm.default or logits.kwargs:
+    if not (operands := _linear(logits)):
         return
-    bias, normed, transposed = logits.all_input_nodes
+    rows, weight, bias = operands
+    normed, _ = look_through(rows)
     norm = ir_norm(normed, dtype := value(logits).dtype)
-    if not isinstance(norm, Produced) or not norm.totals or not takes(dtype, value(normed).shape[1]):
+    if not isinstance(norm, Produced) or not norm.totals or not same(value(normed).shape, value(rows).shape):
         return
-    if transposed.target is not aten.permute.default or transposed.args[1] != [1, 0] or value(bias).dim() != 1:
+    if value(rows).dim() != 2 or not takes(dtype, value(rows).shape[1]) or (bias and value(bias).dim() != 1):
         return
-    parameters = norm.arguments["weight"], source(transposed), bias
-    if not all(each.op == "placeholder" and value(each).dtype == dtype and is_contiguous(each) for each in parameters):
+    given = filter(None, parameters := (norm.arguments["weight"], weight, bias))
+    if not all(each.op == "placeholder" and value(each).dtype == dtype and is_contiguous(each) for each in given):
         return
     first = min([*norm.nodes, *norm.totals], key=editor.position.__getitem__)
     call = editor.call(

@@ -19,9 +19,7 @@ _padding = compat.find(compat.PADDING_TOKENS)
 
 
 def _runners(model: nn.Module) -> list[Any]:
-    ours = set(moe_method.our_layers(model))
-    runners = (each for each in model.modules() if getattr(each, "routed_experts", None) in ours)
-    return [each for each in runners if compat.is_softmax_router(each.router)]
+    return [each for each in moe_method.our_runners(model) if compat.is_softmax_router(each.router)]
 
 
 def concerns(model: nn.Module, load: state.Load) -> bool:

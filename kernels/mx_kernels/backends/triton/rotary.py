@@ -1,4 +1,7 @@
-"""One kernel between the qkv GEMM and attention: it rotates queries and keys in place, and caches keys and values."""
+"""One kernel between the qkv GEMM and attention: it rotates queries and keys in place, and caches keys and values.
+
+It may first apply RMSNorm to each head of the queries and keys.
+"""
 
 from typing import NamedTuple
 
@@ -7,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mx_kernels.backends import aligned_weight
 from mx_kernels.backends.triton import launch
 from mx_kernels.backends.triton.elements import pack_e4m3
 from mx_kernels.spec.formats import ceil_div
@@ -59,6 +63,9 @@ def mx_rotate_and_cache(
     query_scale: tl.tensor,
     key_scale: tl.tensor,
     value_scale: tl.tensor,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    eps: tl.tensor,
     HEAD: tl.constexpr,
     GROUP: tl.constexpr,
     FP8: tl.constexpr,
@@ -89,15 +96,19 @@ def mx_rotate_and_cache(
         cached = cache + place + column
     row = tl.where(is_key, key + token * _whole_vectors(key_stride), query + token * _whole_vectors(query_stride))
     rotated, values = row + head * HEAD + column, value + token * _whole_vectors(value_stride) + head * HEAD + column
+    is_normed, gains = eps >= 0, tl.where(is_key, key_gain, query_gain) + column
+    low_gain, high_gain = tl.load(gains, is_normed), tl.load(gains + HALF, is_normed)
     if SM >= 90:
         tl.extra.cuda.gdc_wait()
 
     first, second = tl.load(rotated, exists).to(tl.float32), tl.load(rotated + HALF, exists).to(tl.float32)
     low, high = tl.load(values, is_cached), tl.load(values + HALF, is_cached)
-    first, second = (
-        first * _angle(cos + low_angles, is_listed) - second * _angle(sin + low_angles, is_listed),
-        second * _angle(cos + high_angles, is_listed) + first * _angle(sin + high_angles, is_listed),
-    )
+    low_cos, low_sin = _angle(cos + low_angles, is_listed), _angle(sin + low_angles, is_listed)
+    high_cos, high_sin = _angle(cos + high_angles, is_listed), _angle(sin + high_angles, is_listed)
+    if is_normed:
+        inverse = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) * (1.0 / HEAD) + eps)
+        first, second = first * inverse * low_gain.to(tl.float32), second * inverse * high_gain.to(tl.float32)
+    first, second = first * low_cos - second * low_sin, second * high_cos + first * high_sin
     tl.store(rotated, first, exists)
     tl.store(rotated + HALF, second, exists)
     if FP8:
@@ -118,6 +129,7 @@ def variant(dtype: torch.dtype, angle_dtype: torch.dtype, head_size: int, fp8: b
     heads, angles = (f"*{launch.TYPES[each]}:16" for each in (dtype, angle_dtype))
     pointers = *[heads] * 3, "*i32:16" if fp8 else heads, angles, angles
     signature = *pointers, *["i64"] * 6, "*i64", "i32", "*i64", *["i32"] * 4, "*i32:16", *["*fp32"] * 3
+    signature += heads, heads, "fp32"
     constants = head_size, GROUP_ELEMENTS // head_size, fp8
     return launch.Variant(mx_rotate_and_cache, signature, constants, warps=1, dependent_launch=True)
 
@@ -132,6 +144,14 @@ class Fp8(NamedTuple):
     value_scale: Tensor
 
 
+class Norms(NamedTuple):
+    """The gains of RMSNorm for a head of the queries and for one of the keys: contiguous, and in their dtype."""
+
+    query_gain: Tensor
+    key_gain: Tensor
+    eps: float
+
+
 class Rotary:
     """For one layer, whose tensors are ``[tokens, heads, size]`` with each token's heads contiguous.
 
@@ -140,7 +160,8 @@ class Rotary:
     position that it lacks gives NaN.
 
     ``cache`` is ``[pages, heads, slots, 2 * size]``, a key before its value. A token is not cached if its slot is
-    negative or past the end of ``slots``. The kernel just before this one must not write ``positions`` or ``slots``.
+    negative or past the end of ``slots``. The kernel just before this one must not write ``positions``, ``slots``
+    or the gains.
 
     With ``fp8`` the cache holds e4m3. Rotated values are rounded to 16 bits before they are scaled, and saturate.
     """
@@ -162,6 +183,7 @@ class Rotary:
         cache: Tensor,
         slots: Tensor | None,
         fp8: Fp8 | None = None,
+        norms: Norms | None = None,
     ) -> None:
         sines, order = sin.data_ptr(), (0, 0)
         if positions is not None:
@@ -171,5 +193,7 @@ class Rotary:
         addresses = query.data_ptr(), key.data_ptr(), value.data_ptr(), cache.data_ptr(), cos.data_ptr(), sines
         strides = query.stride(0), key.stride(0), value.stride(0), *paging
         scaled = (0, 0, 0, 0) if fp8 is None else (each.data_ptr() for each in fp8)
+        gains = () if norms is None else (aligned_weight(norms.query_gain), aligned_weight(norms.key_gain))
+        normed = (0, 0, -1.0) if norms is None else (*(each.data_ptr() for each in gains), norms.eps)
         grid = query.shape[0] * self.groups, 1, 1
-        self.launch(grid, *addresses, *strides, *order, *places, *self.heads, *scaled)
+        self.launch(grid, *addresses, *strides, *order, *places, *self.heads, *scaled, *normed)

@@ -30,6 +30,7 @@ def mx_norm_and_route(
     bias: tl.tensor,
     logits: tl.tensor,
     experts: tl.tensor,
+    biased: tl.tensor,
     eps: tl.tensor,
     K: tl.constexpr,
     GROUP: tl.constexpr,
@@ -43,7 +44,7 @@ def mx_norm_and_route(
     if GROUP > 0:
         expert = group * GROUP + tl.arange(0, GROUP)
         weights = tl.load(weight + expert[:, None] * K + column, (expert < experts)[:, None] & exists, 0.0)
-        biases = tl.load(bias + expert, expert < experts, 0.0)
+        biases = tl.load(bias + expert, expert < biased, 0.0)
     if SM >= 90:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
@@ -61,7 +62,7 @@ def mx_norm_and_route(
 def variants(dtype: torch.dtype, k: int) -> list[launch.Variant]:
     """For the norm alone, and with the logits."""
     pointer = f"*{launch.TYPES[dtype]}"
-    signature = *[f"{pointer}:16"] * 6, pointer, pointer, "i32", "fp32"
+    signature = *[f"{pointer}:16"] * 6, pointer, pointer, "i32", "i32", "fp32"
     warps = ceil_div(triton.next_power_of_2(k), 512)
     return [
         launch.Variant(mx_norm_and_route, signature, (k, each), warps, dependent_launch=True) for each in (0, GROUP)
@@ -76,7 +77,7 @@ def normalizer(x: Tensor) -> Callable[..., tuple[Tensor, Tensor]]:
     def call(x: Tensor, residual: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         normed, total = new_rows(), new_rows()
         held = normed, total, aligned(x), aligned(residual), aligned_weight(gain)
-        norm((tokens, 1, 1), *[each.data_ptr() for each in held], 0, 0, 0, 0, eps)
+        norm((tokens, 1, 1), *[each.data_ptr() for each in held], 0, 0, 0, 0, 0, eps)
         return normed, total
 
     return call
@@ -88,17 +89,18 @@ def router(x: Tensor, experts: int) -> Callable[..., tuple[Tensor, Tensor, Tenso
     norm, both = normalizer(x), launch.load(variants(x.dtype, k)[1], x.device)
 
     def apart(
-        x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor, eps: float
+        x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         normed, total = norm(x, residual, gain, eps)
         return normed, total, F.linear(normed, weight, bias)
 
     def joined(
-        x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor, eps: float
+        x: Tensor, residual: Tensor, gain: Tensor, weight: Tensor, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         normed, total, logits = new_rows(), new_rows(), new_logits()
-        held = normed, total, aligned(x), aligned(residual), *map(aligned_weight, (gain, weight, bias)), logits
-        both((tokens, ceil_div(experts, GROUP), 1), *[each.data_ptr() for each in held], experts, eps)
+        parameters, biased = ((gain, weight, gain), 0) if bias is None else ((gain, weight, bias), experts)
+        held = normed, total, aligned(x), aligned(residual), *map(aligned_weight, parameters), logits
+        both((tokens, ceil_div(experts, GROUP), 1), *[each.data_ptr() for each in held], experts, biased, eps)
         return normed, total, logits
 
     return joined if tokens * experts <= MOST_LOGITS else apart

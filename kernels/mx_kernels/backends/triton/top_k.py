@@ -30,9 +30,9 @@ def mx_choose_experts(
     SM: tl.constexpr,
 ) -> None:
     """Shares are never negative, so their bits keep their order, and a warp finds the largest in one instruction."""
-    if SM >= 90:
-        tl.extra.cuda.gdc_launch_dependents()
+    if SM >= 90:  # Any earlier, the experts' blocks would crowd onto the few multiprocessors that a GEMM leaves free.
         tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
     token, expert, slot = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH), tl.arange(0, SLOTS)
     values = tl.load(logits + token * stride + expert, expert < experts, -float("inf")).to(tl.float32)
     is_padding = tl.load(padding + token, has_padding != 0, 0) != 0

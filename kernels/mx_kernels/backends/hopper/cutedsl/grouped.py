@@ -40,11 +40,10 @@ class Rule(NamedTuple):
     trigger: int
 
 
-_RULES = (
-    Rule(Policy(blocks_per_sm=3, kib=32, prefetch=0), trigger=1),
-    Rule(Policy(blocks_per_sm=3, kib=26, prefetch=0), trigger=2),
-)
-"""Gate_up's and down's."""
+def rules_of(format: str) -> tuple[Rule, Rule]:
+    """Gate_up's and down's, as they were fastest in whole decode layers. Gate_up has room for three stages."""
+    gate_up = Policy(blocks_per_sm=3, kib=32 if format.endswith("fp4") else 54, prefetch=0)
+    return Rule(gate_up, trigger=0), Rule(Policy(blocks_per_sm=6, kib=26, prefetch=0), trigger=1)
 
 
 def _slots(layer: Layer, down: bool) -> int:
@@ -67,8 +66,9 @@ def stream_of(layer: Layer, down: bool, tokens: int, sms: int, rule: Rule) -> St
     return Stream(split, min(max(2, room), ceil_div(steps, split)), policy.prefetch, rule.trigger)
 
 
-def default(layer: Layer, tokens: int, sms: int, rules: tuple[Rule, Rule] = _RULES) -> Tile:
-    return Tile(*(stream_of(layer, bool(down), tokens, sms, rule) for down, rule in enumerate(rules)))
+def default(layer: Layer, tokens: int, sms: int, rules: tuple[Rule, Rule] | None = None) -> Tile:
+    both = enumerate(rules or rules_of(layer.format))
+    return Tile(*(stream_of(layer, bool(down), tokens, sms, rule) for down, rule in both))
 
 
 def builds(problem: Problem) -> list[jit.Build]:
