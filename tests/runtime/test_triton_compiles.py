@@ -74,7 +74,7 @@ def test_nvfp4_gemm(arch, compiled, layout):
 def test_the_rotary_kernel_moves_16_bytes_at_a_time_and_reads_only_indices_and_gains_early(angles, size):
     compiled = launch.compile_variant(rotary.variant(torch.bfloat16, angles, size), "sm_90")
     early, late = (
-        [line for line in part.splitlines() if ".global" in line and ".param" not in line]
+        [line for line in part.splitlines() if "ld.global" in line or "st.global" in line]
         for part in compiled.asm["ptx"].split("griddepcontrol.wait")
     )
     assert [sum(each in line for line in early) for each in ("ld.global.b64", "ld.global.v4.b32", "")] == [2, 2, 4]

@@ -1,0 +1,57 @@
+"""A small Qwen3 mixture in FP8, compiled and in graphs: its router, its choice of experts and its heads' norms are ours.
+
+The engines that the selected tests need all start at once, so run this file without xdist.
+"""
+
+import importlib.util
+
+import pytest
+
+from tests.gpu import engines
+from tests.gpu.test_engine_features import DECODED, generate
+from tests.gpu.test_moe_vllm import scores_of
+from tests.vllm_plugin import cases
+from tests.vllm_plugin.moe_cases import MoeCase, transformers_model
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")]
+
+SOURCES = {
+    "blocks": "fp8 block",
+    "modelopt": "mixed tensor",
+    "quark": "quark channel",
+    "two-ranks": "compressed-tensors channel",
+}
+
+
+def case_of(name):
+    return MoeCase("Qwen3Moe", "fp8", SOURCES[name])
+
+
+def start(name, folder):
+    cases.write(case_of(name), folder)
+    arguments = {"compilation_config": {"cudagraph_capture_sizes": [1]}}
+    if name == "two-ranks":
+        return engines.two_ranks(name, folder, generate, arguments | {"tensor_parallel_size": 2})
+    return [engines.Engine(name, folder, generate, True, arguments)]
+
+
+@pytest.fixture(scope="module")
+def started(request, tmp_path_factory):
+    names = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
+    found = {name: start(name, tmp_path_factory.mktemp(name)) for name in sorted(names)}
+    yield found
+    for rank in (rank for ranks in found.values() for rank in ranks):
+        rank.stop()
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_it_scores_tokens_as_the_reference_does(started, name):
+    """The unit is what the formats cost in the reference. Medians, since a token near a tie may reach another expert."""
+    for rank in started[name]:
+        run = rank.result()
+        rounded, exact = (scores_of(transformers_model(case_of(name), each), run.tokens) for each in (True, False))
+        cost, errors = (rounded - exact).abs().median(), (run.scores - rounded).abs()
+        prefill, decode = errors[:-DECODED].median(), errors[-DECODED:].median()
+        print(f"\n{name}: off by {prefill:.4f} in prefill and {decode:.4f} in decode; the formats cost {cost:.4f}")
+        assert prefill < cost and decode < 1.5 * cost and run.replays >= DECODED // 4
+        assert "the fusion of routers, the choice of experts, the rotary fusion" in rank.log
