@@ -1,4 +1,4 @@
-"""A small Qwen3 mixture in FP8, compiled and in graphs: its router, its choice of experts and its heads' norms are ours.
+"""A small Qwen3 mixture in FP8, compiled and in graphs, with our router, choice of experts and norms of heads.
 
 The engines that the selected tests need all start at once, so run this file without xdist.
 """
@@ -46,7 +46,7 @@ def started(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_it_scores_tokens_as_the_reference_does(started, name):
-    """The unit is what the formats cost in the reference. Medians, since a token near a tie may reach another expert."""
+    """The unit is what the formats cost in the reference. Medians, since a near tie may pick another expert."""
     for rank in started[name]:
         run = rank.result()
         rounded, exact = (scores_of(transformers_model(case_of(name), each), run.tokens) for each in (True, False))
