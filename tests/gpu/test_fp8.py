@@ -1,5 +1,7 @@
 """FP8 weights on every backend. `make sanitize` runs the tests with "small" in their names."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -7,6 +9,8 @@ import mx_kernels as mx
 from benchmarks.experts.layers import Shape, random_tokens
 from mx_kernels import ops
 from mx_kernels.backends import Fused, Problem
+from mx_kernels.backends.hopper.cutlass import grouped
+from mx_kernels.ops import moe
 from mx_kernels.plan import dispatch, options
 from mx_kernels.spec.experts import Gating, activate
 from mx_kernels.spec.formats import FOLDED
@@ -116,6 +120,17 @@ def test_a_growing_sum_does_not_swallow_later_products(kernel, k):
     weight, values = weight_of(random(1024, k).abs(), (128, 128), gemm_backend=kernel)
     x = random(1024, k).abs()
     assert worst_row(linear(x, weight), x, values) < BOUND
+
+
+@matrix(gating=[Gating(), Gating("gelu_tanh", 7.0)], inner=[160, 768])
+def test_small_experts_have_the_same_bits_with_the_gate_in_the_epilogue(device, gating, inner):  # noqa: F811
+    shape = Shape(experts=3, top_k=2, hidden=288, intermediate=inner)
+    experts, (x, ids, weights) = Stack.random(shape, (8, 128), device).prepare(), random_tokens(701, shape, device)
+    apart = dataclasses.replace(experts, options=options.encode(disable="epilogue"))
+    assert grouped.activates(layer := moe.layer_of(x, experts, ids, weights, gating=gating))
+    assert grouped.default(layer.tokens_per_expert(len(x)), "fp8_block") == grouped.tiles_of("fp8_block")[-1]
+    fused, unfused = (mx.fused_experts(x, each, ids, weights, **gating._asdict()) for each in (experts, apart))
+    assert fused.any() and torch.equal(fused, unfused)
 
 
 def test_experts_over_several_segments(device, backend, tiles_of):  # noqa: F811

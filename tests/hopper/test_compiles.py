@@ -70,7 +70,8 @@ def test_the_cutlass_variants_with_the_fewest_spare_registers_spill_none():
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 def test_no_gate_spills_registers(activation):
     gating = Gating(activation, 7.0)
-    builds = grouped.builds(replace(layer_of("sm_90", "mxfp4", FOLDED, intermediate=4096), gating=gating))
+    layers = (layer_of("sm_90", weights, FOLDED, intermediate=4096) for weights in ("mxfp4", "fp8_block"))
+    builds = [each for layer in layers for each in grouped.builds(replace(layer, gating=gating))]
     for weights in WEIGHTS:
         builds += cutlass_sm90.builds(Fused("sm_90", weights, "mxfp8", 4096, 4096, FOLDED, gating=gating))
     assert_no_spills(builds)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,6 +67,18 @@ def test_four_bit_weights_split_k_evenly_where_they_can():
     assert splits("mxfp4", 5120, 17920) == splits("mxfp4", 5120, 25600) == splits("nvfp4", 5120, 25600) == [4, 4, 4]
     assert splits("mxfp4", 4096, 14336) == [8, 6, 5]
     assert splits("mxfp4", 6144, 4096) == [4, 4, 3]
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "is_alone"),
+    [(28672, 4096, True), (4096, 14336, True), (4096, 4096, False), (5120, 25600, False), (2560, 16384, False)],
+    ids=["wide", "split in two", "small", "too few blocks", "clusters that would not all fit"],
+)
+def test_a_large_fp8_weight_takes_whole_multiprocessors_where_it_fills_them(n, k, is_alone):
+    problem = Problem("sm_90", "fp8_block", "mxfp8", n, k, FOLDED)
+    for m in (1, 16):
+        tile = low.default(problem, m, 132)
+        assert (tile.shared_bytes(problem) > 200_000 and tile.split * tile.row_blocks <= 132) == is_alone
 
 
 def test_the_low_m_gate_is_used_only_where_it_gains():

@@ -9,6 +9,7 @@ import torch
 
 import mx_kernels as mx
 from benchmarks.experts.layers import Checkpoint, Recipe, Shape, random_tokens
+from mx_kernels.backends.experts import Scratch
 from mx_kernels.backends.triton import moe
 from mx_kernels.ops import moe as ops
 from mx_kernels.plan import options
@@ -102,6 +103,24 @@ def check_each_gemm(checkpoint, experts, backend, x, ids, weights, tiles_of, inn
 
 
 class TestKernels:
+    @pytest.mark.parametrize("count", [64, 127, 896])
+    def test_small_chunks_are_sorted_by_counting(self, device, monkeypatch, count):
+        """Half of the experts are on another rank, one is crowded, and some ids are out of range."""
+        monkeypatch.setattr(moe, "_COUNTED_PAIRS", range(1 << 20))
+        monkeypatch.setattr(moe, "_COUNT_CHUNK", 1024 if device.type == "cuda" else 16)
+        tokens, shape = 9001 if device.type == "cuda" else 37, Shape(count, 8, 32, 32)
+        x, ids, weights = random_tokens(tokens, shape, device)
+        ids = torch.randint_like(ids, -1, 2 * count + 1).index_fill(1, ids.new_zeros(1).long(), 5)
+        expert_map = torch.arange(2 * count, device=device).flip(0) - count
+        experts = Checkpoint.random(dataclasses.replace(shape, experts=8), RECIPES["w8a8"], device).prepare()
+        layer = dataclasses.replace(ops.layer_of(x, experts, ids, weights, expert_map), experts=count)
+        rows, counts, room = (torch.full((each,), -1, device=device).int() for each in (ids.numel(), count, 1 << 17))
+        scratch = Scratch(*[0] * 4, rows.data_ptr(), counts.data_ptr(), 0, 0, room.data_ptr())
+        moe.Steps(layer, device).sort(ops.call_of(x, x, experts, ids, weights, expert_map), scratch)
+        local = torch.where((ids >= 0) & (ids < count), count - 1 - ids, count).flatten().long()
+        assert torch.equal(rows.long(), torch.where(local < count, local.argsort(stable=True).argsort(), -1))
+        assert torch.equal(counts.long(), local.bincount(minlength=count)[:count])
+
     @recipes()
     def test_a_small_layer_matches_the_reference(self, device, backend, token_counts, recipe):
         checkpoint = Checkpoint.random(SMALL, recipe, device)

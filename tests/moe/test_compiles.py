@@ -45,7 +45,7 @@ def layer_of(arch, format, layout, mapped=0, top_k=1, activation="silu", interme
 def test_triton(arch, compiled, format, layout):  # noqa: F811
     layer = layer_of(arch, format, layout, *(() if format == "fp8" else (512, 3, "situ")))
     grouped.Gemm(layer, Options(), CPU)
-    assert len({each.name for each in compiled}) == 5
+    assert len({each.name for each in compiled}) == 7
     for each in compiled:
         ptx = each.asm.get("ptx", "")
         assert ("griddepcontrol.wait" in ptx) == (launch.capability(arch) >= 90)

@@ -87,8 +87,9 @@ def inline_asm(self, asm, constraints, values, types, pure, pack):
 
 
 def fast_reduce(self, inputs):
-    (x,) = inputs
-    data = np.max(x.handle.data, axis=self.axis, keepdims=self.keep_dims)
+    """The kernels' other reductions are a maximum, and the exclusive or with which ``tl.sort`` swaps."""
+    (x,), reduce = inputs, np.bitwise_xor.reduce if "xor" in self.combine_fn.fn.__name__ else np.max
+    data = reduce(x.handle.data, axis=self.axis, keepdims=self.keep_dims)
     return self.to_tensor(data, x.dtype)
 
 

@@ -29,57 +29,13 @@ from mx_kernels.backends.triton.quantizing import (
     store_words,
     tile_columns,
 )
+from mx_kernels.backends.triton.sort_kernels import expert_of
 from mx_kernels.spec import formats
 
 FEW_PAIRS = tl.constexpr(512)
 """Up to this many, each pair finds its own row, which saves the launch of ``mx_moe_sort``."""
 _CARRY_FP8 = tl.constexpr(formats.scale_carry(formats.MXFP8, "rceil"))
 _CARRY_FP4 = tl.constexpr(formats.scale_carry(formats.MXFP4, "rceil"))
-
-
-@triton.jit
-def _expert_of(
-    pair: tl.tensor,
-    pairs: tl.tensor,
-    ids: tl.tensor,
-    expert_map: tl.tensor,
-    EXPERTS: tl.constexpr,
-    MAPPED: tl.constexpr,
-) -> tl.tensor:
-    """The local expert, or ``EXPERTS`` where there is none, so that such a pair sorts last."""
-    expert = tl.load(ids + pair, pair < pairs, -1)
-    if MAPPED > 0:
-        expert = tl.load(expert_map + expert, (expert >= 0) & (expert < MAPPED), -1)
-    return tl.where((expert >= 0) & (expert < EXPERTS), expert, EXPERTS).to(tl.int32)
-
-
-@triton.jit
-def mx_moe_sort(
-    rows: tl.tensor,
-    counts: tl.tensor,
-    pairs: tl.tensor,
-    ids: tl.tensor,
-    expert_map: tl.tensor,
-    EXPERTS: tl.constexpr,
-    MAPPED: tl.constexpr,
-    CHUNK: tl.constexpr,
-    LANES: tl.constexpr,
-    SM: tl.constexpr,
-) -> None:
-    """One program an expert. Pair p is in lane ``p % LANES``. Numbering lane by lane needs one sum across threads."""
-    expert, _ = _start(1, SM)
-    chunk = tl.arange(0, CHUNK // LANES)[:, None] * LANES + tl.arange(0, LANES)
-    earlier, own = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.int32)
-    for first in range(0, pairs, CHUNK):
-        found = _expert_of(first + chunk, pairs, ids, expert_map, EXPERTS, MAPPED)
-        earlier += tl.sum((found < expert).to(tl.int32), 0)
-        own += tl.sum((found == expert).to(tl.int32), 0)
-    tl.store(counts + expert, tl.sum(own))
-    row = tl.sum(earlier) + tl.cumsum(own, 0) - own
-    for first in range(0, pairs, CHUNK):
-        taken = _expert_of(first + chunk, pairs, ids, expert_map, EXPERTS, MAPPED) == expert
-        tl.store(rows + first + chunk, row - 1 + tl.cumsum(taken.to(tl.int32), 0), taken)
-        row += tl.sum(taken.to(tl.int32), 0)
 
 
 @triton.jit
@@ -180,11 +136,11 @@ def mx_moe_group(
     program, tile = _start(triton.cdiv(K, BLOCKS * 32), SM)
     first, columns = (program - 1) * SLOTS, tile_columns(tile, BLOCKS, 32)
     if FEW:
-        everyone = _expert_of(tl.arange(0, FEW_PAIRS), pairs, ids, expert_map, EXPERTS, MAPPED)
+        everyone = expert_of(tl.arange(0, FEW_PAIRS), pairs, ids, expert_map, EXPERTS, MAPPED)
     if first >= 0:
         experts, lowest = (), EXPERTS
         for slot in tl.static_range(SLOTS):
-            experts += (_expert_of(first + slot, pairs, ids, expert_map, EXPERTS, MAPPED),)
+            experts += (expert_of(first + slot, pairs, ids, expert_map, EXPERTS, MAPPED),)
             lowest = tl.minimum(lowest, experts[slot])
         if lowest < EXPERTS:
             values = _load(x + (first // TOP_K).to(tl.int64) * K, 1, columns, K, "dense").to(tl.float32)
@@ -346,7 +302,7 @@ def mx_moe_add_parts(
     column, total = tile * TILE + tl.arange(0, TILE), tl.zeros((TILE,), tl.float32)
     for slot in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
         pair = token * TOP_K + slot
-        written = _expert_of(pair, pairs, ids, expert_map, EXPERTS, MAPPED) < EXPERTS
+        written = expert_of(pair, pairs, ids, expert_map, EXPERTS, MAPPED) < EXPERTS
         part = tl.load(parts + pair.to(tl.int64) * K + column, written & (column < K), 0.0).to(tl.float32)
         total += part * tl.load(weights + pair, written & (weigh != 0), 1.0).to(tl.float32)
     tl.store(out + token.to(tl.int64) * K + column, total, column < K)

@@ -39,8 +39,10 @@ _QUANTIZING = {
     ("mxfp8", 8): {SMALL: Policy(2, 110, 4), LARGE: Policy(64, 54, 2)},
     ("mxfp4", 8): {SMALL: Policy(2, 54, 4), MEDIUM: Policy(4, 36, 2), LARGE: Policy(2, 110, 4)},
 }
+ALONE = Policy(1, 220, 4)
+"""A block has a multiprocessor to itself."""
 FOR_TUNING = (
-    *(Policy(1, 220, 4), Policy(2, 54, 4), Policy(2, 110, 4), Policy(3, 72, 4)),
+    *(ALONE, Policy(2, 54, 4), Policy(2, 110, 4), Policy(3, 72, 4)),
     *(Policy(4, 36, 2), Policy(4, 54, 2), Policy(64, 54, 2)),
 )
 """Users' tuning tables hold their tiles, so none may go."""

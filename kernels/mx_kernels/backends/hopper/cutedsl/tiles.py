@@ -78,24 +78,41 @@ class Cost(NamedTuple):
     """What a tile loses, roughly as a share of its time. The terms are sized to rank tiles as they were timed."""
 
     crowding: float
-    """More blocks to a multiprocessor than the search found best for weights of this size."""
+    """Another number of blocks to a multiprocessor than the search found best for weights of this size."""
     second_round: float
     """A gate with more tiles than blocks. The last round may leave one block to a multiprocessor, too few to decode."""
     uneven_split: float
     """K in 3, 5, 6 or 7 parts, in a 4-bit weight that is not small."""
+    sharing: float
+    """An FP8 weight that is not small, for up to 16 tokens, on blocks that ``_are_alone`` does not hold for. Those that
+    start early crowd onto whichever multiprocessors are free, and then end at different times."""
 
 
 _CROWDING = {Policy(blocks_per_sm=3, kib=72, prefetch=4): 0.05, Policy(blocks_per_sm=4, kib=54, prefetch=2): 0.15}
 """The policies that compete with the searched one."""
 
 
-def _cost(tile: Tile, problem: Problem, crowding: float) -> Cost:
+def _minds_sharing(problem: Problem, tokens: int) -> bool:
+    is_large = problem.n * problem.k >= policies.MEDIUM
+    return problem.weights == "mxfp8" and is_large and tokens <= 16 and not any(fusions(problem))
+
+
+def _are_alone(tile: Tile, problem: Problem, sms: int) -> bool:
+    """Whether most multiprocessors get one block, all at once. A cluster lies within a group of 16 to 18 of them."""
+    clusters_fit = tile.split <= 2 or tile.row_blocks <= sms // 18 * (16 // tile.split)
+    return (
+        clusters_fit and tile.shared_bytes(problem) > 114 * 1024 and 0.75 * sms <= tile.split * tile.row_blocks <= sms
+    )
+
+
+def _cost(tile: Tile, problem: Problem, sms: int, crowding: float) -> Cost:
     gated, decodes = fusions(problem)[0], problem.weights != "mxfp8"
     minds_split = decodes and not gated and tile.tokens <= 32 and problem.n * problem.k >= policies.MEDIUM
     return Cost(
         crowding,
         second_round=0.25 * (gated and tile.row_blocks * 2 * TILE_N < problem.n),
         uneven_split=0.1 * (minds_split and tile.split.bit_count() > 1),
+        sharing=0.06 * (_minds_sharing(problem, tile.tokens) and not _are_alone(tile, problem, sms)),
     )
 
 
@@ -105,8 +122,8 @@ def candidates(problem: Problem, m: int, sms: int) -> list[Tile]:
     tokens = next((each for each in widths(problem) if m <= each), widths(problem)[-1])
     tile_of = functools.partial(make, problem, m, sms, tokens)
     searched = policies.searched(problem.weights, problem.n * problem.k, tokens, *fusions(problem))
-    crowding = _CROWDING | {searched: 0.0}
-    best = min(crowding, key=lambda policy: sum(_cost(tile_of(policy), problem, crowding[policy])))
+    crowding = _CROWDING | ({policies.ALONE: 0.02} if _minds_sharing(problem, tokens) else {}) | {searched: 0.0}
+    best = min(crowding, key=lambda policy: sum(_cost(tile_of(policy), problem, sms, crowding[policy])))
     return list(dict.fromkeys(map(tile_of, (best, *policies.FOR_TUNING) if m <= 2 * tokens else (best,))))
 
 

@@ -41,9 +41,10 @@ def default(m: int, format: str) -> Tile:
 
 
 def activates(problem: Problem) -> bool:
-    """Whether gate_up's widest tile applies the activation. That wins only where it spares memory long rows."""
+    """Whether gate_up's widest tile applies the activation. In MXFP4 that wins only with long rows."""
     gated = isinstance(problem, Layer) and problem.gating.activation in gates.ACTIVATIONS
-    return gated and not getattr(problem, "adapted", False) and problem.weights == "mxfp4-experts" and problem.n >= 4096
+    wins = problem.weights == "fp8_block-experts" or (problem.weights == "mxfp4-experts" and problem.n >= 4096)
+    return gated and wins and not getattr(problem, "adapted", False)
 
 
 def _blocks(format: str, tile: Tile, k: int) -> int:
@@ -56,7 +57,8 @@ def _variants(problem: Problem, activate: bool) -> dict[tuple[Tile, bool], Varia
     format = library.format_class(weights := problem.weights.removesuffix("-experts"))
     found, inner = {}, problem.intermediate if isinstance(problem, Layer) else problem.n // 2
     for tile, down in itertools.product(tiles_of(weights), (False, True)):
-        gating = problem.gating if isinstance(problem, Layer) and activate and not down and tile == TILES[-1] else None
+        applies = activate and not down and tile == tiles_of(weights)[-1]
+        gating = problem.gating if isinstance(problem, Layer) and applies else None
         k, output = inner if down else problem.k, f"RowStore<{gates.values(gating)}>"
         found[tile, down] = Variant(format, "ExpertTable", output, tile.tokens, _blocks(format, tile, k))
     return found
@@ -71,7 +73,7 @@ class Gemm(Pipeline):
 
     def __init__(self, layer: Layer, options: Settings, device: torch.device) -> None:
         activate = activates(layer) and "epilogue" not in options.disable
-        super().__init__(layer, device, TILES[-1:] if activate else ())
+        super().__init__(layer, device, tiles_of(layer.format)[-1:] if activate else ())
         self.variants = _variants(layer, activate)
         distinct = list(dict.fromkeys(self.variants.values()))
         self.kernels = dict(zip(distinct, library.load(distinct, options, device), strict=True))

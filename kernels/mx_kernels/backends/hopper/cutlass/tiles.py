@@ -45,6 +45,8 @@ def _cost(tile: Tile, problem: Problem, m: int, capacities: Sequence[int]) -> fl
     count, capacity = tile.count(problem, m), capacities[size - 1]
     weight_bytes, k_tiles = 8448 if fp4 else 16384, ceil_div(problem.k, TILE_K)
     multiply = max(0.16 + 0.0016 * tile.tokens, 0.0023 * tile.tokens) if fp4 else 0.046 + 0.0023 * tile.tokens
+    if m <= tile.tokens:  # Each block has its own weights from memory, at the rate of one multiprocessor.
+        multiply = max(multiply, weight_bytes / 58e3)
     from_l2 = (weight_bytes + TILE_K * tile.tokens / tile.pair) * min(count, capacity) * size / 12e6
     from_memory = problem.n / BLOCK_ROWS * k_tiles * weight_bytes / 3e6
     halved = tile.tokens == TOKENS[-1] and count > capacity and 0 < 2 * (count % capacity) <= capacity
