@@ -98,7 +98,7 @@ class TestRotary:
             whole, table, gains, cache = (each.to(where, dtype, copy=True) for each in given)
             query, key, value = whole.split([query_heads, key_heads, key_heads], 1)
             order, norms = torch.arange(5, device=where), Norms(gains[:size], gains[-size:], 1e-3)
-            run = Rotary(query, key, table) if results else reference
+            run = Rotary(query, key, table, normed=True) if results else reference
             run(query, key, value, table, table, order, cache, order, None, norms)
             results.append((whole.cpu(), cache.cpu()))
         torch.testing.assert_close(results[1], results[0], rtol=torch.finfo(dtype).eps, atol=1e-5)

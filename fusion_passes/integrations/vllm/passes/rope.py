@@ -68,7 +68,7 @@ class _OnDemand:
         if self.kernel is None:
             if self.is_fp8 != (rest[-2] is not None):
                 raise RuntimeError("queries and KV cache differ in dtype; set MX_FUSION_DISABLE=rotary")
-            self.kernel = Rotary(query, key, cos, self.is_fp8)
+            self.kernel = Rotary(query, key, cos, self.is_fp8, rest[-1] is not None)
             self.announce()
         self.kernel(query, key, value, cos, *rest)
 

@@ -69,6 +69,7 @@ def mx_rotate_and_cache(
     HEAD: tl.constexpr,
     GROUP: tl.constexpr,
     FP8: tl.constexpr,
+    NORMED: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     """It finds its addresses while the GEMM still runs. Attention may not wait, so it is never started early."""
@@ -96,8 +97,9 @@ def mx_rotate_and_cache(
         cached = cache + place + column
     row = tl.where(is_key, key + token * _whole_vectors(key_stride), query + token * _whole_vectors(query_stride))
     rotated, values = row + head * HEAD + column, value + token * _whole_vectors(value_stride) + head * HEAD + column
-    is_normed, gains = eps >= 0, tl.where(is_key, key_gain, query_gain) + column
-    low_gain, high_gain = tl.load(gains, is_normed), tl.load(gains + HALF, is_normed)
+    if NORMED:
+        gains = tl.where(is_key, key_gain, query_gain) + column
+        low_gain, high_gain = tl.load(gains), tl.load(gains + HALF)
     if SM >= 90:
         tl.extra.cuda.gdc_wait()
 
@@ -105,7 +107,7 @@ def mx_rotate_and_cache(
     low, high = tl.load(values, is_cached), tl.load(values + HALF, is_cached)
     low_cos, low_sin = _angle(cos + low_angles, is_listed), _angle(sin + low_angles, is_listed)
     high_cos, high_sin = _angle(cos + high_angles, is_listed), _angle(sin + high_angles, is_listed)
-    if is_normed:
+    if NORMED:
         inverse = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) * (1.0 / HEAD) + eps)
         first, second = first * inverse * low_gain.to(tl.float32), second * inverse * high_gain.to(tl.float32)
     first, second = first * low_cos - second * low_sin, second * high_cos + first * high_sin
@@ -125,12 +127,14 @@ def mx_rotate_and_cache(
         tl.store(cached + HEAD + HALF, high, is_cached)
 
 
-def variant(dtype: torch.dtype, angle_dtype: torch.dtype, head_size: int, fp8: bool = False) -> launch.Variant:
+def variant(
+    dtype: torch.dtype, angle_dtype: torch.dtype, head_size: int, fp8: bool = False, normed: bool = False
+) -> launch.Variant:
     heads, angles = (f"*{launch.TYPES[each]}:16" for each in (dtype, angle_dtype))
     pointers = *[heads] * 3, "*i32:16" if fp8 else heads, angles, angles
     signature = *pointers, *["i64"] * 6, "*i64", "i32", "*i64", *["i32"] * 4, "*i32:16", *["*fp32"] * 3
     signature += heads, heads, "fp32"
-    constants = head_size, GROUP_ELEMENTS // head_size, fp8
+    constants = head_size, GROUP_ELEMENTS // head_size, fp8, normed
     return launch.Variant(mx_rotate_and_cache, signature, constants, warps=1, dependent_launch=True)
 
 
@@ -166,9 +170,9 @@ class Rotary:
     With ``fp8`` the cache holds e4m3. Rotated values are rounded to 16 bits before they are scaled, and saturate.
     """
 
-    def __init__(self, query: Tensor, key: Tensor, cos: Tensor, fp8: bool = False) -> None:
+    def __init__(self, query: Tensor, key: Tensor, cos: Tensor, fp8: bool = False, normed: bool = False) -> None:
         (_, heads, size), key_heads = query.shape, key.shape[1]
-        self.launch = launch.load(variant(query.dtype, cos.dtype, size, fp8), query.device)
+        self.launch = launch.load(variant(query.dtype, cos.dtype, size, fp8, normed), query.device)
         self.heads, self.half_row = (heads, key_heads), size // 2 * cos.itemsize
         self.groups = sum(ceil_div(each * size, GROUP_ELEMENTS) for each in self.heads)
 
@@ -194,6 +198,6 @@ class Rotary:
         strides = query.stride(0), key.stride(0), value.stride(0), *paging
         scaled = (0, 0, 0, 0) if fp8 is None else (each.data_ptr() for each in fp8)
         gains = () if norms is None else (aligned_weight(norms.query_gain), aligned_weight(norms.key_gain))
-        normed = (0, 0, -1.0) if norms is None else (*(each.data_ptr() for each in gains), norms.eps)
+        normed = (0, 0, 0.0) if norms is None else (*(each.data_ptr() for each in gains), norms.eps)
         grid = query.shape[0] * self.groups, 1, 1
         self.launch(grid, *addresses, *strides, *order, *places, *self.heads, *scaled, *normed)
