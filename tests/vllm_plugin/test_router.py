@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from fusion_passes.integrations.vllm import compat
 from tests.vllm_plugin import cases
 from tests.vllm_plugin.cases import OPS_ON, TOGGLE
 from tests.vllm_plugin.gpt_oss import GptOss
@@ -52,6 +53,17 @@ def test_a_router_is_taken_out_of_the_experts_operator(gpu, case, count):
     expected = transformers_model(case).model(cases.tokens(33)[None]).last_hidden_state[0].float()
     assert median_error(result.outputs[33], expected) < BOUNDS["mxfp8"]
     assert [graph.count(JOINED) for graph in result.graphs] == [0, count, count]
+
+
+def test_a_block_that_we_do_not_know_finds_its_router_where_it_left_it(gpu):
+    result = gpu.call("moe:run_in_another_block", case := MoeCase("Qwen3Moe", rows=(33,)), gpu.folder)
+    expected = transformers_model(case).model(cases.tokens(33)[None]).last_hidden_state[0].float()
+    assert median_error(result.outputs[33], expected) < BOUNDS["mxfp8"]
+
+
+def test_transformers_block_of_the_same_name_keeps_its_router():
+    block = transformers_model(MoeCase("Qwen3Moe")).model.layers[-1].mlp
+    assert type(block).__name__ == "Qwen3MoeSparseMoeBlock" and compat.held_gate(block) is None
 
 
 @pytest.mark.parametrize("name", ["router", pytest.param("norm", marks=pytest.mark.full)])

@@ -76,6 +76,9 @@ PADDING_TOKENS = f"{_MOE}.router.base_router:get_moe_padding_mask"
 NO_EXCHANGE = f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular"
 
 _DIRECT_MLPS = "DeepseekV2MLP", "DeepseekV4MLP", "MiniMaxM3MLP"
+_PLAIN_MOE_BLOCKS = ("vllm.model_executor.models.qwen3_moe:Qwen3MoeSparseMoeBlock",)
+"""Those that own their router too, and reach their runner only by calling it. Others read the runner's router, or enter
+past its ``forward``, so taking the router out would misroute their tokens."""
 
 _BY_KEY = "by its key"
 SOURCES = {
@@ -491,8 +494,11 @@ def is_softmax_router(router: Any) -> bool:
     return type(router) is find(f"{_MOE}.router.fused_topk_router:FusedTopKRouter") and router.scoring_func == "softmax"
 
 
-def held_gate(runner: Any) -> Any:
-    """The plain 16-bit router that a runner applies itself, unless shared experts run beside it, or else None."""
+def held_gate(block: nn.Module) -> Any:
+    """The plain 16-bit router that a known block leaves to its runner, unless shared experts run beside it, or None."""
+    if f"{type(block).__module__}:{type(block).__name__}" not in _PLAIN_MOE_BLOCKS:
+        return None
+    runner: Any = block.experts
     gate, linear = runner.gate, find("vllm.model_executor.layers.linear:ReplicatedLinear")
     if type(gate) not in (linear, find(f"{_MOE}.router.gate_linear:GateLinear")) or not runs_on_cublas(gate):
         return None

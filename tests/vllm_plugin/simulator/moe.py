@@ -7,6 +7,7 @@ from unittest import mock
 
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.models import qwen3_moe
 
 from mx_kernels.ops import moe as ops
 from mx_kernels.spec import experts as reference
@@ -86,3 +87,14 @@ def count_choices(case, folder):
     """The result, and how often experts were chosen by us."""
     with mock.patch.object(reference, "choose", wraps=reference.choose) as choose:
         return run(case, folder), choose.call_count
+
+
+class _ReadsItsRouter(qwen3_moe.Qwen3MoeSparseMoeBlock):
+    def forward(self, hidden_states):
+        return self.experts(hidden_states=hidden_states, router_logits=self.experts.gate(hidden_states)[0])
+
+
+def run_in_another_block(case, folder):
+    """Qwen3, with a block that looks for its router in the runner."""
+    with mock.patch.object(qwen3_moe, "Qwen3MoeSparseMoeBlock", _ReadsItsRouter):
+        return run(case, folder)

@@ -24,10 +24,9 @@ codegen.call_directly([norm_and_route])
 
 
 def _held(model: nn.Module) -> dict[Any, Any]:
-    """By their runners, the routers to take out. Another module must own each too, so that a reload finds it."""
-    runners = moe_method.our_runners(model)
-    owned = {child for each in set(model.modules()).difference(runners) for child in each.children()}
-    return {each: gate for each in runners if (gate := compat.held_gate(each)) in owned}
+    """By their runners, the routers to take out."""
+    gates = {each.experts: gate for each in model.modules() if (gate := compat.held_gate(each))}
+    return {each: gates[each] for each in moe_method.our_runners(model) if each in gates}
 
 
 def _routers(model: nn.Module) -> list[Any]:
