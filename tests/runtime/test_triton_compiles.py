@@ -70,14 +70,14 @@ def test_nvfp4_gemm(arch, compiled, layout):
     assert {each.name for each in compiled} == {"mx_decode", "mx_gemm"}
 
 
-@matrix(angles=[torch.bfloat16, torch.float32], size=rotary.HEAD_SIZES)
-def test_the_rotary_kernel_moves_16_bytes_at_a_time_and_reads_only_indices_and_gains_early(angles, size):
-    compiled = launch.compile_variant(rotary.variant(torch.bfloat16, angles, size), "sm_90")
+@matrix(angles=[torch.bfloat16, torch.float32], size=rotary.HEAD_SIZES, normed=[False, True])
+def test_the_rotary_kernel_moves_16_bytes_at_a_time_and_reads_only_indices_and_gains_early(angles, size, normed):
+    compiled = launch.compile_variant(rotary.variant(torch.bfloat16, angles, size, normed=normed), "sm_90")
     early, late = (
         [line for line in part.splitlines() if "ld.global" in line or "st.global" in line]
         for part in compiled.asm["ptx"].split("griddepcontrol.wait")
     )
-    assert [sum(each in line for line in early) for each in ("ld.global.b64", "ld.global.v4.b32", "")] == [2, 2, 4]
+    assert [line.split("ld.global.")[1].split()[0] for line in early] == ["b64"] * 2 + ["v4.b32"] * 2 * normed
     assert all(".v4.b32" in line for line in late) and compiled.metadata.shared == 0
     assert "launch_dependents" not in compiled.asm["ptx"]
 
@@ -86,7 +86,7 @@ def test_the_rotary_kernel_moves_16_bytes_at_a_time_and_reads_only_indices_and_g
 def test_the_rotary_kernel_stores_eight_fp8_values_at_a_time(size):
     compiled = launch.compile_variant(rotary.variant(torch.bfloat16, torch.bfloat16, size, fp8=True), "sm_90")
     early, late = compiled.asm["ptx"].split("griddepcontrol.wait")
-    assert early.count("ld.global") == 4 and "st.global" not in early and compiled.metadata.shared == 0
+    assert early.count("ld.global") == 2 and "st.global" not in early and compiled.metadata.shared == 0
     assert (late.count("st.global.v4.b32"), late.count("st.global.v2.b32"), late.count("st.global")) == (2, 4, 6)
 
 

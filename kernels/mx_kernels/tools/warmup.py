@@ -136,7 +136,7 @@ class Kernels:
 
     def add_rotary(self) -> None:
         if self.arch == "sm_90" and "rotary" not in self.options.disable:
-            kinds = itertools.product((self.dtype, torch.float32), rotary.HEAD_SIZES, (False, True))
+            kinds = itertools.product((self.dtype, torch.float32), rotary.HEAD_SIZES, (False, True), (False, True))
             self.needed |= dict.fromkeys(rotary.variant(self.dtype, *each) for each in kinds)
 
     def add_router(self, k: int) -> None:

@@ -167,6 +167,8 @@ class Rotary:
     negative or past the end of ``slots``. The kernel just before this one must not write ``positions``, ``slots``
     or the gains.
 
+    One that is ``normed`` takes ``Norms`` at each call.
+
     With ``fp8`` the cache holds e4m3. Rotated values are rounded to 16 bits before they are scaled, and saturate.
     """
 
