@@ -48,9 +48,6 @@ BEFORE = "ours-before"
 SIDES = {
     "stock": Side(),
     "triton": Side({"moe_backend": "triton"}, marks=("TritonExperts",), models=QWEN),
-    "triton_unfused": Side(
-        {"moe_backend": "triton_unfused"}, marks=("UnfusedOAITriton",), models=("gpt-oss-20b-lora",)
-    ),
     "deep_gemm": Side({"moe_backend": "deep_gemm"}, marks=("DeepGemmExperts",), models=QWEN),
     "flashinfer_cutlass": Side({"moe_backend": "flashinfer_cutlass"}, marks=("FlashInferExperts",), models=QWEN),
     "humming": Side({"moe_backend": "humming"}, marks=("Humming",), models=GPT_OSS + QWEN),
