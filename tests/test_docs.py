@@ -15,6 +15,7 @@ import tokenizers
 import torch
 import transformers
 
+from benchmarks.serving import schedule
 from fusion_passes import cli
 from mx_kernels.build import jit
 from mx_kernels.plan import tuning
@@ -90,7 +91,7 @@ def commands(block):
             yield shlex.split(re.sub(r"^(RUN |\w+=\S+ )+", "", line), comments=True)
 
 
-@pages_with("bash", "dockerfile", holding="mx-fusion |--compilation-config")
+@pages_with("bash", "dockerfile", holding="mx-fusion |benchmarks.serving|--compilation-config")
 def test_a_pages_commands_run(page, local, tmp_path, monkeypatch):
     for name in ONLY_PARSED:
         monkeypatch.setattr(getattr(cli, name), "run", lambda args: 0)
@@ -100,6 +101,8 @@ def test_a_pages_commands_run(page, local, tmp_path, monkeypatch):
         for words in commands(local(block)):
             if words[:1] == ["mx-fusion"]:
                 assert cli.main(words[1:]) == 0, words
+            elif words[:3] == ["python", "-m", "benchmarks.serving"]:
+                assert schedule.plan_groups(words[3:]), words
             elif "--compilation-config" in words:
                 assert "+act_mul_and_quant" in json.loads(words[words.index("--compilation-config") + 1])["custom_ops"]
 
