@@ -19,6 +19,7 @@ _PLAIN_ROTARY |= {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 """The model types that are known to run on FlashAttention, and to rotate their heads in halves."""
 _PLAIN_ROUTERS = ("gpt_oss", "qwen3_moe")
 """Those whose routers are known to follow an RMSNorm, and to take the top k of a softmax."""
+_SOFTMAX_ROUTERS = (*_PLAIN_ROUTERS, "granitemoe", "mixtral", "qwen2_moe")
 _FEED_DOWN_DIRECTLY = ("deepseek_v2", "deepseek_v3", "deepseek_v4", "glm_moe_dsa", "kimi_k2", "minimax_m3")
 """Those whose MLPs hand their activation straight to ``down_proj``."""
 _FUSED_WITH_NO_GRAPH = ("afmoe", "llama4", "qwen", *_FEED_DOWN_DIRECTLY)
@@ -115,6 +116,7 @@ def verdicts(model: Model, layers: Sequence[Placed], arch: str, options: Options
     found = {kind: _producer(kind, model.config, layers, arch) for kind in ("act", "norm")}
     if model.config.model_type in _PLAIN_ROUTERS:
         found["router"] = _router(model.config, layers, options)
+    if model.config.model_type in _SOFTMAX_ROUTERS:
         found["topk"] = _top_k(layers, arch)
     found |= {
         "rotary": _rotary(model.config, layers, arch),

@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from mx_kernels.spec import experts as reference
 from tests.vllm_plugin.cases import TOGGLE
 from tests.vllm_plugin.simulator import blocks, engine, kernels, moe, rotation
 
@@ -98,12 +99,18 @@ def decide(folder, arguments, environment):
 
 def fused(case, folder):
     """Compiles and runs a case, and names the fusions that took place."""
-    with moe.watching(), rotation.standing_in([]), engine.loaded(case, folder) as (model, config, result):
+    with (
+        mock.patch.object(reference, "choose", wraps=reference.choose) as choose,
+        moe.watching(),
+        rotation.standing_in([]),
+        engine.loaded(case, folder) as (model, config, result),
+    ):
         engine.forward(model, config, engine.LARGEST)
     counts = re.findall(r"fused (\d+) activation and (\d+) norm", "\n".join(result.lines("INFO")))
     found = {name for pair in counts for name, count in zip(("act", "norm"), pair, strict=True) if int(count)}
     operators = " ".join(name for graph in result.graphs for name in graph)
     found |= {"router"} if "norm_and_route" in operators else set()
+    found |= {"topk"} if choose.called else set()
     is_offered = any(hasattr(each, "mx_rotary") for each in model.modules())
     return found | ({"rotary"} if is_offered and "off: the rotary" not in str(result.log) else set())
 
