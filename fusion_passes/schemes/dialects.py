@@ -175,6 +175,8 @@ def _quark_scheme(layer: Config) -> Scheme:
         name = ("mx" if is_mx else "") + weight["dtype"].removesuffix("_e4m3")
         if name == "fp8" and weight.get("qscheme") == "per_block":
             return Scheme(name, activations, block=block, powers_of_two=powers)
+        if name == "fp8" and weight.get("qscheme") == "per_channel" and weight.get("ch_axis") in (1, -1):
+            raise ValueError("Quark's ch_axis gives FP8 weights a scale for each column, which vLLM would read as rows")
         if name == "fp8" and weight.get("qscheme") == "per_group":
             name = "fp8 with a scale for each group"
     return Scheme(name, activations)

@@ -113,7 +113,7 @@ CASES = {
         },
         [BY_ROW, NONE, Scheme("fp8", "16-bit"), BLOCK_FP8],
     ),
-    "quark by channel": (quark_fp8("per_channel"), [BY_ROW] * 4),
+    "quark by channel": (quark_fp8("per_channel", ch_axis=0), [BY_ROW] * 4),
     "quark blocks": (quark_fp8("per_block", block_size=[128, 128]), [BLOCK_FP8] * 4),
     "quark powers": (quark_fp8("per_block", block_size=[128, 128], scale_type="float8_e8m0fnu"), [POWERS] * 4),
     "inc blocks": (INC | {"bits": 8, "data_type": "fp", "group_size": [128, 128]}, [BLOCK_FP8] * 4),
@@ -181,6 +181,12 @@ def test_a_known_format_gets_the_most_cautious_scheme_where_the_name_does_not_te
 def test_a_bad_config_is_named(config, message):
     with pytest.raises(ValueError, match=message):
         layers({"quantization_config": config})
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_scales_for_each_column_are_not_taken_for_rows(axis):
+    with pytest.raises(ValueError, match="a scale for each column"):
+        layers({"quantization_config": quark_fp8("per_channel", ch_axis=axis)})
 
 
 @pytest.mark.parametrize(

@@ -350,3 +350,15 @@ def test_transposed_scales_are_not_spread_over_an_experts_blocks(gpu):
     name = "model.layers.1.mlp.experts.0.up_proj.weight_scale_inv"
     with pytest.raises(RuntimeError, match=rf"{name} has shape \[2, 1\]"):
         run(gpu, replace(MOE, intermediate=128, spoiled=name, change="transposed"))
+
+
+class ByColumn(Case):
+    def checkpoint(self):
+        config, tensors = super().checkpoint()
+        config["quantization_config"]["global_quant_config"]["weight"]["ch_axis"] = 1
+        return config, tensors
+
+
+def test_scales_for_each_column_are_refused(gpu):
+    with pytest.raises(RuntimeError, match="a scale for each column"):
+        gpu.run(ByColumn("Qwen3", "fp8", "quark channel", engine=EAGER, rows=()))
