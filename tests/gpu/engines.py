@@ -89,3 +89,17 @@ def two_ranks(name, folder, measure, arguments):
     given["compilation_config"] = given["compilation_config"] | {"pass_config": {"fuse_allreduce_rms": False}}
     own = ({"RANK": str(rank), "NCCL_HOSTID": f"{name}-{rank}"} for rank in range(2))
     return [Engine(each["NCCL_HOSTID"], folder, measure, True, given, shared | each) for each in own]
+
+
+def selected_names(request):
+    """The ``name`` of each selected test that uses the fixture which got ``request``."""
+    items = (each for each in request.session.items if each.module is request.module)
+    return {each.callspec.params["name"] for each in items if request.fixturename in each.fixturenames}
+
+
+def running(start, names, tmp_path_factory):
+    """A fixture's body. It yields the engines of ``start(name, folder)`` by name, and then stops them."""
+    found = {name: start(name, tmp_path_factory.mktemp(name)) for name in sorted(names)}
+    yield found
+    for engine in (engine for group in found.values() for engine in group):
+        engine.stop()

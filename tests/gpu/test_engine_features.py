@@ -78,12 +78,8 @@ def start(name, folder):
 @pytest.fixture(scope="module")
 def started(request, tmp_path_factory):
     """The ranks of each engine, by name."""
-    selected = (item for item in request.session.items if item.module is request.module)
-    names = {item.callspec.params["name"] for item in selected if "started" in item.fixturenames}
-    found = {name: start(name, tmp_path_factory.mktemp(name)) for name in sorted({*names, *map(plain_name, names)})}
-    yield found
-    for rank in (rank for ranks in found.values() for rank in ranks):
-        rank.stop()
+    names = engines.selected_names(request)
+    yield from engines.running(start, {*names, *map(plain_name, names)}, tmp_path_factory)
 
 
 def reference(name, quantized):

@@ -71,11 +71,7 @@ def start(name, folder):
 
 @pytest.fixture(scope="module")
 def started(request, tmp_path_factory):
-    names = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
-    found = {name: start(name, tmp_path_factory.mktemp(name)) for name in sorted(names)}
-    yield found
-    for engine in (engine for sides in found.values() for engine in sides):
-        engine.stop()
+    yield from engines.running(start, engines.selected_names(request), tmp_path_factory)
 
 
 def cost_of_mxfp8_activations():

@@ -18,6 +18,7 @@ import pytest
 from fusion_passes.compare import accuracy, scores
 from tests import block_fp8
 from tests.gpu import engines, servers
+from tests.gpu.engines import selected_names
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")]
 
@@ -59,7 +60,7 @@ def measure(name, model, folder):
 
 @pytest.fixture(scope="module")
 def measured(request, tmp_path_factory):
-    names = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
+    names = selected_names(request)
     with ThreadPoolExecutor(len(MODELS)) as threads:
         jobs = {
             name: threads.submit(measure, name, Path(model), tmp_path_factory.mktemp(name))

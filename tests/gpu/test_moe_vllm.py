@@ -21,6 +21,7 @@ from fusion_passes.compare import accuracy, scores
 from fusion_passes.compare.launch import TOGGLE
 from fusion_passes.compare.server import QUIET, tail
 from tests.gpu import servers
+from tests.gpu.engines import selected_names
 from tests.gpu.gpt_oss import GptOss
 from tests.vllm_plugin import cases, moe_cases
 
@@ -82,7 +83,7 @@ def trained_figures(model, folder):
 @pytest.fixture(scope="module")
 def started(request, tmp_path_factory):
     """For each selected name, its folder and its jobs."""
-    names = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
+    names = selected_names(request)
     engines = ProcessPoolExecutor(2 * len(names), multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     threads, found = ThreadPoolExecutor(len(TRAINED)), {}
     for name in sorted(names - TRAINED.keys()):

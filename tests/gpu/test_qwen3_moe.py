@@ -37,11 +37,7 @@ def start(name, folder):
 
 @pytest.fixture(scope="module")
 def started(request, tmp_path_factory):
-    names = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
-    found = {name: start(name, tmp_path_factory.mktemp(name)) for name in sorted(names)}
-    yield found
-    for rank in (rank for ranks in found.values() for rank in ranks):
-        rank.stop()
+    yield from engines.running(start, engines.selected_names(request), tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", SOURCES)

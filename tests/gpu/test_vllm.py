@@ -20,6 +20,7 @@ from mx_kernels.build import jit
 from mx_kernels.models.stream import quantize_checkpoint
 from mx_kernels.plan import options
 from tests.gpu import servers
+from tests.gpu.engines import selected_names
 
 MODEL = Path(os.environ.get("MX_TEST_MODEL", ""))
 TIMEOUT = float(os.environ.get("MX_TEST_TIMEOUT", 600))
@@ -95,7 +96,7 @@ class Fleet:
 
 @pytest.fixture(scope="module")
 def fleet(request, tmp_path_factory):
-    wanted = {item.callspec.params["name"] for item in request.session.items if item.module is request.module}
+    wanted = selected_names(request)
     names = [name for name in SETUPS if name in wanted | {SETUPS[each].stock for each in wanted}]
     with contextlib.ExitStack() as stack:
         yield Fleet(names, tmp_path_factory.mktemp("vllm"), stack)
