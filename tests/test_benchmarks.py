@@ -198,6 +198,12 @@ def test_the_serving_table_compares_with_the_best_rival_and_with_fp8():
     ]
 
 
+def test_sides_with_more_graphs_are_compared_with_each_other():
+    sides = {"stock": 6.0, "stock-graphs": 3.0, "ours": 4.0, "ours-graphs": 1.0}
+    text = serving_report.table([{"model": "m", "side": side, "ms": ms} for side, ms in sides.items()])
+    assert text.splitlines()[2:] == ["| m | ms | 6.00 | 3.00 | 4.00 | 1.00 | 1.50x | 3.00x |"]
+
+
 def test_a_decode_that_waits_for_the_host_is_marked_and_a_sweep_is_plotted(tmp_path):
     results = [
         {"model": "mxfp4", "side": side, "decode ms": 3.0, "GPU ms": own, "sweep seconds": {"1": 0.128, "8": 0.256}}
@@ -216,11 +222,12 @@ def test_only_the_chosen_measures_are_timed():
     client = SimpleNamespace(
         seconds=lambda batch, prompt, output, tries: batch * prompt / 1e6 + output / 1e3, step=lambda *_: 1e-3
     )
+    client.ask = lambda method, requests: {"launch_seconds": requests / 1e4}[method]
     compiled, eager = (
         {name: round(figure, 1) for each in engines.figures(client, job) for name, figure in each.items()}
         for job in planned("--measures first-token prefill --formats mxfp4 --sides ours ours-eager")[:2]
     )
-    assert list(compiled.values()) == [1.6, 2.0, 3.0, round(32768 / 0.033768, 1)]
+    assert list(compiled.values()) == [1.6, 0.6, 2.0, 0.6, 3.0, 0.6, round(32768 / 0.033768, 1)]
     assert eager == {"eager decode ms/token, batch 1": 1, "eager decode ms/token, batch 64": 1}
 
 

@@ -27,6 +27,8 @@ from fusion_passes.compare.server import QUIET
 MEASURES = ("decode", "prefill", "output", "first-token", "sweep")
 BATCHES, EAGER_BATCHES = (1, 8, 32, 64), (1, 64)
 FIRST_TOKEN_PROMPTS = (600, 1024, 2048)
+PROMPT_GRAPHS = (640, 1024, 2048)
+"""The graphs that replay those prompts where ``max_prefill_cudagraph_capture_tokens`` is 2048."""
 SWEEP, SWEEP_PROMPT, SWEEP_REPLY = (1, 4, 8, 16, 32, 64, 128), 256, 64
 DECODE_PROMPT, GPU_STEPS, EAGER_STEPS = 16, 16, 20
 PREFILL_BATCH, PREFILL_PROMPT = 8, 1024
@@ -41,12 +43,15 @@ class Side:
     marks: tuple[str, ...] = ()
     """What its kernels' names must show."""
     models: tuple[str, ...] = (*LLAMA, *MIXTURES)
+    captured: tuple[int, ...] = ()
+    """In place of the model's own."""
 
 
 OPTIONAL = ("epilogue", "prefetch", "rotary", "router", "topk")
 BEFORE = "ours-before"
 SIDES = {
     "stock": Side(),
+    "stock-graphs": Side(captured=PROMPT_GRAPHS),
     "triton": Side({"moe_backend": "triton"}, marks=("TritonExperts",), models=QWEN),
     "deep_gemm": Side({"moe_backend": "deep_gemm"}, marks=("DeepGemmExperts",), models=QWEN),
     "flashinfer_cutlass": Side({"moe_backend": "flashinfer_cutlass"}, marks=("FlashInferExperts",), models=QWEN),
@@ -60,10 +65,11 @@ SIDES = {
     "fp8": Side({"quantization": "fp8"}, marks=("Fp8",), models=("bf16",)),
     BEFORE: Side(),
     "ours": Side(),
+    "ours-graphs": Side(captured=PROMPT_GRAPHS),
     "ours-quantize": Side({}, {"MX_FUSION_QUANTIZE": "attention,head"}, ("MxFusionQuantizeMethod",)),
     **{f"ours-no-{each}": Side({}, {"MX_FUSION_DISABLE": each}) for each in OPTIONAL},
 }
-HUMMING_SIDES = ("stock", "humming", "humming-fp8")
+HUMMING_SIDES = ("stock", "stock-graphs", "humming", "humming-fp8")
 
 
 @dataclass(frozen=True)
@@ -104,9 +110,10 @@ def current_pipe() -> Connection:
 
 
 def captured_sizes(job: Job) -> list[int]:
-    """Of the sizes at which vLLM's defaults replay a graph, those that are timed."""
+    """Of the sizes at which vLLM's defaults, or the side's setting, replay a graph, those that are timed."""
     sizes = {*BATCHES, *((*SWEEP, SWEEP_PROMPT) if "sweep" in job.measures else ())}
-    return sorted({*sizes, *(job.random.captured if {"first-token", "sweep"} & {*job.measures} else ())})
+    long = SIDES[job.side].captured or job.random.captured
+    return sorted({*sizes, *(long if {"first-token", "sweep"} & {*job.measures} else ())})
 
 
 def step_sizes(job: Job) -> set[int]:
@@ -187,6 +194,13 @@ class Client:
             self.generate(batch, prompt, output)
         return self.ask("end_profile", times * output)
 
+    def functions(self, prompt: int, times: int) -> list[str]:
+        """The worker's busiest functions while it queues a lone prompt's work."""
+        self.ask("begin_host_profile")
+        for _ in range(times):
+            self.generate(1, prompt, 1)
+        return self.ask("end_host_profile", times)
+
 
 class Rehearsal(Client):
     """Runs each kind of step that will be timed, briefly."""
@@ -209,6 +223,7 @@ def figures(client: Client, job: Job) -> Iterator[dict[str, Any]]:
             yield {f"GPU ms/token, batch {batch}": own * 1e3 if own else "unknown: the host never got a step ahead"}
     for prompt in FIRST_TOKEN_PROMPTS if "first-token" in job.measures else ():
         yield {f"first token ms, prompt of {prompt}": client.seconds(1, prompt, 1, 3 * repeats) * 1e3}
+        yield {f"launching ms, prompt of {prompt}": client.ask("launch_seconds", 3 * repeats) * 1e3}
     if "prefill" in job.measures:
         yield {"prefill tok/s": 32 * length / client.seconds(32, length, 1, repeats)}
     if "output" in job.measures:
@@ -223,6 +238,8 @@ def prefill_kernels(client: Client, job: Job) -> Iterator[dict[str, Any]]:
 
 
 def profiles(client: Client, job: Job) -> Iterator[dict[str, Any]]:
+    if "first-token" in job.measures:
+        yield {f"Python in a prompt of {PREFILL_PROMPT}": client.functions(PREFILL_PROMPT, 3 * job.arguments.repeats)}
     for batch in BATCHES:
         ms, busiest = client.kernels(batch, 1, 8)
         yield {f"kernel ms/token, batch {batch}": ms, f"kernels in decode, batch {batch}": busiest}

@@ -88,7 +88,8 @@ def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> ar
         choices=[*SIDES, *(f"{side}-eager" for side in SIDES)],
         help="the runs of each model, in place of --order. Those named for a --moe-backend are for experts, fp8 is "
         "for llama-8b, ours-before runs --before, ours-quantize sets MX_FUSION_QUANTIZE=attention,head, "
-        "ours-no-X sets MX_FUSION_DISABLE=X, and an eager one times only decode",
+        "ours-no-X sets MX_FUSION_DISABLE=X, X-graphs replays prompts of up to 2,048 tokens from CUDA graphs, "
+        "and an eager one times only decode",
     )
     add("--before", type=Path, help="another checkout, of the last release or later")
     add("--measures", nargs="*", choices=MEASURES, default=MEASURES, help="with none, only the weights' memory")
@@ -99,7 +100,12 @@ def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> ar
     add("--repeats", type=int, default=2, help="in a turn, prefill and decode take the best of this many")
     add("--engine", default="{}", help="more arguments for vllm.LLM, as JSON")
     add("--few-humming-kernels", action="store_true", help="Humming builds only the timed steps' kernels")
-    add("--profile", nargs="*", choices=list(SIDES), help="also list the busiest GPU kernels, of these sides or of all")
+    add(
+        "--profile",
+        nargs="*",
+        choices=list(SIDES),
+        help="for these sides or for all, also list the busiest GPU kernels, and a first token's busiest functions",
+    )
     add(
         "--in-process", action="store_true", help="each engine's front end shares its core's process, and nothing forks"
     )

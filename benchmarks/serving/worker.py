@@ -1,9 +1,12 @@
-"""The serving benchmark's vLLM worker. It waits its turn for a KV cache, and times decode steps where they run."""
+"""The serving benchmark's vLLM worker. It waits its turn for a KV cache, and times steps where they run."""
 
+import contextlib
+import cProfile
 import importlib
+import pstats
 import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +48,22 @@ def busy_times(spans: list[tuple[float, float, str]]) -> Counter[str]:
     return times
 
 
+def busiest_functions(profile: cProfile.Profile, requests: int) -> list[str]:
+    """For one request: each function's own time, without that of what it calls."""
+    found = pstats.Stats(profile).stats.items()  # type: ignore[attr-defined]
+    rows = [(own, calls, f"{name} {Path(file).name}:{line}") for (file, line, name), (_, calls, own, *_) in found]
+    rows.append((sum(row[0] for row in rows), sum(row[1] for row in rows), "in all"))
+    rows.sort(reverse=True)
+    return [f"{own / requests * 1e6:9.1f} us {calls / requests:8.1f} calls  {name}" for own, calls, name in rows[:40]]
+
+
 class Worker(worker.Worker):
     watched, delay, current = 0, 0.0, None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.launches: defaultdict[str, float] = defaultdict(float)
+        self.host_profile: Any = contextlib.nullcontext()
 
     def load_model(self, **options: Any) -> None:
         """vLLM's warm-ups are skipped: the benchmark warms up what it will time."""
@@ -101,7 +118,12 @@ class Worker(worker.Worker):
                 torch.cuda._sleep(int(self.delay * CYCLES_PER_SECOND))
                 self.current = torch.cuda.Event(enable_timing=True)
                 self.current.record()
-        return super().execute_model(scheduler_output)
+        began = time.perf_counter()
+        with self.host_profile:
+            output = super().execute_model(scheduler_output)
+        if requests == 1:
+            self.launches[next(iter(scheduler_output.num_scheduled_tokens))] += time.perf_counter() - began
+        return output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         output = super().sample_tokens(grammar_output)
@@ -120,6 +142,17 @@ class Worker(worker.Worker):
         torch.cuda.synchronize()
         times = [start.elapsed_time(end) / 1e3 for start, end in self.spans]
         return len(self.starts), statistics.median(times) if 2 * len(times) > len(self.starts) else None
+
+    def launch_seconds(self, requests: int) -> float:
+        """The least time that the host took to queue the model's work for one of the last lone requests."""
+        return min([*self.launches.values()][-requests:])
+
+    def begin_host_profile(self) -> None:
+        self.host_profile = cProfile.Profile()
+
+    def end_host_profile(self, requests: int) -> list[str]:
+        profile, self.host_profile = self.host_profile, contextlib.nullcontext()
+        return busiest_functions(profile, requests)
 
     def begin_profile(self) -> None:
         self.kernel_profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
