@@ -92,6 +92,11 @@ class Job:
         return ("decode",) if self.eager else tuple(self.arguments.measures)
 
     @property
+    def lone_prompts(self) -> int:
+        """How many a turn sends of each length."""
+        return 3 * self.arguments.repeats
+
+    @property
     def turns(self) -> list[str]:
         """A profiler slows every launch after it, so the turns that need one come last."""
         rounds, profiled = self.arguments.rounds, self.arguments.profile
@@ -222,8 +227,8 @@ def figures(client: Client, job: Job) -> Iterator[dict[str, Any]]:
             own = client.step(batch, GPU_STEPS, 1, 2 * decode)
             yield {f"GPU ms/token, batch {batch}": own * 1e3 if own else "unknown: the host never got a step ahead"}
     for prompt in FIRST_TOKEN_PROMPTS if "first-token" in job.measures else ():
-        yield {f"first token ms, prompt of {prompt}": client.seconds(1, prompt, 1, 3 * repeats) * 1e3}
-        yield {f"launching ms, prompt of {prompt}": client.ask("launch_seconds", 3 * repeats) * 1e3}
+        yield {f"first token ms, prompt of {prompt}": client.seconds(1, prompt, 1, job.lone_prompts) * 1e3}
+        yield {f"launching ms, prompt of {prompt}": client.ask("launch_seconds", job.lone_prompts) * 1e3}
     if "prefill" in job.measures:
         yield {"prefill tok/s": 32 * length / client.seconds(32, length, 1, repeats)}
     if "output" in job.measures:
@@ -239,7 +244,7 @@ def prefill_kernels(client: Client, job: Job) -> Iterator[dict[str, Any]]:
 
 def profiles(client: Client, job: Job) -> Iterator[dict[str, Any]]:
     if "first-token" in job.measures:
-        yield {f"Python in a prompt of {PREFILL_PROMPT}": client.functions(PREFILL_PROMPT, 3 * job.arguments.repeats)}
+        yield {f"Python in a prompt of {PREFILL_PROMPT}": client.functions(PREFILL_PROMPT, job.lone_prompts)}
     for batch in BATCHES:
         ms, busiest = client.kernels(batch, 1, 8)
         yield {f"kernel ms/token, batch {batch}": ms, f"kernels in decode, batch {batch}": busiest}

@@ -11,9 +11,14 @@ from benchmarks.serving import engines, worker
 
 def prompt_graphs(folder, compilation):
     """The size of the graph that replays each timed prompt, or None."""
-    arguments = EngineArgs(str(folder), skip_tokenizer_init=True, max_model_len=4096, max_num_batched_tokens=8192)
-    arguments.compilation_config = type(arguments.compilation_config)(**compilation)
-    sizes = arguments.create_engine_config().compilation_config.prefill_cudagraph_capture_token_sizes
+    config = EngineArgs(
+        model=str(folder),
+        skip_tokenizer_init=True,
+        max_model_len=4096,
+        max_num_batched_tokens=8192,
+        compilation_config=compilation,
+    ).create_engine_config()
+    sizes = config.compilation_config.prefill_cudagraph_capture_token_sizes
     return [min((size for size in sizes if size >= prompt), default=None) for prompt in engines.FIRST_TOKEN_PROMPTS]
 
 
