@@ -12,6 +12,9 @@ from benchmarks.serving.models import LLAMA_FORMATS
 HOST_BOUND = 1.05
 """A step that takes this many times the GPU's own time is waiting for the host."""
 
+APART = {"fp8": "To FP8", "stock-graphs": "To stock with graphs", BEFORE: "To before"}
+"""The sides that each get a ratio of their own."""
+
 Results = list[dict[str, Any]]
 
 
@@ -43,9 +46,9 @@ def _gain(ours: list[float] | None, rivals: list[list[float]], power: int) -> st
 def table(results: Results) -> str:
     """A ratio is above 1 where ours is better than the best of vLLM's kernels on the same checkpoint."""
     cells, sides = _cells(results), [side for side in SIDES if any(result["side"] == side for result in results)]
-    same = [side for side in sides if side not in ("fp8", "stock-graphs") and not side.startswith("ours")]
-    ratios = {"Ratio": ("ours", same), "To FP8": ("ours", ["fp8"]), "To before": ("ours", [BEFORE])}
-    ratios |= {"Ratio, graphs": ("ours-graphs", ["stock-graphs"]), "Ratio, quantize": ("ours-quantize", same)}
+    same = [side for side in sides if side not in APART and not side.startswith("ours")]
+    ratios = {"Ratio": ("ours", same), **{title: ("ours", [side]) for side, title in APART.items()}}
+    ratios["Ratio, quantize"] = "ours-quantize", same
     ratios = {
         title: (ours, rivals) for title, (ours, rivals) in ratios.items() if rivals and {ours, *rivals} <= {*sides}
     }

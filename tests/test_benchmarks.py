@@ -198,10 +198,10 @@ def test_the_serving_table_compares_with_the_best_rival_and_with_fp8():
     ]
 
 
-def test_sides_with_more_graphs_are_compared_with_each_other():
-    sides = {"stock": 6.0, "stock-graphs": 3.0, "ours": 4.0, "ours-graphs": 1.0}
+def test_stock_with_more_graphs_has_a_ratio_of_its_own():
+    sides = {"stock": 6.0, "stock-graphs": 3.0, "ours": 2.0}
     text = serving_report.table([{"model": "m", "side": side, "ms": ms} for side, ms in sides.items()])
-    assert text.splitlines()[2:] == ["| m | ms | 6.00 | 3.00 | 4.00 | 1.00 | 1.50x | 3.00x |"]
+    assert text.splitlines()[2:] == ["| m | ms | 6.00 | 3.00 | 2.00 | 3.00x | 1.50x |"]
 
 
 def test_a_decode_that_waits_for_the_host_is_marked_and_a_sweep_is_plotted(tmp_path):

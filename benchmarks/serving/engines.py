@@ -47,7 +47,7 @@ class Side:
     """In place of the model's own."""
 
 
-OPTIONAL = ("epilogue", "prefetch", "rotary", "router", "topk")
+OPTIONAL = ("epilogue", "graphs", "prefetch", "rotary", "router", "topk")
 BEFORE = "ours-before"
 SIDES = {
     "stock": Side(),
@@ -65,7 +65,6 @@ SIDES = {
     "fp8": Side({"quantization": "fp8"}, marks=("Fp8",), models=("bf16",)),
     BEFORE: Side(),
     "ours": Side(),
-    "ours-graphs": Side(captured=PROMPT_GRAPHS),
     "ours-quantize": Side({}, {"MX_FUSION_QUANTIZE": "attention,head"}, ("MxFusionQuantizeMethod",)),
     **{f"ours-no-{each}": Side({}, {"MX_FUSION_DISABLE": each}) for each in OPTIONAL},
 }
@@ -90,6 +89,15 @@ class Job:
     @property
     def measures(self) -> tuple[str, ...]:
         return ("decode",) if self.eager else tuple(self.arguments.measures)
+
+    @property
+    def has_short_prompts(self) -> bool:
+        return bool({"first-token", "sweep"} & {*self.measures})
+
+    @property
+    def has_default_graphs(self) -> bool:
+        """Others start sooner by naming the sizes that are timed, which would turn off the plugin's own."""
+        return self.ours and self.side != BEFORE and self.has_short_prompts
 
     @property
     def lone_prompts(self) -> int:
@@ -118,7 +126,7 @@ def captured_sizes(job: Job) -> list[int]:
     """Of the sizes at which vLLM's defaults, or the side's setting, replay a graph, those that are timed."""
     sizes = {*BATCHES, *((*SWEEP, SWEEP_PROMPT) if "sweep" in job.measures else ())}
     long = SIDES[job.side].captured or job.random.captured
-    return sorted({*sizes, *(long if {"first-token", "sweep"} & {*job.measures} else ())})
+    return sorted({*sizes, *(long if job.has_short_prompts else ())})
 
 
 def step_sizes(job: Job) -> set[int]:
@@ -283,7 +291,7 @@ def settings_of(job: Job) -> dict[str, Any]:
         **SIDES[job.side].settings,
         **json.loads(job.arguments.engine),
     }
-    compilation = {} if job.eager else {"cudagraph_capture_sizes": captured_sizes(job)}
+    compilation = {} if job.eager or job.has_default_graphs else {"cudagraph_capture_sizes": captured_sizes(job)}
     compilation |= settings.get("compilation_config", {})
     if job.ours:
         compilation["custom_ops"] = [*compilation.get("custom_ops", []), TOGGLE]  # type: ignore[list-item]

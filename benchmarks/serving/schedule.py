@@ -88,7 +88,7 @@ def parse(argv: list[str] | None, first: argparse.Namespace | None = None) -> ar
         choices=[*SIDES, *(f"{side}-eager" for side in SIDES)],
         help="the runs of each model, in place of --order. Those named for a --moe-backend are for experts, fp8 is "
         "for llama-8b, ours-before runs --before, ours-quantize sets MX_FUSION_QUANTIZE=attention,head, "
-        "ours-no-X sets MX_FUSION_DISABLE=X, X-graphs replays prompts of up to 2,048 tokens from CUDA graphs, "
+        "ours-no-X sets MX_FUSION_DISABLE=X, stock-graphs has CUDA graphs for prompts of up to 2,048 tokens, "
         "and an eager one times only decode",
     )
     add("--before", type=Path, help="another checkout, of the last release or later")

@@ -86,7 +86,7 @@ def two_ranks(name, folder, measure, arguments):
     shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
     shared |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
     given = arguments | {"distributed_executor_backend": "external_launcher", "disable_custom_all_reduce": True}
-    given["compilation_config"] = given["compilation_config"] | {"pass_config": {"fuse_allreduce_rms": False}}
+    given["compilation_config"] = given.get("compilation_config", {}) | {"pass_config": {"fuse_allreduce_rms": False}}
     own = ({"RANK": str(rank), "NCCL_HOSTID": f"{name}-{rank}"} for rank in range(2))
     return [Engine(each["NCCL_HOSTID"], folder, measure, True, given, shared | each) for each in own]
 

@@ -41,6 +41,7 @@ class Run(NamedTuple):
     scores: torch.Tensor
     """The log-probability of each token after the first."""
     replays: int
+    is_prompt_replayed: bool
 
 
 def generate(llm):
@@ -48,12 +49,13 @@ def generate(llm):
 
     settings = {"temperature": 0, "ignore_eos": True, "detokenize": False}
     graph, ask = torch.cuda.CUDAGraph, functools.partial(llm.generate, {"prompt_token_ids": PROMPT}, use_tqdm=False)
-    (scored,) = ask(vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, **settings))
     with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
+        (scored,) = ask(vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, **settings))
+        pieces = replay.call_count
         (output,) = ask(vllm.SamplingParams(max_tokens=DECODED, logprobs=0, **settings))[0].outputs
     tokens, positions = [*PROMPT, *output.token_ids], [*scored.prompt_logprobs[1:], *output.logprobs]
     scores = [position[token].logprob for token, position in zip(tokens[1:], positions, strict=True)]
-    return Run(tokens, torch.tensor(scores), replay.call_count)
+    return Run(tokens, torch.tensor(scores), replay.call_count - 2 * pieces, pieces > 0)
 
 
 def plain_name(name):
@@ -61,7 +63,8 @@ def plain_name(name):
 
 
 def start(name, folder):
-    arguments = {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 4]}}
+    """A plain engine has no graph for the prompt. The others get one from the plugin, which pads it."""
+    arguments = {"compilation_config": {} if name in (*RANKS, *DRAFTS, "fp8") else {"cudagraph_capture_sizes": [1]}}
     if name.startswith("oss"):
         GptOss().write(folder)
     else:
@@ -112,6 +115,7 @@ def assert_matches_the_plain_engine(started, name):
         print(f"\n{name}: {prefill:.4f} from the plain engine; {decode:.4f} in decode; the format costs {cost:.4f}")
         assert prefill < 1.5 * cost and decode < 4 * cost
         assert run.replays >= DECODED // 4
+        assert not plain.is_prompt_replayed and run.is_prompt_replayed == (name != "oss-dp-ep")
 
 
 @pytest.mark.parametrize("name", RANKS)

@@ -5,6 +5,7 @@ The requests of both adapters and of none share every step. Run this file withou
 
 import functools
 import importlib.util
+import re
 from typing import NamedTuple
 from unittest import mock
 
@@ -118,7 +119,6 @@ def test_each_request_gets_its_own_adapter(tmp_path):
     for number in (1, 2):
         adapters.write(tmp_path / str(number), drawn[number])
     arguments = {"enable_lora": True, "max_loras": 2, "max_lora_rank": adapters.RANK}
-    arguments["compilation_config"] = {"cudagraph_capture_sizes": [1, 2, 8]}
     engine = engines.Engine("lora-experts", tmp_path, functools.partial(generate, tmp_path), True, arguments)
     try:
         batches = engine.result()
@@ -128,4 +128,5 @@ def test_each_request_gets_its_own_adapter(tmp_path):
     print("", *(line for line in engine.log.splitlines() if "mx-fusion" in line), f"replays: {replays}", sep="\n")
     assert not failures(model, drawn, batches)
     assert min(replays.values()) >= DECODED // 4
+    assert re.search("on: .*graphs for longer prompts", engine.log)
     assert "2 MoE layers run fused_experts on cutlass, with vLLM's LoRA kernels" in engine.log

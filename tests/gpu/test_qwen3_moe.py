@@ -29,10 +29,9 @@ def case_of(name):
 
 def start(name, folder):
     cases.write(case_of(name), folder)
-    arguments = {"compilation_config": {"cudagraph_capture_sizes": [1]}}
     if name == "two-ranks":
-        return engines.two_ranks(name, folder, generate, arguments | {"tensor_parallel_size": 2})
-    return [engines.Engine(name, folder, generate, True, arguments)]
+        return engines.two_ranks(name, folder, generate, {"tensor_parallel_size": 2})
+    return [engines.Engine(name, folder, generate)]
 
 
 @pytest.fixture(scope="module")
@@ -49,5 +48,5 @@ def test_it_scores_tokens_as_the_reference_does(started, name):
         cost, errors = (rounded - exact).abs().median(), (run.scores - rounded).abs()
         prefill, decode = errors[:-DECODED].median(), errors[-DECODED:].median()
         print(f"\n{name}: off by {prefill:.4f} in prefill and {decode:.4f} in decode; the formats cost {cost:.4f}")
-        assert prefill < cost and decode < 1.5 * cost and run.replays >= DECODED // 4
+        assert prefill < cost and decode < 1.5 * cost and run.replays >= DECODED // 4 and run.is_prompt_replayed
         assert "the fusion of routers, the choice of experts, the rotary fusion" in rank.log

@@ -23,14 +23,14 @@ def test_the_experts_and_the_16_bit_projections_are_ours(gpu, tmp_path, name, la
 
 
 def test_a_side_with_graphs_has_those_that_vllms_setting_would_replay(gpu, tmp_path):
-    plain, job = schedule.plan_groups(["--formats", "fp8-channel", "--sides", "ours", "ours-graphs"])
+    plain, job = schedule.plan_groups(["--formats", "fp8-channel", "--sides", "stock", "stock-graphs"])
     job.random.write(tmp_path)
     setting = gpu.call("benchmarking:prompt_graphs", tmp_path, {"max_prefill_cudagraph_capture_tokens": 2048})
-    ours, default = (
+    named, default = (
         gpu.call("benchmarking:prompt_graphs", tmp_path, engines.settings_of(each)["compilation_config"])
         for each in (job, plain)
     )
-    assert ours == setting == [640, 1024, 2048]
+    assert named == setting == [640, 1024, 2048]
     assert default == gpu.call("benchmarking:prompt_graphs", tmp_path, {}) == [None] * 3
 
 

@@ -8,6 +8,12 @@ from fusion_passes.backend import SLOT
 
 OPERATION = "act_mul_and_quant"
 PASS_NAME = "fusion_passes.vllm_pass"
+GRAPH_SETTINGS = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "prefill_cudagraph_capture_token_sizes",
+    "max_prefill_cudagraph_capture_tokens",
+)
 
 
 def _names_our_pass(given: Any) -> bool:
@@ -21,7 +27,13 @@ def is_requested(config: Any) -> bool:
     return f"+{OPERATION}" in (getattr(compilation, "custom_ops", None) or ()) or any(map(_names_our_pass, passes))
 
 
-def _switch_on_if_requested(config: Any) -> None:
+def _graph_setting(config: Any) -> str | None:
+    """Once vLLM has finished a configuration, all of them are set."""
+    compilation = getattr(config, "compilation_config", None)
+    return next((name for name in GRAPH_SETTINGS if getattr(compilation, name, None) is not None), None)
+
+
+def _switch_on_if_requested(config: Any, graph_setting: str | None) -> None:
     if not is_requested(config):
         return
     from fusion_passes.integrations.vllm import patches
@@ -34,17 +46,19 @@ def _switch_on_if_requested(config: Any) -> None:
     compilation.enabled_custom_ops[OPERATION] = 1  # vLLM warns of an entry that no layer has asked for.
     if _names_our_pass(getattr(compilation.inductor_compile_config.get(SLOT), "callable", None)):
         del compilation.inductor_compile_config[SLOT]
-    engine.switch_on(config)
+    engine.switch_on(config, graph_setting)
 
 
 def finish_config(original: Callable[..., None], config: Any, *args: Any, **kwargs: Any) -> None:
+    graph_setting = _graph_setting(config)
     original(config, *args, **kwargs)
-    _switch_on_if_requested(config)
+    _switch_on_if_requested(config, graph_setting)
 
 
 def start_worker(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
     original(worker, *args, **kwargs)
-    _switch_on_if_requested(getattr(worker, "vllm_config", None))
+    config = getattr(worker, "vllm_config", None)
+    _switch_on_if_requested(config, _graph_setting(config))
 
 
 def register() -> None:

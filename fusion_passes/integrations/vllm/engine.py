@@ -33,7 +33,7 @@ def _check_version() -> None:
         logger.warning("mx-fusion supports vLLM %s, and this is %s", " and ".join(compat.VERSIONS), version)
 
 
-def switch_on(config: Any) -> None:
+def switch_on(config: Any, graph_setting: str | None) -> None:
     """Puts the pass in the configuration, which carries its settings to every worker and into the cache key."""
     _log_through_vllm()
     _check_version()
@@ -48,12 +48,13 @@ def switch_on(config: Any) -> None:
                 "remove it from inductor_compile_config"
             )
     if state.of(config) is None:
-        compilation.inductor_compile_config[SLOT] = VllmFusionPass(
+        compilation.inductor_compile_config[SLOT] = ours = VllmFusionPass(
             earlier=compilation.inductor_compile_config.get(SLOT),
             piecewise=compilation.mode == CompilationMode.VLLM_COMPILE,
             choose_backends=compat.linear_backend(config, "mxfp8") == "auto" and not envs.VLLM_BATCH_INVARIANT,
             batch_invariant=envs.VLLM_BATCH_INVARIANT or None,
         )
+        ours.state.graph_setting = graph_setting
 
 
 def create_model(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:

@@ -107,6 +107,7 @@ def _for_engines() -> list[Patch]:
 
 def _for_workers() -> list[Patch]:
     from fusion_passes.integrations.vllm.layers import weights
+    from fusion_passes.integrations.vllm.passes import prompt_graphs
 
     def export(target: str, what: str) -> Patch:
         return Patch(
@@ -118,6 +119,12 @@ def _for_workers() -> list[Patch]:
 
     shares = [export("vllm.preload.model_share:ModelShareEngine.share", "a copy that model_share makes")]
     return [
+        Patch(
+            "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager._init_candidates",
+            prompt_graphs.plan_graphs,
+            why="Adds graphs for longer prompts, with no change to how attention treats those.",
+            until="Attention goes by the largest whole graph, and not by the largest piecewise one.",
+        ),
         export(f"{_LOADERS}.sharded_state_loader:ShardedStateLoader.save_model", "a sharded state"),
         export(f"{_LOADERS}.tensorizer_loader:TensorizerLoader.save_model", "a tensorized model"),
         *(shares if compat.has_model_share() else []),

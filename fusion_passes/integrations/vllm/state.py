@@ -32,6 +32,8 @@ class State:
     """It travels in the pass, which is the one thing of ours that a configuration holds."""
 
     options: Options
+    graph_setting: str | None = None
+    """The setting, if any, by which the user chose the sizes of the CUDA graphs for prompts."""
     models: list[Model] = field(default_factory=list)
     """The served model, and then any draft models."""
     obstacle: str | None = None

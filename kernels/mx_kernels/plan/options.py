@@ -13,7 +13,7 @@ from mx_kernels.build import jit
 logger = logging.getLogger("mx_kernels")
 
 GEMM_BACKENDS = ("auto", "cutedsl", "cutlass", "triton")
-FUSIONS = ("act", "norm", "moe", "epilogue", "prefetch", "rotary", "router", "topk", "fp8")
+FUSIONS = ("act", "norm", "moe", "epilogue", "prefetch", "rotary", "router", "topk", "graphs", "fp8")
 REMAINING_LAYERS = ("attention", "head")
 
 

@@ -34,6 +34,7 @@ from tests.vllm_plugin import cases
 from tests.vllm_plugin.results import Result
 
 LARGEST = 256
+LIMITS = {"max_model_len": LARGEST, "max_num_batched_tokens": LARGEST, "max_num_seqs": 8}
 ASSEMBLY_SWITCHES = (
     "is_asm_fp4_gemm_dynamic_quant_enabled",
     "is_asm_fp4_gemm_supported",
@@ -74,12 +75,9 @@ def configure(case, folder):
     arguments = EngineArgs(
         model=str(folder / "model"),
         skip_tokenizer_init=True,
-        max_model_len=LARGEST,
-        max_num_batched_tokens=LARGEST,
-        max_num_seqs=8,
         tensor_parallel_size=get_tp_group().world_size,
         compilation_config=compilation,
-        **{"quantization": case.format if case.source == "online" else None} | case.engine,
+        **LIMITS | {"quantization": case.format if case.source == "online" else None} | case.engine,
     )
     return pickle.dumps(arguments.create_engine_config())
 

@@ -6,7 +6,15 @@ from typing import NamedTuple
 from torch import nn
 
 from fusion_passes.integrations.vllm import state
-from fusion_passes.integrations.vllm.passes import graph_pass, projections, rope, router, top_k, uncompiled
+from fusion_passes.integrations.vllm.passes import (
+    graph_pass,
+    projections,
+    prompt_graphs,
+    rope,
+    router,
+    top_k,
+    uncompiled,
+)
 from fusion_passes.schemes import Refusal
 
 
@@ -29,6 +37,7 @@ REWRITES = {
     "topk": Rewrite("the choice of experts", top_k.concerns, top_k.offer),
     "rotary": Rewrite("the rotary fusion", rope.concerns, rope.offer),
     "prefetch": Rewrite("the GEMM for 16-bit projections", projections.concerns, projections.offer),
+    "graphs": Rewrite("graphs for longer prompts", prompt_graphs.concerns, prompt_graphs.offer),
 }
 """By their names in ``MX_FUSION_DISABLE``."""
 
