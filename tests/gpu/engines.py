@@ -26,6 +26,8 @@ SMALL = {
     "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
 }
 """The KV cache has a fixed size, because vLLM's memory profiling cannot share a GPU."""
+OUR_GRAPHS = {"max_decode_cudagraph_capture_requests": 8}
+"""Leaves every step of over 16 tokens to the plugin's graphs. With no setting, vLLM gives gpt-oss more of its own."""
 
 
 def _run(log, result, environment, before, arguments, measure):

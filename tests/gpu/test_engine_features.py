@@ -64,7 +64,8 @@ def plain_name(name):
 
 def start(name, folder):
     """A plain engine has no graph for the prompt. The others get one from the plugin, which pads it."""
-    arguments = {"compilation_config": {} if name in (*RANKS, *DRAFTS, "fp8") else {"cudagraph_capture_sizes": [1]}}
+    is_plain = name not in (*RANKS, *DRAFTS, "fp8")
+    arguments = {"compilation_config": {"cudagraph_capture_sizes": [1]} if is_plain else engines.OUR_GRAPHS}
     if name.startswith("oss"):
         GptOss().write(folder)
     else:

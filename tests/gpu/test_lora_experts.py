@@ -119,6 +119,7 @@ def test_each_request_gets_its_own_adapter(tmp_path):
     for number in (1, 2):
         adapters.write(tmp_path / str(number), drawn[number])
     arguments = {"enable_lora": True, "max_loras": 2, "max_lora_rank": adapters.RANK}
+    arguments["compilation_config"] = engines.OUR_GRAPHS
     engine = engines.Engine("lora-experts", tmp_path, functools.partial(generate, tmp_path), True, arguments)
     try:
         batches = engine.result()
