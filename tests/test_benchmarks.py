@@ -227,7 +227,7 @@ def test_only_the_chosen_measures_are_timed():
         {name: round(figure, 1) for each in engines.figures(client, job) for name, figure in each.items()}
         for job in planned("--measures first-token prefill --formats mxfp4 --sides ours ours-eager")[:2]
     )
-    assert list(compiled.values()) == [1.6, 0.6, 2.0, 0.6, 3.0, 0.6, round(32768 / 0.033768, 1)]
+    assert list(compiled.values()) == [1.1, 0.6, 1.6, 0.6, 2.0, 0.6, 3.0, 0.6, round(32768 / 0.033768, 1)]
     assert eager == {"eager decode ms/token, batch 1": 1, "eager decode ms/token, batch 64": 1}
 
 

@@ -26,9 +26,11 @@ from fusion_passes.compare.server import QUIET
 
 MEASURES = ("decode", "prefill", "output", "first-token", "sweep")
 BATCHES, EAGER_BATCHES = (1, 8, 32, 64), (1, 64)
-FIRST_TOKEN_PROMPTS = (600, 1024, 2048)
+REPLAYED_PROMPT = 128
+"""A prompt for which vLLM's defaults have a graph."""
+FIRST_TOKEN_PROMPTS = (REPLAYED_PROMPT, 600, 1024, 2048)
 PROMPT_GRAPHS = (640, 1024, 2048)
-"""The graphs that replay those prompts where ``max_prefill_cudagraph_capture_tokens`` is 2048."""
+"""The graphs that replay the longer ones where ``max_prefill_cudagraph_capture_tokens`` is 2048."""
 SWEEP, SWEEP_PROMPT, SWEEP_REPLY = (1, 4, 8, 16, 32, 64, 128), 256, 64
 DECODE_PROMPT, GPU_STEPS, EAGER_STEPS = 16, 16, 20
 PREFILL_BATCH, PREFILL_PROMPT = 8, 1024
@@ -125,8 +127,8 @@ def current_pipe() -> Connection:
 def captured_sizes(job: Job) -> list[int]:
     """Of the sizes at which vLLM's defaults, or the side's setting, replay a graph, those that are timed."""
     sizes = {*BATCHES, *((*SWEEP, SWEEP_PROMPT) if "sweep" in job.measures else ())}
-    long = SIDES[job.side].captured or job.random.captured
-    return sorted({*sizes, *(long if job.has_short_prompts else ())})
+    prompts = REPLAYED_PROMPT, *(SIDES[job.side].captured or job.random.captured)
+    return sorted({*sizes, *(prompts if job.has_short_prompts else ())})
 
 
 def step_sizes(job: Job) -> set[int]:

@@ -30,8 +30,8 @@ def test_a_side_with_graphs_has_those_that_vllms_setting_would_replay(gpu, tmp_p
         gpu.call("benchmarking:prompt_graphs", tmp_path, engines.settings_of(each)["compilation_config"])
         for each in (job, plain)
     )
-    assert named == setting == [640, 1024, 2048]
-    assert default == gpu.call("benchmarking:prompt_graphs", tmp_path, {}) == [None] * 3
+    assert named == setting == [128, 640, 1024, 2048]
+    assert default == gpu.call("benchmarking:prompt_graphs", tmp_path, {}) == [128, None, None, None]
 
 
 def test_a_prompts_launches_are_summed_over_its_chunks_and_profiled(gpu):
