@@ -35,7 +35,7 @@ class Reply(NamedTuple):
 
 
 def generate(folder, llm):
-    """Each batch's replies, and how many graphs it replayed."""
+    """Each batch's replies, and how many graphs it replayed in decode."""
     import vllm
     from vllm.lora.request import LoRARequest
 
@@ -46,15 +46,16 @@ def generate(folder, llm):
         requests = [LoRARequest(str(each), each, str(folder / str(each))) if each else None for each in owners]
         given = [{"prompt_token_ids": each} for each in prompts]
         ask = functools.partial(llm.generate, given, lora_request=requests, use_tqdm=False)
-        scored, replies = ask(vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, **settings)), []
         with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
+            scored, replies = ask(vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, **settings)), []
+            pieces = replay.call_count
             decoded = ask(vllm.SamplingParams(max_tokens=DECODED, logprobs=0, **settings))
         for owner, prompt, first, second in zip(owners, prompts, scored, decoded, strict=True):
             (output,) = second.outputs
             tokens, positions = [*prompt, *output.token_ids], [*first.prompt_logprobs[1:], *output.logprobs]
             scores = [position[token].logprob for token, position in zip(tokens[1:], positions, strict=True)]
             replies.append(Reply(owner, tokens, torch.tensor(scores)))
-        found[name] = replies, replay.call_count
+        found[name] = replies, replay.call_count - 2 * pieces  # Both calls replay the prompts.
     return found
 
 
